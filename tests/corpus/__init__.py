@@ -1,0 +1,1 @@
+"""Kernels as people write them, each with a torch reference."""

@@ -1,0 +1,1 @@
+"""Call JAX Pallas kernels on PyTorch tensors."""

@@ -1,0 +1,108 @@
+"""Lower for a named TPU while JAX's only backend is the CPU."""
+
+import base64
+import contextlib
+import contextvars
+import functools
+import importlib
+import importlib.metadata
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax._src import mesh as mesh_lib
+from jax._src import tpu_custom_call
+from jax._src.interpreters import mlir
+from jax._src.lib import tpu as tpu_dialect
+from jax._src.lib.mlir import ir, passmanager
+from packaging.version import Version
+
+from torch_pallas.targets import TpuTarget
+
+_TARGET: contextvars.ContextVar[TpuTarget | None] = contextvars.ContextVar("tpu_target", default=None)
+
+# The newest Mosaic version that each libtpu release reads, from its own error message.
+_MOSAIC_VERSIONS = {Version("0.0.21"): 7}
+# From this release on, the version that JAX writes for a TPU that it cannot see is readable.
+_READS_JAX_DEFAULT = Version("0.0.53")
+
+
+@functools.cache
+def libtpu_version() -> Version | None:
+    for name in ("libtpu", "libtpu-nightly"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            return Version(importlib.metadata.version(name))
+    return None
+
+
+def readable_mosaic_version() -> int | None:
+    """The newest Mosaic version that the installed libtpu is known to read. None: whatever JAX writes."""
+    installed = libtpu_version()
+    if installed is None or installed >= _READS_JAX_DEFAULT:
+        return None
+    older = [version for release, version in _MOSAIC_VERSIONS.items() if release <= installed]
+    return max(older, default=min(_MOSAIC_VERSIONS.values()))
+
+
+def abstract_device(target: TpuTarget) -> Any:
+    kind = mesh_lib.AbstractDevice
+    extra = ("tpu",) if "platform" in kind.__dataclass_fields__ else ()
+    return kind(target.device_kind, target.cores, *extra)
+
+
+@contextlib.contextmanager
+def on_chip(target: TpuTarget) -> Iterator[None]:
+    """Make JAX's questions about the TPU get `target`'s answers, in this thread."""
+    _install_answers()
+    token = _TARGET.set(target)
+    try:
+        mesh = jax.sharding.AbstractMesh((), (), abstract_device=abstract_device(target))
+        with mesh_lib.use_abstract_mesh(mesh):
+            yield
+    finally:
+        _TARGET.reset(token)
+
+
+@functools.cache
+def _install_answers() -> None:
+    """Wrap the functions that ask the default backend. Outside `on_chip` they behave as before."""
+    lowering = importlib.import_module("jax._src.pallas.mosaic.lowering")
+    pipeline = importlib.import_module("jax._src.pallas.mosaic.pipeline")
+    for module in (lowering, tpu_custom_call):
+        # On a TPU VM this reads the CPU backend's build date and concludes that libtpu is too old.
+        _answer(module, "is_cloud_tpu_older_than", lambda target, original, *args: False)
+    _answer(pipeline, "_get_tpu_generation", lambda target, original: target.generation)
+    _answer(tpu_custom_call, "get_ir_version", _ir_version)
+
+
+def _answer(module: Any, name: str, answer: Callable[..., Any]) -> None:
+    original = getattr(module, name, None)
+    if original is None:
+        return
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        target = _TARGET.get()
+        return (
+            original(*args, **kwargs) if target is None else answer(target, original, *args, *kwargs.values())
+        )
+
+    setattr(module, name, wrapper)
+
+
+def _ir_version(target: TpuTarget, original: Callable[..., int | None], context: Any) -> int | None:
+    # jax 0.7.1 answers None for its own version, 8.
+    written, readable = original(context) or 8, readable_mosaic_version()
+    return written if readable is None else min(written, readable)
+
+
+def payload_text(backend_config: str) -> str:
+    """Return the Mosaic module inside a `tpu_custom_call`'s configuration, as text."""
+    body = base64.b64decode(json.loads(backend_config)["custom_call_config"]["body"])
+    context = mlir.make_ir_context()
+    tpu_dialect.register_dialect(context)
+    context.allow_unregistered_dialects = True
+    with context:
+        module = ir.Module.parse(body)
+        passmanager.PassManager.parse("builtin.module(mosaic-serde{serialize=false})").run(module.operation)
+        return str(module.operation.get_asm(enable_debug_info=False))

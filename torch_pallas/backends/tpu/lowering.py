@@ -1,0 +1,36 @@
+"""Lower a repaired program to StableHLO with Mosaic payloads."""
+
+import functools
+from typing import Any
+
+from torch_pallas._private import jaxprs, mosaic, stablehlo
+from torch_pallas.backends.family import Module, Payload
+from torch_pallas.errors import KernelError, UnsupportedError
+from torch_pallas.ir.program import Program
+from torch_pallas.targets import TpuTarget
+
+
+def lower(repaired: Program, target: TpuTarget) -> Module:
+    try:
+        with mosaic.on_chip(target), jaxprs.x64(repaired.x64):
+            lowered = stablehlo.lower_for("tpu", repaired.name, repaired, repaired.in_avals, repaired.donated)
+    except KernelError:
+        raise
+    except Exception as error:
+        raise UnsupportedError(
+            f"{repaired.name} cannot be lowered for {target}: {error}", location=repaired.location
+        ) from error
+    return Module(repaired, lowered.as_text(), payloads_in(lowered.compiler_ir()), lowered)
+
+
+def payloads_in(module: Any) -> tuple[Payload, ...]:
+    """Return the Mosaic kernels of an MLIR module."""
+    return tuple(
+        Payload(
+            "mosaic",
+            attributes.get("kernel_name", "kernel"),
+            functools.partial(mosaic.payload_text, attributes["backend_config"]),
+        )
+        for name, attributes in stablehlo.custom_calls(module)
+        if name == "tpu_custom_call"
+    )

@@ -1,0 +1,27 @@
+"""Put a record back into a JAX program."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch_pallas._private import jaxprs, pallas
+from torch_pallas.ir.record import Call
+
+Handler = Callable[[Call, Sequence[Any]], Sequence[Any]]
+
+
+def emit(call: Call, args: Sequence[Any], *, interpret: Any = False) -> list[Any]:
+    """Apply `call` to `args` as a `pallas_call`. A record that no repair changed is the user's own equation."""
+
+    def bind(call: Call, args: Sequence[Any]) -> list[Any]:
+        if call.original is not None:
+            return jaxprs.bind(call.original, *args, interpret=interpret)
+        with pallas.unchecked_variance():
+            return jaxprs.bind(call.equation, *args, interpret=interpret)
+
+    return apply(call, args, bind)
+
+
+def apply(call: Call, args: Sequence[Any], handler: Handler) -> list[Any]:
+    """Run the code that repairs put around `call`, with `handler` standing for the kernel itself."""
+    results = handler(call, args if call.before is None else call.before(*args))
+    return list(results if call.after is None else call.after(*results))

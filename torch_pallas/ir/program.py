@@ -1,0 +1,77 @@
+"""A traced function: JAX code around any number of `pallas_call`s."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch_pallas._private import jaxprs
+from torch_pallas._private.jaxprs import Jaxpr
+from torch_pallas.errors import Location
+from torch_pallas.ir.emit import Handler, emit
+from torch_pallas.ir.interpret import evaluate
+from torch_pallas.ir.read import read
+from torch_pallas.ir.record import Call, Rewrite
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A function from flat arrays to a flat list of arrays."""
+
+    name: str  # of the user's kernel
+    location: Location | None  # of its definition
+    jaxpr: Jaxpr  # closed
+    x64: bool = False  # whether it was traced with 64-bit types on
+    rewrites: tuple[Rewrite, ...] = ()
+    donated: tuple[int, ...] = ()  # inputs whose memory may hold the results, in the results' order
+
+    @staticmethod
+    def trace(function: Callable[..., Sequence[Any]], avals: Sequence[Any], name: str = "") -> "Program":
+        name = name or getattr(function, "__name__", "kernel")
+        return Program(name, None, jaxprs.trace(function, avals), jaxprs.x64_enabled())
+
+    @property
+    def in_avals(self) -> list[Any]:
+        return list(self.jaxpr.in_avals)
+
+    @property
+    def out_avals(self) -> list[Any]:
+        return list(self.jaxpr.out_avals)
+
+    @functools.cached_property
+    def calls(self) -> list[Call]:
+        """Every `pallas_call`, however deeply nested."""
+        return [read(eqn) for eqn in jaxprs.equations(self.jaxpr) if eqn.primitive.name == "pallas_call"]
+
+    def __call__(self, *args: Any) -> list[Any]:
+        return evaluate(self.jaxpr, args)
+
+    def replace(self, **changes: Any) -> "Program":
+        return dataclasses.replace(self, **changes)
+
+    def retrace(
+        self, function: Callable[..., Sequence[Any]], avals: Sequence[Any] | None = None
+    ) -> "Program":
+        """Return a program of the same kernel that computes `function`."""
+        with jaxprs.x64(self.x64):
+            return self.replace(jaxpr=jaxprs.trace(function, self.in_avals if avals is None else avals))
+
+    def map_calls(self, handler: Handler) -> "Program":
+        """Replace each `pallas_call` with what `handler(call, args)` computes."""
+        known = {id(call.original): call for call in self.calls}
+        rules = {"pallas_call": lambda eqn, *args: handler(known.get(id(eqn)) or read(eqn), args)}
+        return self.retrace(lambda *args: evaluate(self.jaxpr, args, rules))
+
+    def repair_calls(self, repair: Callable[[Call], Call], handler: Handler = emit) -> "Program":
+        """Put each call through `repair` and then `handler`, and list the repairs that were made."""
+        repaired: dict[Call, Call] = {}
+
+        def handle(call: Call, args: Sequence[Any]) -> Sequence[Any]:
+            if call not in repaired:
+                repaired[call] = repair(call)
+            return handler(repaired[call], args)
+
+        program = self.map_calls(handle)
+        made = [rewrite for call in repaired.values() for rewrite in call.rewrites]
+        return program.replace(rewrites=tuple(dict.fromkeys([*self.rewrites, *made])))

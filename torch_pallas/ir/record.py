@@ -1,0 +1,202 @@
+"""The immutable record of one `pallas_call`. A repair is a function from record to record."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from torch_pallas._private import jaxprs, pallas
+from torch_pallas._private.jaxprs import Equation, Jaxpr
+from torch_pallas.errors import Location
+
+Arrays = Callable[..., Sequence[Any]]
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """One repair: what was done, why the target needs it, and where in the user's code."""
+
+    what: str
+    why: str
+    file: str | None = None
+    line: int | None = None
+    argument: str | None = None  # the ref that it concerns
+    cost: str | None = None  # in copies and padding; None where it is free
+
+    @staticmethod
+    def at(location: Location | None, what: str, why: str, **more: Any) -> "Rewrite":
+        return Rewrite(what, why, *((location.file, location.line) if location else (None, None)), **more)
+
+    @property
+    def location(self) -> Location | None:
+        return None if self.file is None or self.line is None else Location(self.file, self.line)
+
+    def __str__(self) -> str:
+        return f"{self.location or 'unknown line'}: {self.what} ({self.why})"
+
+
+def describe(array: Any) -> str:
+    """Write a shape and dtype as `f32[8, 128]`."""
+    name = str(array.dtype)
+    for long, short in (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i"), ("complex", "c")):
+        name = name.replace(long, short)
+    return f"{name}[{', '.join(map(str, array.shape))}]"
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An input or output array, and how the grid cuts it into blocks."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    block: tuple[Any, ...]  # for each dimension: pl.Blocked, pl.Squeezed, pl.Element or pl.BoundedSlice
+    index_map: Callable[..., tuple[Any, ...]]  # of the grid indices, then the scalar prefetch refs
+    memory_space: Any = None
+    pipeline_mode: Any = None
+
+    @staticmethod
+    def whole(name: str, array: Any, memory_space: Any = None) -> "Operand":
+        """Return an operand that every step sees in full."""
+        shape = tuple(array.shape)
+        block = tuple(pl.Blocked(size) for size in shape)
+        return Operand(name, shape, array.dtype, block, lambda *_: (0,) * len(shape), memory_space)
+
+    @property
+    def block_shape(self) -> tuple[int, ...]:
+        """The block's extent in each dimension of the array."""
+        return tuple(1 if isinstance(dim, pl.Squeezed) else dim.block_size for dim in self.block)
+
+    @property
+    def ref_shape(self) -> tuple[int, ...]:
+        """The shape that the body sees."""
+        return tuple(dim.block_size for dim in self.block if not isinstance(dim, pl.Squeezed))
+
+    @property
+    def array(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.shape, self.dtype)
+
+    @property
+    def spec(self) -> pl.BlockSpec:
+        return pl.BlockSpec(
+            self.block, self.index_map, memory_space=self.memory_space, pipeline_mode=self.pipeline_mode
+        )
+
+    def replace(self, **changes: Any) -> "Operand":
+        return dataclasses.replace(self, **changes)
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """One `pallas_call`.
+
+    Its arguments are the dynamic grid sizes, the scalar prefetch arrays and the inputs. Its body takes
+    refs for the scalar prefetch arrays, the inputs, the outputs and the scratch. In the body,
+    `pl.program_id(n)` is axis `n` of `grid`, even where the user's call was batched or named its axes.
+    """
+
+    name: str
+    location: Location | None
+    grid: tuple[int | None, ...]  # None where the size is an argument
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+    body: Callable[..., None]
+    prefetch: tuple[Operand, ...] = ()  # each is whole
+    scratch: tuple[Any, ...] = ()  # as for scratch_shapes; each has .shape, .dtype and .memory_space
+    aliases: tuple[tuple[int, int], ...] = ()  # (index in prefetch + inputs, index in outputs)
+    compiler_params: Any = None
+    options: Mapping[str, Any] = field(default_factory=dict)  # more keywords for pl.pallas_call
+    # JAX code around the call, where a repair changed the shapes or dtypes of its arguments and results.
+    before: Arrays | None = None
+    after: Arrays | None = None
+    rewrites: tuple[Rewrite, ...] = ()
+    original: Equation | None = None  # the user's own equation, for as long as nothing has changed
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        """The operands in the order of the body's refs, which end with the scratch."""
+        return (*self.prefetch, *self.inputs, *self.outputs)
+
+    @property
+    def first_output(self) -> int:
+        return len(self.prefetch) + len(self.inputs)
+
+    @property
+    def dynamic_sizes(self) -> int:
+        return self.grid.count(None)
+
+    def replace(self, **changes: Any) -> "Call":
+        return dataclasses.replace(self, **{"original": None, **changes})
+
+    def around(self, before: Arrays | None = None, after: Arrays | None = None) -> "Call":
+        """Add JAX code next to the call: `before(*arguments)` and `after(*results)` return new lists."""
+        return self._keeping_trace(before=_chain(self.before, before), after=_chain(after, self.after))
+
+    def noting(self, what: str, why: str, location: Location | None = None, **more: Any) -> "Call":
+        """List a repair. `more` sets the `argument` and `cost` of the `Rewrite`."""
+        rewrite = Rewrite.at(location or self.location, what, why, **more)
+        return self if rewrite in self.rewrites else self._keeping_trace(rewrites=(*self.rewrites, rewrite))
+
+    def _keeping_trace(self, **changes: Any) -> "Call":
+        changed = dataclasses.replace(self, **changes)
+        if "equation" in vars(self):
+            vars(changed)["equation"] = self.equation
+        return changed
+
+    @functools.cached_property
+    def equation(self) -> Equation:
+        """This record, traced through `pl.pallas_call`."""
+        if self.original is not None:
+            mapping = self.original.params["grid_mapping"]
+            if not mapping.vmapped_dims and not mapping.grid_names:
+                return self.original
+        sizes = [jax.ShapeDtypeStruct((), np.int32)] * self.dynamic_sizes
+        avals = [*sizes, *(operand.array for operand in (*self.prefetch, *self.inputs))]
+        with pallas.unchecked_variance():
+            traced = jaxprs.trace(self._pallas_call, avals)
+        return next(eqn for eqn in jaxprs.equations(traced) if eqn.primitive.name == "pallas_call")
+
+    @property
+    def jaxpr(self) -> Jaxpr:
+        """The body, traced."""
+        return self.equation.params["jaxpr"]
+
+    def index_map_jaxpr(self, ref: int) -> Jaxpr:
+        """The index map of the input or output that is ref number `ref` of the body, traced."""
+        return self.equation.params["grid_mapping"].block_mappings[ref - len(self.prefetch)].index_map_jaxpr
+
+    def _pallas_call(self, *args: Any) -> Sequence[Any]:
+        sizes = iter(args)
+        layout = {
+            "grid": tuple(next(sizes) if size is None else size for size in self.grid),
+            "in_specs": [operand.spec for operand in self.inputs],
+            "out_specs": [operand.spec for operand in self.outputs],
+            "scratch_shapes": list(self.scratch),
+        }
+        if self.prefetch:
+            layout = {"grid_spec": pltpu.PrefetchScalarGridSpec(len(self.prefetch), **layout)}
+
+        def body(*refs: Any) -> None:
+            self.body(*refs)
+
+        return pl.pallas_call(
+            body,
+            out_shape=[operand.array for operand in self.outputs],
+            input_output_aliases=dict(self.aliases),
+            compiler_params=self.compiler_params,
+            name=self.name,
+            **layout,
+            **self.options,
+        )(*args[self.dynamic_sizes :])
+
+
+def _chain(first: Arrays | None, second: Arrays | None) -> Arrays | None:
+    if first is None or second is None:
+        return first or second
+    return lambda *arrays: second(*first(*arrays))

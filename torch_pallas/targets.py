@@ -1,0 +1,78 @@
+"""The chips that kernels can be lowered for."""
+
+import math
+import re
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from torch_pallas.errors import KernelError
+
+KIB, MIB = 2**10, 2**20
+
+
+@dataclass(frozen=True)
+class Target:
+    """A chip. Families add what they need to know in a subclass."""
+
+    name: str
+    family: Literal["cpu", "tpu", "gpu"]
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class TpuTarget(Target):
+    generation: int
+    device_kind: str  # as PJRT reports it
+    cores: int  # TensorCores behind one device
+    topology: str  # the slice that the offline compiler is asked for
+    vmem_bytes: int  # of one core
+    default_vmem_limit: int  # what a kernel may use unless it sets vmem_limit_bytes
+
+    @property
+    def chips(self) -> int:
+        return math.prod(int(side) for side in self.topology.partition(":")[2].split("x"))
+
+
+@dataclass(frozen=True)
+class GpuTarget(Target):
+    platform: Literal["cuda", "rocm"]
+    arch: int | str  # as Triton names it
+    warp_size: int
+    shared_bytes: int  # that one program may use
+
+
+TARGETS: dict[str, Target] = {
+    target.name: target
+    for target in (
+        Target("cpu", "cpu"),
+        TpuTarget("v3", "tpu", 3, "TPU v3", 1, "v3:2x2", 16 * MIB, 16 * MIB),
+        TpuTarget("v4", "tpu", 4, "TPU v4", 2, "v4:2x2x1", 16 * MIB, 16 * MIB),
+        TpuTarget("v5e", "tpu", 5, "TPU v5 lite", 1, "v5e:2x2", 128 * MIB, 16 * MIB),
+        TpuTarget("v5p", "tpu", 5, "TPU v5", 2, "v5p:2x2x1", 64 * MIB, 16 * MIB),
+        TpuTarget("v6e", "tpu", 6, "TPU v6 lite", 1, "v6e:2x2", 128 * MIB, 32 * MIB),
+        TpuTarget("v7x", "tpu", 7, "TPU7x", 1, "tpu7x:2x2x1", 64 * MIB, 32 * MIB),
+        GpuTarget("sm80", "gpu", "cuda", 80, 32, 163 * KIB),
+        GpuTarget("sm90", "gpu", "cuda", 90, 32, 227 * KIB),
+        GpuTarget("sm100", "gpu", "cuda", 100, 32, 227 * KIB),
+        GpuTarget("gfx942", "gpu", "rocm", "gfx942", 64, 64 * KIB),
+    )
+}
+CPU = TARGETS["cpu"]
+
+
+def find_target(name: str | Target) -> Target:
+    """Return the target called `name`. A TPU's name may end in a slice, as in `"v5e:16x16"`."""
+    if isinstance(name, Target):
+        return name
+    chip, _, sides = str(name).lower().partition(":")
+    target = TARGETS.get(chip)
+    if target is not None and not sides:
+        return target
+    if isinstance(target, TpuTarget) and re.fullmatch(r"[1-9]\d*(x[1-9]\d*){1,2}", sides):
+        return replace(target, topology=f"{target.topology.partition(':')[0]}:{sides}")
+    raise KernelError(
+        f"There is no target called {name!r}.",
+        remedy=f"Use one of {', '.join(TARGETS)}, or a TPU slice such as v5e:16x16.",
+    )
