@@ -1,0 +1,1 @@
+"""Operations that a back end lacks, written with those that it has."""
