@@ -1,0 +1,19 @@
+"""What differentiation needs of JAX beyond its public names."""
+
+from typing import Any
+
+from jax._src.interpreters import partial_eval
+from jax.extend.core import ClosedJaxpr
+
+from torch_pallas._private.jaxprs import Jaxpr, constants, opened
+
+
+def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
+    """Drop the equations that no output needs. Every input stays."""
+    inner = opened(jaxpr)
+    kept, _ = partial_eval.dce_jaxpr(inner, [True] * len(inner.outvars), instantiate=True)
+    return kept if isinstance(kept, ClosedJaxpr) else ClosedJaxpr(kept, constants(jaxpr))
+
+
+def key_implementation(aval: Any) -> Any:
+    return aval.dtype._impl

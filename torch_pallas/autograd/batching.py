@@ -1,0 +1,147 @@
+"""Run a program on a batch, with one more grid axis in each kernel."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from torch_pallas._private import jaxprs
+from torch_pallas._private.jaxprs import Equation
+from torch_pallas.autograd.common import Arrays, Flags, holds, inlined, pruned
+from torch_pallas.ir.analysis import analyse
+from torch_pallas.ir.emit import emit
+from torch_pallas.ir.interpret import evaluate
+from torch_pallas.ir.program import Program
+from torch_pallas.ir.read import read
+from torch_pallas.ir.record import Call, Operand
+
+
+def batched(program: Program, axes: Sequence[int | None], size: int) -> Program:
+    """Return `program` for inputs with a batch along `axes`. Every output has its batch along axis 0."""
+    avals = [
+        aval
+        if axis is None
+        else jax.ShapeDtypeStruct((*aval.shape[:axis], size, *aval.shape[axis:]), aval.dtype)
+        for aval, given in zip(program.in_avals, axes, strict=True)
+        for axis in [None if given is None else given % (len(aval.shape) + 1)]
+    ]
+    mapped = jax.vmap(lambda *args: evaluate(program.jaxpr, args, _RULES), tuple(axes), axis_size=size)
+    with jaxprs.x64(program.x64):
+        traced = jaxprs.trace(mapped, avals)
+    made = pruned(program, inlined(traced, lambda eqn: eqn.primitive.name == "custom_vmap_call"), avals)
+    return made.replace(rewrites=program.rewrites)
+
+
+def _kernel(eqn: Equation, *args: Any) -> list[Any]:
+    @jax.custom_batching.custom_vmap
+    def kernel(*args: Any) -> list[Any]:
+        return jaxprs.bind(eqn, *args)
+
+    @kernel.def_vmap
+    def _(size: int, batch: Sequence[bool], *args: Any) -> tuple[list[Any], list[bool]]:
+        if not any(batch):
+            return kernel(*args), [False] * len(eqn.outvars)
+        return _run_batch(read(eqn), size, tuple(batch), args), [True] * len(eqn.outvars)
+
+    return kernel(*args)
+
+
+def _custom(eqn: Equation, *args: Any) -> list[Any]:
+    """Keep the user's rule, which JAX batches if it is ever used, around kernels that we batch."""
+    inner = eqn.params["call_jaxpr"]
+    if not holds(inner, "pallas_call"):
+        return jaxprs.bind(eqn, *args)
+    ruled = jaxprs.trace(lambda *args: evaluate(inner, args, _RULES), inner.in_avals)
+    return jaxprs.bind(eqn, *args, call_jaxpr=ruled)
+
+
+_RULES: dict[str, Callable[..., Any]] = {
+    "pallas_call": _kernel,
+    "custom_jvp_call": _custom,
+    "custom_vjp_call": _custom,
+}
+
+
+def _run_batch(call: Call, size: int, batch: Flags, args: Arrays) -> list[Any]:
+    if size == 0:
+        return [jnp.zeros((0, *operand.shape), operand.dtype) for operand in call.outputs]
+    dynamic, aliased = call.dynamic_sizes, {source for source, _ in call.aliases}
+    # Each member of the batch needs its own copy of whatever the kernel writes to.
+    own = tuple(
+        has or ref in aliased or analyse(call).is_written(ref) for ref, has in enumerate(batch[dynamic:])
+    )
+    arrays = [
+        jnp.broadcast_to(arg, (size, *arg.shape)) if needs and not has else arg
+        for arg, has, needs in zip(args[dynamic:], batch[dynamic:], own)
+    ]
+    limits = [
+        jnp.broadcast_to(arg, (size,)).astype(jnp.int32) for arg in args[:dynamic] if any(batch[:dynamic])
+    ]
+    sizes = [limit.max() for limit in limits] or args[:dynamic]
+    return emit(_with_batch_axis(call, size, own, len(limits)), [*sizes, *limits, *arrays])
+
+
+def _with_batch_axis(call: Call, size: int, own: Flags, limits: int) -> Call:
+    """Put a batch axis first in the grid. `limits` more scalar prefetch arrays give each member's grid sizes."""
+    rank, scalars = len(call.grid), len(call.prefetch)
+    dynamic = [axis for axis, length in enumerate(call.grid) if length is None][:limits]
+
+    def members(member: Any, held: Sequence[Any]) -> list[Any]:
+        return [ref.at[member] if has else ref for ref, has in zip(held[limits:], own[:scalars])]
+
+    def operand(old: Operand, has: bool) -> Operand:
+        def index_map(member: Any, *rest: Any) -> tuple[Any, ...]:
+            ids = list(rest[:rank])
+            for axis, limit in zip(dynamic, rest[rank:]):
+                ids[axis] = jnp.maximum(jnp.minimum(ids[axis], limit[member] - 1), 0)
+            indices = old.index_map(*ids, *members(member, rest[rank:]))
+            return (member, *indices) if has else indices
+
+        if not has:
+            return old.replace(index_map=index_map)
+        if old.memory_space == pl.ANY:
+            return Operand.whole(old.name, jax.ShapeDtypeStruct((size, *old.shape), old.dtype), pl.ANY)
+        return old.replace(shape=(size, *old.shape), block=(pl.Squeezed(), *old.block), index_map=index_map)
+
+    def body(*held: Any) -> None:
+        member, flags = pl.program_id(0), [*own[scalars:], *[True] * len(call.outputs)]
+        rest = list(held[limits + scalars :])
+        for n, (old, has) in enumerate(zip(call.operands[scalars:], flags)):
+            rest[n] = rest[n].at[member] if has and old.memory_space == pl.ANY else rest[n]
+        sizes = {axis: limit[member] for axis, limit in zip(dynamic, held)}
+        rules = {
+            "program_id": lambda eqn: pl.program_id(eqn.params["axis"] + 1),
+            "num_programs": lambda eqn: sizes.get(
+                eqn.params["axis"], pl.num_programs(eqn.params["axis"] + 1)
+            ),
+        }
+        inside = True
+        for axis, length in sizes.items():
+            inside &= pl.program_id(axis + 1) < length
+
+        @pl.when(inside)
+        def _() -> None:
+            evaluate(call.jaxpr, [*members(member, held), *rest], rules)
+
+    params = call.compiler_params
+    if getattr(params, "dimension_semantics", None) is not None:
+        params = params.replace(dimension_semantics=("parallel", *params.dimension_semantics))
+    return call.replace(
+        grid=(size, *call.grid),
+        prefetch=(
+            *[Operand.whole("grid size", jax.ShapeDtypeStruct((size,), jnp.dtype("int32")))] * limits,
+            *(
+                Operand.whole(o.name, jax.ShapeDtypeStruct((size, *o.shape), o.dtype), o.memory_space)
+                if has
+                else o
+                for o, has in zip(call.prefetch, own)
+            ),
+        ),
+        inputs=tuple(operand(old, has) for old, has in zip(call.inputs, own[scalars:])),
+        outputs=tuple(operand(old, True) for old in call.outputs),
+        aliases=tuple((source + limits, result) for source, result in call.aliases),
+        body=body,
+        compiler_params=params,
+    )

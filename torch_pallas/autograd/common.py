@@ -1,0 +1,101 @@
+"""Small helpers that every kind of derivative uses."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from torch_pallas._private import derivatives, jaxprs
+from torch_pallas._private.jaxprs import Equation, Jaxpr
+from torch_pallas.errors import GradientError, KernelError
+from torch_pallas.ir.interpret import evaluate
+from torch_pallas.ir.program import Program
+
+T = TypeVar("T")
+Flags = tuple[bool, ...]
+Arrays = Sequence[Any]  # among tangents and cotangents, None stands for zero
+
+ASK_FOR_BACKWARD = "Write its backward with `@k.backward`, or give it a `jax.custom_vjp`."
+
+
+def is_inexact(array: Any) -> bool:
+    return bool(jnp.issubdtype(array.dtype, jnp.inexact))
+
+
+def wide(dtype: Any) -> np.dtype:
+    """The type in which gradients of `dtype` are summed."""
+    return np.dtype(dtype) if np.dtype(dtype).itemsize >= 4 else np.dtype(np.float32)
+
+
+def zeros(array: Any) -> Any:
+    return jnp.zeros(array.shape, array.dtype)
+
+
+def like(array: Any, dtype: Any = None) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, dtype or array.dtype)
+
+
+def pick(flags: Iterable[Any], items: Iterable[T]) -> list[T]:
+    return [item for flag, item in zip(flags, items, strict=True) if flag]
+
+
+def merge(flags: Sequence[Any], chosen: Iterable[Any], rest: Sequence[Any] | None = None) -> list[Any]:
+    """Undo `pick`. The other places come from `rest`, or are None."""
+    given = iter(chosen)
+    return [next(given) if flag else None if rest is None else rest[n] for n, flag in enumerate(flags)]
+
+
+def present(items: Iterable[Any]) -> Flags:
+    return tuple(item is not None for item in items)
+
+
+def holds(jaxpr: Jaxpr, *names: str) -> bool:
+    return any(eqn.primitive.name in names for eqn in jaxprs.equations(jaxpr))
+
+
+def pull_back(function: Callable[..., Arrays], args: Arrays, moving: Flags, cotangents: Arrays) -> list[Any]:
+    """Return the gradient of each moving argument. Results with no cotangent are left out of the sum."""
+    used = present(cotangents)
+    results, pull = jax.vjp(
+        lambda *some: pick(used, function(*merge(moving, some, args))), *pick(moving, args)
+    )
+    return merge(moving, pull([c.astype(r.dtype) for c, r in zip(pick(used, cotangents), results)]))
+
+
+def inlined(jaxpr: Jaxpr, chosen: Callable[[Equation], bool]) -> Callable[..., list[Any]]:
+    """Return `jaxpr` as a function in which the chosen calls are replaced by their bodies."""
+
+    def inline(eqn: Equation, *args: Any) -> Any:
+        if not chosen(eqn):
+            return jaxprs.bind(eqn, *args) if eqn.primitive.name.startswith("custom_") else NotImplemented
+        return evaluate(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], args, rules)
+
+    names = {eqn.primitive.name for eqn in jaxprs.equations(jaxpr) if chosen(eqn)}
+    rules = dict.fromkeys([*names, "custom_jvp_call", "custom_vjp_call"], inline)
+    return lambda *args: evaluate(jaxpr, args, rules)
+
+
+def pruned(program: Program, function: Callable[..., Arrays], avals: Arrays) -> Program:
+    """Return a program of the same kernel that computes `function`, with no dead code."""
+    traced = program.retrace(function, avals)
+    return traced.replace(jaxpr=derivatives.without_dead_code(traced.jaxpr), rewrites=(), donated=())
+
+
+@contextlib.contextmanager
+def differentiating(program: Program, remedy: str = ASK_FOR_BACKWARD) -> Iterator[None]:
+    """Turn whatever stops JAX from differentiating `program` into a `GradientError`."""
+    try:
+        with jaxprs.x64(program.x64):
+            yield
+    except GradientError:
+        raise
+    except Exception as error:
+        ours = isinstance(error, KernelError)
+        reason = (error.summary if ours else str(error).strip()).partition("\n")[0] or type(error).__name__  # type: ignore[attr-defined]
+        location = getattr(error, "location", None) or program.location
+        raise GradientError(
+            f"{program.name} has no derivative: {reason}", location=location, remedy=remedy
+        ) from error

@@ -1,0 +1,44 @@
+"""Give a function a reverse rule of ours, by way of `jax.custom_vjp`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.custom_derivatives import SymbolicZero
+from jax.tree_util import Partial
+
+from torch_pallas._private import jaxprs
+from torch_pallas._private.jaxprs import Equation
+from torch_pallas.autograd.common import Arrays, Flags, is_inexact
+
+# Takes the arguments and marks for those that move. Returns the results and a function from their
+# cotangents to the arguments' gradients, which holds every array that it needs as an argument.
+Forward = Callable[[Arrays, Flags], tuple[Arrays, Partial]]
+
+
+def with_rule(function: Callable[..., Arrays], forward: Forward, args: Arrays) -> list[Any]:
+    """Return `function(*args)`. Under reverse mode, `forward` runs in its place."""
+
+    @jax.custom_vjp
+    def torch_pallas_rule(*args: Any) -> list[Any]:
+        return list(function(*args))
+
+    def run(*args: Any) -> tuple[list[Any], Partial]:
+        moving = tuple(arg.perturbed and is_inexact(jaxprs.aval_of(arg.value)) for arg in args)
+        results, pull = forward([arg.value for arg in args], moving)
+        return list(results), pull
+
+    def run_back(pull: Partial, cotangents: Arrays) -> tuple[Any, ...]:
+        given = [None if isinstance(c, SymbolicZero) or not is_inexact(c) else c for c in cotangents]
+        return tuple(pull(given) if any(c is not None for c in given) else [None] * len(args))
+
+    torch_pallas_rule.defvjp(run, run_back, symbolic_zeros=True)
+    return torch_pallas_rule(*args)
+
+
+def is_ours(eqn: Equation) -> bool:
+    """Whether `eqn` is a call of `with_rule` that nothing differentiated."""
+    return (
+        eqn.primitive.name == "custom_vjp_call"
+        and jaxprs.opened(eqn.params["call_jaxpr"]).debug_info.func_name == "torch_pallas_rule"
+    )

@@ -1,0 +1,112 @@
+"""Cut a linearized program into the part that runs forward and the part that is linear in the tangents."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from torch_pallas._private import derivatives, jaxprs
+from torch_pallas._private.jaxprs import Equation, Jaxpr, Var
+from torch_pallas.autograd.common import Arrays
+
+# The backward does these again, so that no residual is only another view of something that is kept anyway.
+_REDONE = {
+    *("reshape", "squeeze", "transpose", "broadcast_in_dim", "convert_element_type", "copy", "iota"),
+    *("pad", "concatenate", "stop_gradient", "random_wrap", "pvary"),
+}
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A jaxpr from (*inputs, *tangents) to (*outputs, *their tangents), in two parts."""
+
+    jaxpr: Jaxpr
+    inputs: int
+    outputs: int
+    early: list[Equation]
+    late: list[Equation]
+    crossing: list[Var]  # what the late equations take from the early ones, or from the inputs
+
+    @staticmethod
+    def of(jaxpr: Jaxpr, inputs: int, outputs: int) -> "Cut":
+        inner = jaxprs.opened(jaxpr)
+        linear, early, late = set(inner.invars[inputs:]), [], []
+        for eqn in inner.eqns:
+            if linear.isdisjoint(_variables(eqn.invars)):
+                early.append(eqn)
+            else:
+                late.append(eqn)
+                linear.update(eqn.outvars)
+        needed = dict.fromkeys(
+            _variables([*(a for eqn in late for a in eqn.invars), *inner.outvars[outputs:]])
+        )
+        returned = set(_variables(inner.outvars[:outputs]))
+        for eqn in reversed(early):
+            made = [var for var in eqn.outvars if var in needed]
+            cheap = eqn.primitive.name in _REDONE or not _variables(eqn.invars) and not jaxprs.subjaxprs(eqn)
+            if cheap and made and returned.isdisjoint(made):
+                late.insert(0, eqn)
+                linear.update(made)
+                needed.update(dict.fromkeys(_variables(eqn.invars)))
+        crossing = [var for var in needed if var not in linear and var not in set(inner.constvars)]
+        return Cut(jaxpr, inputs, outputs, early, late, crossing)
+
+    @property
+    def _kept(self) -> list[Any]:
+        """The inputs, the outputs and the further residuals."""
+        inner = jaxprs.opened(self.jaxpr)
+        known = [*inner.invars[: self.inputs], *inner.outvars[: self.outputs]]
+        return [*known, *(var for var in self.crossing if all(var is not atom for atom in known))]
+
+    @property
+    def saved(self) -> tuple[int, ...]:
+        positions = {id(atom): n for n, atom in reversed(list(enumerate(self._kept)))}
+        return tuple(positions[id(var)] for var in self.crossing)
+
+    def forward(self, *args: Any) -> list[Any]:
+        kept = self._kept
+        results = self._run(self.early, zip(kept, args), kept[self.inputs :])
+        return [*results[: self.outputs], *map(_as_tensor, results[self.outputs :])]
+
+    def linear(self, saved: Arrays, tangents: Arrays) -> list[Any]:
+        inner = jaxprs.opened(self.jaxpr)
+        restored = [(var, _from_tensor(value, var.aval)) for var, value in zip(self.crossing, saved)]
+        given = [*restored, *zip(inner.invars[self.inputs :], tangents)]
+        return self._run(self.late, given, inner.outvars[self.outputs :])
+
+    def _run(self, eqns: Sequence[Equation], given: Iterable[tuple[Var, Any]], results: Arrays) -> list[Any]:
+        env = dict([*zip(jaxprs.opened(self.jaxpr).constvars, jaxprs.constants(self.jaxpr)), *given])
+        read = lambda atom: atom.val if jaxprs.is_literal(atom) else env[atom]
+        for eqn in eqns:
+            with jaxprs.as_equation(eqn):
+                env.update(zip(eqn.outvars, jaxprs.bind(eqn, *map(read, eqn.invars))))
+        return [read(atom) for atom in results]
+
+
+def _variables(atoms: Iterable[Any]) -> list[Var]:
+    return [atom for atom in atoms if not jaxprs.is_literal(atom)]
+
+
+def _is_key(array: Any) -> bool:
+    return bool(jnp.issubdtype(array.dtype, jax.dtypes.prng_key))
+
+
+def _as_tensor(value: Any) -> Any:
+    """Return `value` in a dtype that torch has."""
+    if _is_key(value):
+        return jax.random.key_data(value)
+    if value.dtype != bool and jax.dtypes.issubdtype(value.dtype, jnp.number) and value.dtype.itemsize == 1:
+        return value.astype(jnp.bfloat16 if jnp.issubdtype(value.dtype, jnp.floating) else jnp.int16)
+    return value
+
+
+def _from_tensor(value: Any, aval: Any) -> Any:
+    if value.dtype == aval.dtype:
+        return value
+    return (
+        jax.random.wrap_key_data(value, impl=derivatives.key_implementation(aval))
+        if _is_key(aval)
+        else value.astype(aval.dtype)
+    )
