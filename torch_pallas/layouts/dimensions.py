@@ -1,0 +1,177 @@
+"""Find the dimensions of a body along which no element of a result depends on any other."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from jax.experimental import pallas as pl
+
+from torch_pallas._private import jaxprs, refs
+from torch_pallas._private.jaxprs import Equation, Jaxpr, Var
+
+Axis = tuple[Var, int]
+Group = list[tuple[Any, int]]  # axes that an operation treats as one, element by element
+
+ELEMENTWISE = frozenset(
+    """abs acos acosh add add_any and asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil clamp clz
+    convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt integer_pow
+    is_finite le lgamma log log1p logistic lt max min mul ne neg nextafter not or population_count pow
+    reciprocal reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical
+    sign sin sinh sqrt square stop_gradient sub tan tanh xor""".split()  # noqa: SIM905
+)
+_ALONG = {"axis": "cumsum cumprod cummax cummin cumlogsumexp roll split", "dimension": "concatenate sort"}
+
+
+def _shape(atom: Any) -> tuple[int, ...]:
+    return tuple(getattr(atom.aval, "shape", ()))
+
+
+def _same(eqn: Equation, but: Iterable[int] = ()) -> Iterator[Group]:
+    shape = _shape(eqn.outvars[0])
+    atoms = [atom for atom in (*eqn.invars, *eqn.outvars) if len(_shape(atom)) == len(shape)]
+    for axis in set(range(len(shape))) - set(but):
+        yield [(atom, axis) for atom in atoms if _shape(atom)[axis] == shape[axis]]
+
+
+def _mapped(eqn: Equation, sources: Iterable[int]) -> Iterator[Group]:
+    return ([(eqn.invars[0], source), (eqn.outvars[0], axis)] for axis, source in enumerate(sources))
+
+
+def _without(eqn: Equation, dropped: Sequence[int]) -> Iterator[Group]:
+    return _mapped(eqn, (axis for axis in range(len(_shape(eqn.invars[0]))) if axis not in dropped))
+
+
+def _cut(eqn: Equation) -> Iterator[Group]:
+    old, new = _shape(eqn.invars[0]), _shape(eqn.outvars[0])
+    return _same(eqn, (axis for axis in range(len(old)) if old[axis] != new[axis]))
+
+
+def _broadcast(eqn: Equation) -> Iterator[Group]:
+    operand, result = eqn.invars[0], eqn.outvars[0]
+    sources = {axis: source for source, axis in enumerate(eqn.params["broadcast_dimensions"])}
+    for axis, size in enumerate(_shape(result)):
+        kept = axis in sources and _shape(operand)[sources[axis]] == size
+        yield [(result, axis), *([(operand, sources[axis])] if kept else [])]
+
+
+def _reshape(eqn: Equation) -> Iterator[Group]:
+    old, new = _shape(eqn.invars[0]), _shape(eqn.outvars[0])
+    places = {(math.prod(old[:axis]), size): axis for axis, size in enumerate(old)}
+    for axis, size in enumerate(new):
+        source = places.get((math.prod(new[:axis]), size))
+        if source is not None and eqn.params["dimensions"] is None:
+            yield [(eqn.invars[0], source), (eqn.outvars[0], axis)]
+
+
+def _dot(eqn: Equation) -> Iterator[Group]:
+    contracted, batch = eqn.params["dimension_numbers"]
+    if eqn.invars[0] is eqn.invars[1] and contracted[0] != contracted[1]:
+        return iter(())  # an axis is free on one side and summed on the other
+    groups = [list(zip(eqn.invars, pair)) for pair in zip(*batch)]
+    for atom, *used in zip(eqn.invars, contracted, batch):
+        groups += [[(atom, axis)] for axis in range(len(_shape(atom))) if axis not in (*used[0], *used[1])]
+    return ([*group, (eqn.outvars[0], axis)] for axis, group in enumerate(groups))
+
+
+def _gather(eqn: Equation) -> Iterator[Group]:
+    numbers, (operand, indices), result = eqn.params["dimension_numbers"], eqn.invars, eqn.outvars[0]
+    if operand is indices:
+        return
+    paired = dict(zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims))
+    for source, axis in enumerate(a for a in range(len(_shape(result))) if a not in numbers.offset_dims):
+        yield [(indices, source), (result, axis), *([(operand, paired[source])] if source in paired else [])]
+
+
+def _access(eqn: Equation) -> Iterator[Group]:
+    access = refs.decode_access(eqn, eqn.invars)
+    axes: list[int | None] = list(range(len(_shape(access.ref))))
+    for indexer in access.transforms:
+        if not isinstance(indexer, refs.Indexer) or indexer.int_indexer_shape:
+            return
+        axes = [
+            axis if isinstance(index.size, int) and index.size == size else None
+            for axis, index, size in zip(axes, indexer.indices, indexer.shape)
+            if isinstance(index, pl.Slice)
+        ]
+    values = [v for v in (access.value, access.mask, access.other, *eqn.outvars) if v is not None]
+    for position, axis in enumerate(axes):
+        if axis is not None:
+            yield [(access.ref, axis), *((v, position) for v in values if len(_shape(v)) == len(axes))]
+
+
+def _scanned(eqn: Equation) -> list[Axis]:
+    fixed, carried = jaxprs.scan_counts(eqn)
+    return [(atom, 0) for atom in eqn.invars[fixed + carried :] if not jaxprs.is_literal(atom)]
+
+
+def _nested(eqn: Equation) -> Iterator[Group]:
+    """Values keep their axes across control flow, but for the one that a scan runs over."""
+    pairs: list[tuple[Any, Any]] = []
+    for inner, operands in jaxprs.bindings(eqn):
+        pairs += operands.items()
+        if eqn.primitive.name != "while":
+            pairs += zip(inner.outvars, eqn.outvars)
+        elif inner is jaxprs.opened(eqn.params["body_jaxpr"]):
+            pairs += zip(inner.outvars, eqn.outvars)
+            pairs += zip(inner.invars[eqn.params["body_nconsts"] :], eqn.outvars)
+        if eqn.primitive.name == "scan":
+            fixed, carried = jaxprs.scan_counts(eqn)
+            pairs += zip(inner.invars[fixed : fixed + carried], eqn.outvars)
+    for inside, outside in pairs:
+        extra = len(_shape(outside)) - len(_shape(inside))
+        yield from ([(inside, axis), (outside, axis + extra)] for axis in range(len(_shape(inside))))
+
+
+_REDUCTIONS = [f"reduce_{kind}" for kind in ("sum", "max", "min", "prod", "and", "or")] + ["argmax", "argmin"]
+_RULES: dict[str, Callable[[Equation], Iterable[Group]]] = {
+    **dict.fromkeys([*ELEMENTWISE, "iota"], _same),
+    **dict.fromkeys(_ALONG["axis"].split(), lambda eqn: _same(eqn, [eqn.params["axis"]])),
+    **dict.fromkeys(_ALONG["dimension"].split(), lambda eqn: _same(eqn, [eqn.params["dimension"]])),
+    **dict.fromkeys(_REDUCTIONS, lambda eqn: _without(eqn, eqn.params["axes"])),
+    **dict.fromkeys(("slice", "dynamic_slice"), _cut),
+    **dict.fromkeys(refs.ACCESSES, _access),
+    **dict.fromkeys(("cond", "scan", "while"), _nested),
+    "rev": lambda eqn: _same(eqn, eqn.params["dimensions"]),
+    "pad": lambda eqn: _same(
+        eqn, (a for a, widths in enumerate(eqn.params["padding_config"]) if any(widths))
+    ),
+    "squeeze": lambda eqn: _without(eqn, eqn.params["dimensions"]),
+    "transpose": lambda eqn: _mapped(eqn, eqn.params["permutation"]),
+    "broadcast_in_dim": _broadcast,
+    "reshape": _reshape,
+    "dot_general": _dot,
+    "gather": _gather,
+}
+
+
+def pointwise_dimensions(body: Jaxpr) -> list[dict[Var, int]]:
+    """Return each such dimension as the axis that it is in every variable that has it.
+
+    `body` must have its calls inlined. An operation with no rule ties up all its axes.
+    """
+    leaders: dict[Axis, Axis] = {}
+
+    def find(axis: Axis) -> Axis:
+        while leaders.setdefault(axis, axis) != axis:
+            leaders[axis] = leaders[leaders[axis]]
+            axis = leaders[axis]
+        return axis
+
+    tied: list[Axis] = []
+    for eqn in jaxprs.equations(body):
+        rule = _RULES.get(eqn.primitive.name, lambda eqn: ())
+        groups = [group for group in rule(eqn) if not any(jaxprs.is_literal(atom) for atom, _ in group)]
+        for group in groups:
+            for axis in group:
+                leaders[find(axis)] = find(group[0])
+        seen = {axis for group in groups for axis in group}
+        variables = [atom for atom in (*eqn.invars, *eqn.outvars) if not jaxprs.is_literal(atom)]
+        variables += [var for inner in jaxprs.subjaxprs(eqn) for var in jaxprs.opened(inner).invars]
+        tied += [(v, axis) for v in variables for axis in range(len(_shape(v))) if (v, axis) not in seen]
+        tied += _scanned(eqn) if eqn.primitive.name == "scan" else []
+    dimensions: dict[Axis, dict[Var, int]] = {}
+    for var, axis in list(leaders):
+        if dimensions.setdefault(find((var, axis)), {}).setdefault(var, axis) != axis:
+            tied.append((var, axis))
+    refused = set(map(find, tied))
+    return [axes for leader, axes in dimensions.items() if leader not in refused]
