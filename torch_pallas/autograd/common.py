@@ -56,13 +56,17 @@ def holds(jaxpr: Jaxpr, *names: str) -> bool:
     return any(eqn.primitive.name in names for eqn in jaxprs.equations(jaxpr))
 
 
-def pull_back(function: Callable[..., Arrays], args: Arrays, moving: Flags, cotangents: Arrays) -> list[Any]:
-    """Return the gradient of each moving argument. Results with no cotangent are left out of the sum."""
-    used = present(cotangents)
+def vjp(function: Callable[..., Arrays], args: Arrays, moving: Flags, used: Flags) -> Callable[..., Arrays]:
+    """Return the function from the used results' cotangents, of any width, to the moving arguments' gradients."""
     results, pull = jax.vjp(
         lambda *some: pick(used, function(*merge(moving, some, args))), *pick(moving, args)
     )
-    return merge(moving, pull([c.astype(r.dtype) for c, r in zip(pick(used, cotangents), results)]))
+    return lambda *cotangents: pull([c.astype(result.dtype) for c, result in zip(cotangents, results)])
+
+
+def reason(error: Exception) -> str:
+    text = error.summary if isinstance(error, KernelError) else str(error).strip()
+    return text.partition("\n")[0] or type(error).__name__
 
 
 def inlined(jaxpr: Jaxpr, chosen: Callable[[Equation], bool]) -> Callable[..., list[Any]]:
@@ -93,9 +97,7 @@ def differentiating(program: Program, remedy: str = ASK_FOR_BACKWARD) -> Iterato
     except GradientError:
         raise
     except Exception as error:
-        ours = isinstance(error, KernelError)
-        reason = (error.summary if ours else str(error).strip()).partition("\n")[0] or type(error).__name__  # type: ignore[attr-defined]
         location = getattr(error, "location", None) or program.location
         raise GradientError(
-            f"{program.name} has no derivative: {reason}", location=location, remedy=remedy
+            f"{program.name} has no derivative: {reason(error)}", location=location, remedy=remedy
         ) from error

@@ -11,7 +11,8 @@ from torch_pallas._private import jaxprs
 from torch_pallas._private.jaxprs import Equation, Jaxpr
 from torch_pallas.autograd.common import Arrays, Flags, holds, is_inexact, like, merge, pick, zeros
 from torch_pallas.autograd.custom import with_rule
-from torch_pallas.autograd.reference import REFERENCE_GRADIENT, reference_gradients
+from torch_pallas.autograd.derived import derive
+from torch_pallas.autograd.reference import fallback_note, reference_rule
 from torch_pallas.autograd.whiles import reversible_while
 from torch_pallas.ir.interpret import Rules, evaluate
 from torch_pallas.ir.read import read
@@ -41,11 +42,17 @@ class Reversible:
         call = read(eqn)
 
         def forward(args: Arrays, moving: Flags) -> tuple[Arrays, Partial]:
-            if not self.reference:
-                what = f"{REFERENCE_GRADIENT} for {call.name}, as plain XLA"
-                self.notes.append(Rewrite.at(call.location, what, "no backward kernel can be derived"))
-            pull = lambda args, cotangents: reference_gradients(call, args, moving, cotangents)
-            return jaxprs.bind(eqn, *args), Partial(pull, args)
+            if self.reference:
+                return reference_rule(call, moving)(args)
+            try:
+                return derive(call, moving).forward(args)
+            except Exception as error:  # the reference gradient raises in its turn if there is no derivative
+                import os
+
+                if os.environ.get("AG_RAISE"):
+                    raise
+                self.notes.append(fallback_note(call, error))
+            return reference_rule(call, moving)(args)
 
         return with_rule(functools.partial(jaxprs.bind, eqn), forward, args)
 

@@ -8,7 +8,7 @@ from jax.tree_util import Partial
 
 from torch_pallas._private import jaxprs
 from torch_pallas._private.jaxprs import Equation
-from torch_pallas.autograd.common import Arrays, Flags, is_inexact, merge, pick, pull_back, zeros
+from torch_pallas.autograd.common import Arrays, Flags, is_inexact, merge, pick, vjp, zeros
 from torch_pallas.autograd.custom import with_rule
 from torch_pallas.ir.interpret import Rules, evaluate
 
@@ -47,10 +47,8 @@ def reversible_while(eqn: Equation, args: Arrays, rules: Rules) -> list[Any]:
 
                 return lax.scan(step, list(values[steps:]), jnp.arange(_STRETCH, dtype=jnp.int32))[0]
 
-            grads = pull_back(stretch, [*fixed, *carry], moving + floating, merge(floating, state[1]))
-            return [a + b for a, b in zip(state[0], pick(moving, grads[:steps]))], pick(
-                floating, grads[steps:]
-            )
+            grads = vjp(stretch, [*fixed, *carry], moving + floating, floating)(*state[1])
+            return [a + b for a, b in zip(state[0], grads)], list(grads[sum(moving) :])
 
         last = [zeros(v.aval) if c is None else c for v, c in pick(floating, zip(eqn.outvars, cotangents))]
         state = [zeros(jaxprs.aval_of(value)) for value in pick(moving, fixed)], last

@@ -1,0 +1,1 @@
+"""A small form of a kernel's body that is easy to differentiate, and the passes over it."""

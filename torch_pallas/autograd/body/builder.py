@@ -1,0 +1,141 @@
+"""Append operations to a block."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from torch_pallas._private import jaxprs
+from torch_pallas._private.jaxprs import Equation, Jaxpr
+from torch_pallas.autograd.body.nodes import (
+    Block,
+    Kind,
+    Op,
+    Ref,
+    Underivable,
+    Value,
+    Window,
+    constant,
+    whole,
+    window_shape,
+)
+from torch_pallas.autograd.common import like
+
+Names = dict[Value, Value]
+
+
+class Builder:
+    """`source` is the user's equation that the next operations stand for."""
+
+    def __init__(self, read: Callable[["Builder", Jaxpr, Sequence[Any]], list[Any]], source: Equation = None):
+        self.ops: list[Op] = []
+        self.source = source
+        self._read = read
+
+    def splice(self, jaxpr: Jaxpr, args: Sequence[Any]) -> list[Any]:
+        source = self.source
+        results = self._read(self, jaxpr, args)
+        self.source = source
+        return results
+
+    def call(self, function: Callable[..., Sequence[Any]], *args: Value) -> list[Value]:
+        """Append what a JAX function of `args` computes."""
+        if self.source is None:
+            return self.splice(jaxprs.trace(function, list(map(like, args))), args)
+        with jaxprs.as_equation(self.source):
+            jaxpr = jaxprs.trace(function, list(map(like, args)))
+        return self.splice(jaxpr, args)
+
+    def value(self, function: Callable[..., Any], *args: Value) -> Value:
+        return self.call(lambda *arrays: [function(*arrays)], *args)[0]
+
+    def cast(self, value: Value, dtype: Any) -> Value:
+        if value.dtype == dtype:
+            return value
+        if value.literal is not None:
+            return constant(value.literal, dtype)
+        return self.value(lambda x: lax.convert_element_type(x, dtype), value)
+
+    def zeros(self, shape: tuple[int, ...], dtype: Any) -> Value:
+        return self.value(lambda: jnp.zeros(shape, dtype)) if shape else constant(0, dtype)
+
+    def affine(self, start: Value, step: int, index: Value) -> Value:
+        """Return `start + step * index`, in the dtype of `start`."""
+        index = self.cast(index, start.dtype)
+        if index.literal is not None and (start.literal is not None or index.literal == 0):
+            return (
+                start if index.literal == 0 else constant(start.literal + step * index.literal, start.dtype)
+            )
+        scaled = index if step == 1 else self.value(lambda i: i * step, index)
+        return scaled if start.literal == 0 else self.value(lambda s, i: s + i, start, scaled)
+
+    def copy(self, op: Op, names: Names) -> None:
+        """Append `op`, which has no blocks, on renamed operands. Its results get new names."""
+        outs = [Value.like(out) for out in op.outs]
+        self.ops.append(op.renamed(names).replace(outs=outs))
+        names.update(zip(op.outs, outs))
+
+    def alloc(self, shape: tuple[int, ...], dtype: Any, space: Any = None) -> Ref:
+        ref = Ref(shape, np.dtype(dtype), space=space)
+        self.ops.append(Op("alloc", ref=ref))
+        return ref
+
+    def load(
+        self, ref: Ref, window: Window | None = None, mask: Value | None = None, shape: Any = None
+    ) -> Value:
+        """`shape` is that of the result, where `window` holds arrays of indices."""
+        window = whole(ref.shape) if window is None else window
+        out = Value(window_shape(window) if shape is None else tuple(shape), ref.dtype)
+        self.ops.append(Op("load", (), [out], ref=ref, window=window, mask=mask, eqn=self.source))
+        return out
+
+    def store(
+        self,
+        ref: Ref,
+        value: Value,
+        window: Window | None = None,
+        mask: Value | None = None,
+        kind: Kind = "store",
+    ) -> None:
+        window, value = whole(ref.shape) if window is None else window, self.cast(value, ref.dtype)
+        self.ops.append(Op(kind, [value], ref=ref, window=window, mask=mask, eqn=self.source))
+
+    def block(self, params: Sequence[Value], fill: Callable[..., Sequence[Value] | None]) -> Block:
+        """Return the block of what `fill(*params)` appends to this builder, and of what it returns."""
+        outer, source, self.ops = self.ops, self.source, []
+        results = fill(*params) or []
+        block, self.ops, self.source = Block(params, self.ops, list(results)), outer, source
+        return block
+
+    def cond(self, index: Value, branches: Sequence[Callable[[], Sequence[Value] | None]]) -> list[Value]:
+        blocks = [self.block((), branch) for branch in branches]
+        outs = [Value.like(result) for result in blocks[0].results]
+        self.ops.append(Op("cond", [self.cast(index, np.int32)], outs, blocks, eqn=self.source))
+        return outs
+
+    def when(self, condition: Value | None, then: Callable[[], Any]) -> None:
+        """With no condition, `then` always runs."""
+        if condition is None:
+            then()
+        else:
+            self.cond(condition, [lambda: None, lambda: [then()][:0]])
+
+    def loop(
+        self, count: Value, carry: Sequence[Value], body: Callable[..., Sequence[Value] | None]
+    ) -> list[Value]:
+        """Run `body(iteration, *carry)`, which returns the next carry, `count` times."""
+        block = self.block([Value((), np.dtype(np.int32)), *map(Value.like, carry)], body)
+        outs = [Value.like(value) for value in carry]
+        self.ops.append(Op("loop", [count, *carry], outs, [block], eqn=self.source))
+        return outs
+
+    def literal(self, value: Any, aval: Any) -> Value:
+        """Return a constant of a jaxpr. A kernel cannot hold an array of them, unless all are equal."""
+        array = np.asarray(value, aval.dtype)
+        if not array.shape:
+            return constant(array, array.dtype)
+        if not array.size or (array != array.flat[0]).any():
+            raise Underivable("its derivative holds an array constant")
+        return self.value(lambda: jnp.full(array.shape, array.flat[0], array.dtype))

@@ -1,0 +1,153 @@
+"""The form of a body: first-order operations, accesses to refs, branches and counted loops.
+
+Unlike in a jaxpr, a nested block uses the values and refs around it directly.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from torch_pallas._private.jaxprs import Equation
+
+Kind = Literal["pure", "effect", "alloc", "load", "store", "add", "cond", "loop", "count"]
+WRITES = ("store", "add")
+
+
+class Underivable(Exception):
+    """The body holds something that no kernel can be derived for. The message says what."""
+
+
+@dataclass(eq=False)
+class Value:
+    shape: tuple[int, ...]
+    dtype: Any
+    literal: Any = None  # a NumPy scalar, where the value is one
+
+    @staticmethod
+    def like(array: Any) -> "Value":
+        return Value(tuple(array.shape), array.dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(eq=False)
+class Ref(Value):
+    space: Any = None
+    staged: bool = False  # only a DMA can reach it
+
+
+def constant(number: Any, dtype: Any = np.int32) -> Value:
+    return Value((), np.dtype(dtype), np.asarray(number, dtype))
+
+
+@dataclass(frozen=True)
+class Span:
+    start: Value
+    size: int
+    stride: int = 1
+
+
+Window = tuple[Span | Value, ...]  # for each dimension of a ref, a slice or integer indices
+
+
+def whole(shape: Sequence[int]) -> Window:
+    return tuple(Span(constant(0), size) for size in shape)
+
+
+def window_shape(window: Window) -> tuple[int, ...]:
+    return tuple(index.size for index in window if isinstance(index, Span))
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """One operation.
+
+    | kind         | ins               | outs    | blocks                                       |
+    | pure, effect | operands of `eqn` | results |                                              |
+    | alloc        |                   |         | (`ref` lives until its block ends)           |
+    | load         |                   | value   |                                              |
+    | store, add   | value             |         |                                              |
+    | cond         | index             | results | one for each index                           |
+    | loop         | count, *carry     | carry   | (iteration, *carry) -> carry                 |
+    | count        | *carry            | count   | carry -> (whether to go on, *the next carry) |
+    """
+
+    kind: Kind
+    ins: Sequence[Value] = ()
+    outs: Sequence[Value] = ()
+    blocks: Sequence["Block"] = ()
+    ref: Any = None
+    window: Window = ()
+    mask: Value | None = None
+    eqn: Equation = None  # also gives the user's line
+
+    def replace(self, **changes: Any) -> "Op":
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def indices(self) -> list[Value]:
+        return [index.start if isinstance(index, Span) else index for index in self.window]
+
+    @property
+    def operands(self) -> list[Value]:
+        return [*self.ins, *self.indices, *([] if self.mask is None else [self.mask])]
+
+    @property
+    def primitive(self) -> str | None:
+        return self.eqn.primitive.name if self.kind in ("pure", "effect") else None
+
+    @property
+    def gathers(self) -> bool:
+        return any(index.shape for index in self.indices)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether this access covers its ref, in the ref's own shape."""
+        return self.mask is None and all(
+            isinstance(index, Span) and index.size == size and index.start.literal == 0
+            for index, size in zip(self.window, self.ref.shape)
+        )
+
+    def renamed(self, names: Mapping[Value, Value]) -> "Op":
+        """Return this operation on other operands. Its results and its blocks stay."""
+        new = lambda value: names.get(value, value)
+        window = tuple(
+            Span(new(i.start), i.size, i.stride) if isinstance(i, Span) else new(i) for i in self.window
+        )
+        ins = [new(value) for value in self.ins]
+        return Op(self.kind, ins, self.outs, self.blocks, new(self.ref), window, new(self.mask), self.eqn)
+
+
+@dataclass(eq=False)
+class Block:
+    params: Sequence[Value] = ()
+    ops: list[Op] = field(default_factory=list)
+    results: Sequence[Value] = ()
+
+
+def walk(ops: Sequence[Op], *, into_loops: bool = True) -> Iterator[Op]:
+    """Yield every operation in order, nested ones too."""
+    for op in ops:
+        yield op
+        if into_loops or op.kind == "cond":
+            for block in op.blocks:
+                yield from walk(block.ops, into_loops=into_loops)
+
+
+def refs_in(ops: Sequence[Op], *kinds: str) -> list[Ref]:
+    """The refs of the operations of these kinds, at any depth."""
+    return list(dict.fromkeys(op.ref for op in walk(ops) if op.kind in kinds))
+
+
+def free_values(op: Op) -> list[Value]:
+    """The values that the blocks of `op` take from around it."""
+    blocks = [block for inner in walk([op]) for block in inner.blocks]
+    bound = {v for block in blocks for v in (*block.params, *(out for o in block.ops for out in o.outs))}
+    used = (v for block in blocks for v in (*(x for o in block.ops for x in o.operands), *block.results))
+    return [value for value in dict.fromkeys(used) if value not in bound and value.literal is None]

@@ -1,0 +1,131 @@
+"""Put a body into the form whose derivative does least work."""
+
+from collections.abc import Collection, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+
+from torch_pallas.autograd.body.builder import Builder
+from torch_pallas.autograd.body.nodes import (
+    WRITES,
+    Block,
+    Op,
+    Ref,
+    Span,
+    Value,
+    Window,
+    constant,
+    free_values,
+    refs_in,
+    walk,
+)
+from torch_pallas.autograd.body.reading import builder
+from torch_pallas.autograd.body.simplify import place
+
+
+def with_sums(ops: Sequence[Op]) -> list[Op]:
+    """Turn `ref[i] = ref[i] + x` into an addition, whose derivative leaves the ref's cotangent as it is."""
+    fresh: dict[Value, Op] = {}  # the loads whose refs still hold what they gave
+    sums: dict[Value, Op] = {}
+    result = []
+    for op in ops:
+        op = op.replace(blocks=[Block(b.params, with_sums(b.ops), b.results) for b in op.blocks])
+        if op.kind == "load" and not op.gathers:
+            fresh[op.outs[0]] = op
+        elif op.primitive == "add":
+            sums[op.outs[0]] = op
+        elif op.kind == "store" and op.ins[0] in sums:
+            terms = sums[op.ins[0]].ins
+            for old, new in (terms, terms[::-1]):
+                same = old in fresh and fresh[old].ref is op.ref and place(fresh[old]) == place(op)
+                if same and new.shape == old.shape:
+                    op = op.replace(kind="add", ins=[new])
+        written = refs_in([op], *WRITES)
+        if written:
+            fresh = {value: load for value, load in fresh.items() if load.ref not in written}
+        result.append(op)
+    return result
+
+
+def sunk(ops: Sequence[Op], results: Collection[Value] = ()) -> list[Op]:
+    """Move into a branch the work that only that branch needs."""
+    users: dict[Value, set[Block | None]] = {value: {None} for value in results}
+    moved: dict[Block, list[Op]] = {}
+    spoiled: dict[Block, set[Ref]] = {}  # the refs written between here and each later branch
+    kept = []
+    for op in reversed(ops):
+        homes = set().union(*(users.get(out, ()) for out in op.outs))
+        home = next(iter(homes)) if len(homes) == 1 and op.kind in ("pure", "load") else None
+        if home is not None and op.ref in spoiled[home]:
+            home = None
+        (kept if home is None else moved[home]).append(op)
+        for value in op.operands:
+            users.setdefault(value, set()).add(home)
+        for written in spoiled.values():
+            written.update(refs_in([op], *WRITES))
+        for block in op.blocks:
+            moved[block], spoiled[block] = [], set()
+            for value in free_values(op.replace(blocks=[block])):
+                users.setdefault(value, set()).add(block if op.kind == "cond" else None)
+
+    def filled(block: Block) -> Block:
+        return Block(block.params, sunk([*moved[block][::-1], *block.ops], block.results), block.results)
+
+    return [op.replace(blocks=list(map(filled, op.blocks))) if op.blocks else op for op in reversed(kept)]
+
+
+def with_direct_slices(ops: Sequence[Op], read_only: Collection[Value]) -> list[Op]:
+    """Take dynamic slices from refs and not from values, so that a slice's gradient is no bigger than it is."""
+    everything = list(walk(ops))
+    loaded = {op.outs[0]: op.ref for op in everything if op.kind == "load" and op.is_whole}
+    sources = {value: ref for value, ref in loaded.items() if ref in read_only and not ref.staged}
+    stores = [op for op in everything if op.kind in WRITES]
+    local = {op.ref for op in everything if op.kind == "alloc"}
+    copies = {
+        op.ref: sources[op.ins[0]]
+        for op in stores
+        if op.ref in local and op.kind == "store" and op.is_whole and op.ins[0] in sources
+        if sum(other.ref is op.ref for other in stores) == 1
+    }
+    b = builder()
+
+    def fill(block: Block) -> Sequence[Value]:
+        for op in block.ops:
+            b.source = op.eqn
+            for value in _sliced_in_loop(op):
+                if value not in sources:
+                    sources[value] = b.alloc(value.shape, value.dtype)
+                    b.store(sources[value], value)
+                    scoped.setdefault(block, []).append(value)
+            if op.primitive == "dynamic_slice" and op.ins[0] in sources:
+                b.ops.append(Op("load", (), op.outs, (), sources[op.ins[0]], _clamped(b, op), eqn=op.eqn))
+            elif op.blocks:
+                b.ops.append(
+                    op.replace(blocks=[b.block(i.params, lambda *_, i=i: fill(i)) for i in op.blocks])
+                )
+            else:
+                b.ops.append(op.renamed(copies) if op.kind == "load" else op)
+        for value in scoped.get(block, ()):
+            del sources[value]
+        return block.results
+
+    scoped: dict[Block, list[Value]] = {}
+    fill(Block((), list(ops)))
+    return b.ops
+
+
+def _sliced_in_loop(op: Op) -> list[Value]:
+    """The values from outside a loop that it takes dynamic slices of."""
+    sliced = {inner.ins[0] for inner in walk([op]) if inner.primitive == "dynamic_slice"}
+    return [v for v in free_values(op) if v in sliced and v.dtype != bool] if op.kind == "loop" else []
+
+
+def _clamped(b: Builder, op: Op) -> Window:
+    def start(index: Value, last: int) -> Value:
+        if index.literal is not None or last == 0:
+            return constant(np.clip(index.literal or 0, 0, last))
+        return b.value(lambda i: jnp.clip(i.astype(np.int32), 0, last), index)
+
+    source, *indices = op.ins
+    sizes = zip(indices, source.shape, op.outs[0].shape)
+    return tuple(Span(start(index, size - part), part) for index, size, part in sizes)

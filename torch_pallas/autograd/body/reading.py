@@ -1,0 +1,84 @@
+"""Read a jaxpr into a body."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch_pallas._private import jaxprs, refs
+from torch_pallas._private.jaxprs import Equation, Jaxpr
+from torch_pallas.autograd.body import accesses, loops
+from torch_pallas.autograd.body.builder import Builder
+from torch_pallas.autograd.body.nodes import Op, Underivable, Value
+from torch_pallas.autograd.common import holds
+from torch_pallas.ir.interpret import CALLS
+
+_CUSTOM = ("custom_jvp_call", "custom_vjp_call")
+_GRID = ("program_id", "num_programs")
+# They only order local DMAs, which are read as if they were done at once.
+_IGNORED = ("dma_wait", "delay")
+
+
+def builder(ids: Sequence[Value] = (), sizes: Sequence[Value] = ()) -> Builder:
+    """Return an empty builder, in which `program_id` gives `ids` and `num_programs` gives `sizes`."""
+    rules: dict[str, Callable[..., Sequence[Any]]] = {
+        **_RULES,
+        "program_id": lambda b, eqn: [ids[eqn.params["axis"]]],
+        "num_programs": lambda b, eqn: [sizes[eqn.params["axis"]]],
+    }
+
+    def read(b: Builder, jaxpr: Jaxpr, args: Sequence[Any]) -> list[Any]:
+        inner = jaxprs.opened(jaxpr)
+        variables = [*inner.constvars, *inner.invars]
+        if len(args) < len(variables):
+            args = [*(b.literal(c, v.aval) for c, v in zip(jaxprs.constants(jaxpr), variables)), *args]
+        env = dict(zip(variables, args, strict=True))
+        value = lambda atom: b.literal(atom.val, atom.aval) if jaxprs.is_literal(atom) else env[atom]
+        outer = b.source
+        for eqn in inner.eqns:
+            b.source = eqn if outer is None or jaxprs.location_of(eqn) else outer
+            rule = rules.get(eqn.primitive.name, _first_order)
+            env.update(zip(eqn.outvars, rule(b, eqn, *map(value, eqn.invars)), strict=True))
+        return [value(atom) for atom in inner.outvars]
+
+    return Builder(read)
+
+
+def _first_order(b: Builder, eqn: Equation, *args: Value) -> list[Value]:
+    name = eqn.primitive.name
+    if accesses.touches_refs(eqn) or any(refs.is_ref(var.aval) for var in eqn.outvars):
+        raise Underivable(f"it applies `{name}` to a ref")
+    if any(holds(inner, *_GRID) for inner in jaxprs.subjaxprs(eqn)):
+        raise Underivable(f"it asks for `program_id` inside `{name}`")
+    random = name.startswith("prng_")
+    if eqn.effects and not random and not name.startswith("debug_"):
+        raise Underivable(f"`{name}` has a side effect")
+    outs = [Value.like(var.aval) for var in eqn.outvars]
+    b.ops.append(Op("effect" if random or eqn.effects else "pure", args, outs, eqn=eqn))
+    return outs
+
+
+def _cond(b: Builder, eqn: Equation, index: Value, *args: Any) -> list[Value]:
+    if eqn.params.get("branches_platforms") is not None:
+        raise Underivable("it branches on the platform")
+    return b.cond(index, [lambda branch=branch: b.splice(branch, args) for branch in eqn.params["branches"]])
+
+
+def _run_scoped(b: Builder, eqn: Equation, *args: Any) -> list[Value]:
+    inner = eqn.params["jaxpr"]
+    scoped = [accesses.ref_of(var.aval) for var in [*inner.constvars, *inner.invars][len(args) :]]
+    b.ops.extend(Op("alloc", ref=ref) for ref in scoped if accesses.is_data(ref))
+    return b.splice(inner, [*args, *scoped])
+
+
+_RULES: dict[str, Callable[..., Sequence[Any]]] = {
+    **dict.fromkeys(
+        CALLS.difference(_CUSTOM),
+        lambda b, eqn, *args: b.splice(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], args),
+    ),
+    **dict.fromkeys(refs.ACCESSES, accesses.access),
+    **dict.fromkeys(_IGNORED, lambda *_: []),
+    "dma_start": accesses.copy,
+    "cond": _cond,
+    "scan": loops.scan,
+    "while": loops.while_,
+    "run_scoped": _run_scoped,
+}

@@ -1,0 +1,139 @@
+"""Trace a body, inside a `pallas_call`."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from torch_pallas._private import derivatives, jaxprs
+from torch_pallas.autograd.body.nodes import Block, Op, Ref, Span, Value, window_shape
+
+
+class Env(dict[Value, Any]):
+    def __missing__(self, value: Value) -> Any:
+        if value.literal is None:
+            raise KeyError(value)
+        return value.literal
+
+
+def allocation(ref: Ref) -> Any:
+    """What asks `pallas_call` or `run_scoped` for `ref`."""
+    smem = "smem" in str(ref.space).lower()
+    return (pltpu.SMEM if smem else pltpu.VMEM)(ref.shape, ref.dtype)
+
+
+def run(block: Block, env: Env, args: Sequence[Any] = ()) -> list[Any]:
+    env.update(zip(block.params, args, strict=True))
+    scoped = [op.ref for op in block.ops if op.kind == "alloc"]
+
+    def operations(*refs: Any) -> list[Any]:
+        env.update(zip(scoped, refs))
+        for op in block.ops:
+            with contextlib.nullcontext() if op.eqn is None else jaxprs.as_equation(op.eqn):
+                env.update(zip(op.outs, _RULES[op.kind](op, env) or (), strict=True))
+        return [env[value] for value in block.results]
+
+    return list(pl.run_scoped(operations, *map(allocation, scoped))) if scoped else operations()
+
+
+def _index(op: Op, env: Env) -> tuple[Any, ...]:
+    number = lambda value: env[value] if value.literal is None else int(value.literal)
+    if op.is_whole:
+        return (...,)
+    return tuple(
+        pl.ds(number(i.start), i.size, i.stride) if isinstance(i, Span) else number(i) for i in op.window
+    )
+
+
+def _staged(op: Op, env: Env) -> list[Any]:
+    """Access a ref that only a DMA can reach, through a buffer."""
+    view = env[op.ref].at[_index(op, env)]
+
+    def through(buffer: Any, done: Any) -> list[Any]:
+        def move(source: Any, destination: Any) -> None:
+            pltpu.async_copy(source, destination, done).wait()
+
+        if op.kind != "store":
+            move(view, buffer)
+        if op.kind == "load":
+            return [buffer[...]]
+        buffer[...] = env[op.ins[0]] + buffer[...] if op.kind == "add" else env[op.ins[0]]
+        move(buffer, view)
+        return []
+
+    return pl.run_scoped(through, pltpu.VMEM(window_shape(op.window), op.ref.dtype), pltpu.SemaphoreType.DMA)
+
+
+def _load(op: Op, env: Env) -> list[Any]:
+    if op.ref.staged:
+        return _staged(op, env)
+    if op.mask is None:
+        return [env[op.ref][_index(op, env)]]
+    return [derivatives.masked_load(env[op.ref], _index(op, env), env[op.mask], np.zeros((), op.ref.dtype))]
+
+
+def _store(op: Op, env: Env) -> None:
+    ref, index, value = env[op.ref], _index(op, env), jnp.asarray(env[op.ins[0]])
+    if op.ref.staged:
+        _staged(op, env)
+    elif op.kind == "add" and op.gathers:
+        if op.mask is not None:
+            value = jnp.where(env[op.mask], value, 0)
+            index = tuple(
+                i if isinstance(i, pl.Slice) else jnp.clip(i, 0, size - 1)
+                for i, size in zip(index, op.ref.shape)
+            )
+        derivatives.add_at(ref, index, value)
+    else:
+        value = _load(op, env)[0] + value if op.kind == "add" else value
+        if op.mask is None:
+            ref[index] = value
+        else:
+            derivatives.masked_store(ref, index, value, env[op.mask])
+
+
+def _cond(op: Op, env: Env) -> list[Any]:
+    branches, index = [lambda block=block: run(block, env) for block in op.blocks], env[op.ins[0]]
+    return (
+        lax.cond(index != 0, branches[1], branches[0]) if len(branches) == 2 else lax.switch(index, branches)
+    )
+
+
+def _loop(op: Op, env: Env) -> list[Any]:
+    count, *carry = (env[value] for value in op.ins)
+    step = lambda iteration, carry: run(op.blocks[0], env, [iteration, *carry])
+    if op.ins[0].literal is None:
+        return lax.fori_loop(np.int32(0), count, step, carry)
+    unroll = op.eqn is not None and op.eqn.params.get("unroll") in (0, op.eqn.params.get("length", -1))
+    return lax.fori_loop(np.int32(0), np.int32(count), step, carry, unroll=unroll)
+
+
+def _count(op: Op, env: Env) -> list[Any]:
+    def step(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        goes_on, *carry = run(op.blocks[0], env, state[2])
+        return goes_on.astype(np.int32), state[1] + 1, carry
+
+    start = np.int32(1), np.int32(-1), [env[value] for value in op.ins]
+    return [lax.while_loop(lambda state: state[0] != 0, step, start)[1]]
+
+
+def _first_order(op: Op, env: Env) -> list[Any]:
+    return jaxprs.bind(op.eqn, *(env[value] for value in op.ins))
+
+
+_RULES: dict[str, Callable[[Op, Env], Sequence[Any] | None]] = {
+    "pure": _first_order,
+    "effect": _first_order,
+    "alloc": lambda op, env: None,
+    "load": _load,
+    "store": _store,
+    "add": _store,
+    "cond": _cond,
+    "loop": _loop,
+    "count": _count,
+}

@@ -1,0 +1,135 @@
+"""Remove repeated work and needless trips through refs."""
+
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch_pallas.autograd.body.builder import Builder, Names
+from torch_pallas.autograd.body.dependence import prune
+from torch_pallas.autograd.body.nodes import WRITES, Block, Op, Ref, Span, Value, constant, refs_in, walk
+from torch_pallas.autograd.body.reading import builder
+from torch_pallas.ir.scalars import apply_known
+
+
+def identity(value: Value) -> Hashable:
+    """Equal for two values that are sure to be equal."""
+    return value if value.literal is None else (value.dtype, value.literal.tobytes())
+
+
+def place(op: Op) -> Hashable:
+    """Equal for two accesses that are sure to touch the same elements of a ref."""
+    window = (
+        (identity(i.start), i.size, i.stride) if isinstance(i, Span) else identity(i) for i in op.window
+    )
+    return *window, op.mask
+
+
+def simplify(
+    ops: Sequence[Op], roots: Iterable[Value], *, opaque: Collection[Value] = (), names: Names | None = None
+) -> list[Op]:
+    """Return simpler operations that leave the same in `roots`, on operands renamed by `names`.
+
+    What is stored in an opaque ref is loaded again, and not passed on directly.
+    """
+    roots, b = list(roots), builder()
+    _Scope(b, dict(names or {}), opaque).run(prune(ops, roots))
+    return prune(_without_dead_stores(prune(b.ops, roots)), roots)
+
+
+@dataclass
+class _Scope:
+    b: Builder
+    names: Names
+    opaque: Collection[Value]
+    computed: dict[Hashable, Sequence[Value]] = field(default_factory=dict)
+    contents: dict[Ref, dict[Hashable, Value]] = field(default_factory=dict)
+    zeros: set[Value] = field(default_factory=set)
+
+    def run(self, ops: Sequence[Op]) -> None:
+        for op in ops:
+            op = op.renamed(self.names)
+            rule = self._nested if op.blocks else getattr(self, f"_{op.kind}", self.b.ops.append)
+            rule(op)
+
+    def _pure(self, op: Op) -> None:
+        literals = [value.literal for value in op.ins]
+        if all(literal is not None for literal in literals) and "call" not in str(op.primitive):
+            folded = apply_known(op.eqn, literals, ())
+            if folded and all(number is not None for number in folded):
+                self.names.update((out, constant(number, out.dtype)) for out, number in zip(op.outs, folded))
+                return
+        key: Any = op.eqn.primitive, tuple(op.eqn.params.items()), *map(identity, op.ins)
+        if not _is_hashable(key):
+            key = op
+        if key in self.computed:
+            self.names.update(zip(op.outs, self.computed[key]))
+            return
+        self.computed[key] = op.outs
+        self.b.ops.append(op)
+        if op.primitive in ("broadcast_in_dim", "convert_element_type") and self._is_zero(op.ins[0]):
+            self.zeros.add(op.outs[0])
+
+    def _is_zero(self, value: Value) -> bool:
+        return value in self.zeros or value.literal == 0
+
+    def _load(self, op: Op) -> None:
+        held = self.contents.setdefault(op.ref, {})
+        if place(op) in held:
+            self.names[op.outs[0]] = held[place(op)]
+        else:
+            held[place(op)] = op.outs[0]
+            self.b.ops.append(op)
+
+    def _store(self, op: Op) -> None:
+        passed_on = op.kind == "store" and op.mask is None and not op.gathers and op.ref not in self.opaque
+        self.contents[op.ref] = {place(op): op.ins[0]} if passed_on else {}
+        self.b.ops.append(op)
+
+    def _add(self, op: Op) -> None:
+        old = self.contents.get(op.ref, {}).get(place(op))
+        if old is not None and op.mask is None and not op.gathers and op.ref not in self.opaque:
+            total = op.ins[0] if self._is_zero(old) else self.b.value(lambda a, b: a + b, old, op.ins[0])
+            op = op.replace(kind="store", ins=[total])
+        self._store(op)
+
+    def _nested(self, op: Op) -> None:
+        if op.kind == "cond" and op.ins[0].literal is not None:
+            taken = op.blocks[int(op.ins[0].literal)]
+            self.run(taken.ops)
+            self.names.update((out, self.names.get(v, v)) for out, v in zip(op.outs, taken.results))
+            return
+        written = refs_in([op], *WRITES)
+        lasting = {ref: held for ref, held in self.contents.items() if ref not in written}
+        inherited = self.contents if op.kind == "cond" else lasting
+
+        def fill(block: Block) -> list[Value]:
+            contents = {ref: dict(held) for ref, held in inherited.items()}
+            _Scope(self.b, self.names, self.opaque, dict(self.computed), contents, self.zeros).run(block.ops)
+            return [self.names.get(value, value) for value in block.results]
+
+        blocks = [self.b.block(block.params, lambda *_, block=block: fill(block)) for block in op.blocks]
+        self.b.ops.append(op.replace(blocks=blocks))
+        self.contents = lasting
+
+
+def _is_hashable(key: Any) -> bool:
+    try:
+        hash(key)
+    except TypeError:
+        return False
+    return True
+
+
+def _without_dead_stores(ops: Sequence[Op]) -> list[Op]:
+    """Drop the stores that nothing reads before the ref is overwritten or freed."""
+    dead = {op.ref for op in ops if op.kind == "alloc"}
+    kept = []
+    for op in reversed(ops):
+        if op.kind in WRITES and op.ref in dead:
+            continue
+        if op.kind == "store" and op.is_whole:
+            dead.add(op.ref)
+        dead.difference_update(inner.ref for inner in walk([op]) if inner.kind == "load")
+        blocks = [Block(b.params, _without_dead_stores(b.ops), b.results) for b in op.blocks]
+        kept.append(op.replace(blocks=blocks) if blocks else op)
+    return kept[::-1]

@@ -1,0 +1,6 @@
+"""Derive the backward kernel, and the tangent kernel, of one `pallas_call`."""
+
+from torch_pallas.autograd.body.nodes import Underivable
+from torch_pallas.autograd.derived.derivation import derive
+
+__all__ = ["Underivable", "derive"]

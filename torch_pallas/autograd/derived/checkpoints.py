@@ -1,0 +1,76 @@
+"""Keep the sites of a grid step in arrays, so that another kernel can read them."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from jax.experimental import pallas as pl
+
+from torch_pallas.autograd.body.nodes import WRITES, Block, Op, Ref, refs_in, walk
+from torch_pallas.autograd.body.reading import builder
+from torch_pallas.autograd.body.steps import Steps
+from torch_pallas.autograd.derived.kernel import Kernel
+from torch_pallas.autograd.derived.tape import Record, Site, Tape, slot_for
+from torch_pallas.ir.record import Operand
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """An array with one block for each index along `axes`. Along the other axes the value stays the same."""
+
+    ref: Ref
+    axes: tuple[int, ...]
+    operand: Operand
+
+
+def checkpoints(kernel: Kernel, found: Iterable[Site], carried: Collection[int]) -> dict[Site, Checkpoint]:
+    """Give each site the smallest array that holds all its values. Only `carried` axes can be left out."""
+    route, grid = kernel.route, kernel.route.grid
+    steps = Steps.of(kernel.ops, kernel.ids, grid)
+    frame = list(walk(kernel.ops, into_loops=False))
+    indices = [route.in_order(index) for index in np.indices(grid, sparse=True)]
+
+    def versions(site: Site) -> np.ndarray:
+        """Numbers that are equal for two steps only where the site has the same value in both."""
+        ref, op = site.ref or site.op.ref, site.op
+        if ref not in kernel.scratch or any(value.literal is None for value in op.operands if not site.ref):
+            return np.arange(np.prod(grid, dtype=int))
+        writes = [o for o in frame if o.kind != "cond" and ref in refs_in([o], *WRITES)]
+        count = lambda ops: sum((route.in_order(steps.may_run[o]).astype(int) for o in ops), np.zeros(1, int))
+        later = [o for o in writes if frame.index(o) >= frame.index(op)]
+        return np.cumsum(np.broadcast_to(count(writes), np.prod(grid, dtype=int))) - count(later)
+
+    def checkpoint(site: Site) -> Checkpoint:
+        runs = route.in_order(steps.may_run[site.op])
+        version, axes = versions(site)[runs], [axis for axis, size in enumerate(grid) if size > 1]
+        for axis in (axis for axis in reversed(route.axes) if axis in carried and axis in axes):
+            fewer = [other for other in axes if other != axis]
+            slots = np.stack([np.zeros_like(version), *(indices[other][runs] for other in fewer)], -1)
+            if len(np.unique(slots, axis=0)) == len(np.unique(np.column_stack([slots, version]), axis=0)):
+                axes = fewer
+        ref = slot_for(site.value)
+        operand = Operand(
+            name="checkpoint",
+            shape=(*(grid[axis] for axis in axes), *ref.shape),
+            dtype=ref.dtype,
+            block=(*[pl.Squeezed()] * len(axes), *map(pl.Blocked, ref.shape)),
+            index_map=lambda *ids: (*(ids[axis] for axis in axes), *[0] * len(ref.shape)),
+        )
+        return Checkpoint(ref, tuple(axes), operand)
+
+    return {site: checkpoint(site) for site in found}
+
+
+def tape_of(kept: Mapping[Site, Checkpoint]) -> Tape:
+    return Tape({site: checkpoint.ref for site, checkpoint in kept.items()})
+
+
+def ports_of(kept: Mapping[Site, Checkpoint]) -> dict[Ref, Operand]:
+    return {checkpoint.ref: checkpoint.operand for checkpoint in kept.values()}
+
+
+def recording(kernel: Kernel, kept: Mapping[Site, Checkpoint]) -> Kernel:
+    """Return `kernel` with one more output for each checkpoint."""
+    b, ops = builder(), list[Op](kernel.ops)
+    Record(b, {}, set(refs_in(ops, *WRITES)), effects=True, tape=tape_of(kept)).run(Block((), ops))
+    return kernel.replace(ops=b.ops, outputs={**kernel.outputs, **ports_of(kept)})

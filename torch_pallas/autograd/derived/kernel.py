@@ -1,0 +1,134 @@
+"""A body with its operands, and the order in which it goes through the grid."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+
+from torch_pallas.autograd.body.builder import Builder
+from torch_pallas.autograd.body.nodes import Block, Op, Ref, Value, constant, walk
+from torch_pallas.autograd.body.running import Env, allocation, run
+from torch_pallas.autograd.body.simplify import simplify
+from torch_pallas.ir.emit import emit
+from torch_pallas.ir.record import Call, Operand
+
+Ports = Mapping[Ref, Operand]
+
+
+@dataclass(frozen=True)
+class Route:
+    """An order of the steps of a grid."""
+
+    grid: tuple[int, ...]
+    axes: tuple[int, ...]  # outermost first; an axis that is left out stays at its first step
+    flipped: Collection[int] = ()  # these count down
+
+    def first(self, axis: int) -> int:
+        return self.grid[axis] - 1 if axis in self.flipped else 0
+
+    def ids(self, counters: Sequence[Any]) -> list[Any]:
+        """The index along each axis of the grid, given the `program_id`s of a kernel that takes this route."""
+        ids: list[Any] = [np.int32(self.first(axis)) for axis in range(len(self.grid))]
+        for axis, counter in zip(self.axes, counters):
+            ids[axis] = ids[axis] - counter if axis in self.flipped else counter
+        return ids
+
+    def in_order(self, values: np.ndarray) -> np.ndarray:
+        """Flatten an array that broadcasts to the grid into the order of the steps."""
+        return (
+            np.flip(np.broadcast_to(values, self.grid), tuple(self.flipped)).transpose(self.axes).reshape(-1)
+        )
+
+    def stays(self, axes: Collection[int]) -> bool:
+        """Whether the steps that agree along `axes` all follow one another."""
+        moving = [axis in axes for axis in self.axes if self.grid[axis] > 1]
+        return moving == sorted(moving, reverse=True)
+
+    def at_end(self, b: Builder, ids: Sequence[Value], fixed: Collection[int], last: bool) -> Value | None:
+        """Whether this is the first (or last) of the steps that agree along `fixed`. None where it always is."""
+        others = [axis for axis, size in enumerate(self.grid) if size > 1 and axis not in fixed]
+        ends = [self.grid[axis] - 1 - self.first(axis) if last else self.first(axis) for axis in others]
+
+        def test(*indices: Any) -> Any:
+            result = indices[0] == ends[0]
+            for index, end in zip(indices[1:], ends[1:]):
+                result &= index == end
+            return result
+
+        return b.value(test, *(ids[axis] for axis in others)) if others else None
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Index maps and `ids` are in terms of the user's grid, whatever the route."""
+
+    call: Call  # the user's
+    name: str
+    route: Route
+    ids: Sequence[Value]
+    ops: Sequence[Op]
+    prefetch: Ports
+    inputs: Ports
+    outputs: Ports = field(default_factory=dict)
+    scratch: Sequence[Ref] = ()
+    aliases: Mapping[Ref, Ref] = field(default_factory=dict)  # from an output to the input that it starts as
+    parallel: Collection[int] = ()  # the axes that may be split across cores
+
+    def replace(self, **changes: Any) -> "Kernel":
+        return dataclasses.replace(self, **changes)
+
+    def simplified(self) -> "Kernel":
+        """Drop the work, the inputs and the scratch that no output needs."""
+        still = [
+            axis for axis, size in enumerate(self.route.grid) if size == 1 or axis not in self.route.axes
+        ]
+        names = {self.ids[axis]: constant(self.route.first(axis)) for axis in still}
+        ops = simplify(self.ops, self.outputs, names=names)
+        used = {*(op.ref for op in walk(ops)), *self.aliases.values()}
+        inputs = {ref: operand for ref, operand in self.inputs.items() if ref in used}
+        return self.replace(ops=ops, inputs=inputs, scratch=[ref for ref in self.scratch if ref in used])
+
+    def __call__(self, arrays: Mapping[Ref, Any]) -> dict[Ref, Any]:
+        """Run as a `pallas_call` on the arrays of the inputs, and return those of the outputs."""
+        args = [jnp.asarray(arrays[ref]) for ref in (*self.prefetch, *self.inputs)]
+        return dict(zip(self.outputs, emit(self.record, args)))
+
+    @functools.cached_property
+    def record(self) -> Call:
+        route, given, made = self.route, [*self.prefetch, *self.inputs], list(self.outputs)
+        rank, params = len(route.axes), self.call.compiler_params
+
+        def routed(index_map: Callable[..., Any]) -> Callable[..., Any]:
+            return lambda *args: index_map(*route.ids(args[:rank]), *args[rank:])
+
+        def body(*refs: Any) -> None:
+            ids = route.ids([pl.program_id(axis) for axis in range(rank)])
+            run(
+                Block((), list(self.ops)),
+                Env([*zip(self.ids, ids), *zip([*given, *made, *self.scratch], refs)]),
+            )
+
+        if getattr(params, "dimension_semantics", None) is not None:
+            asked = params.dimension_semantics
+            semantics = tuple(asked[axis] if axis in self.parallel else "arbitrary" for axis in route.axes)
+            params = params.replace(dimension_semantics=semantics)
+        if getattr(params, "allow_input_fusion", None) is not None:
+            params = params.replace(allow_input_fusion=None)
+        return Call(
+            name=self.name,
+            location=self.call.location,
+            grid=tuple(route.grid[axis] for axis in route.axes),
+            prefetch=tuple(self.prefetch.values()),
+            inputs=tuple(o.replace(index_map=routed(o.index_map)) for o in self.inputs.values()),
+            outputs=tuple(o.replace(index_map=routed(o.index_map)) for o in self.outputs.values()),
+            scratch=tuple(map(allocation, self.scratch)),
+            body=body,
+            aliases=tuple((given.index(source), made.index(out)) for out, source in self.aliases.items()),
+            compiler_params=params,
+            options={key: value for key, value in self.call.options.items() if key == "backend"},
+        )

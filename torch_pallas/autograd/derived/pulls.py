@@ -1,0 +1,79 @@
+"""The VJP of one first-order operation."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from torch_pallas._private import jaxprs
+from torch_pallas._private.jaxprs import Equation
+from torch_pallas.autograd.body.builder import Builder
+from torch_pallas.autograd.common import Arrays, Flags, like, merge, pick, present, vjp, wide
+from torch_pallas.autograd.guard import dependents, guarded
+
+Pull = Callable[..., Arrays]  # from the cotangents that there are to the moving operands' gradients
+
+
+def pull(
+    b: Builder, eqn: Equation, args: Arrays, moving: Flags, cotangents: Arrays, guard: bool
+) -> list[Any]:
+    """Append the VJP of `eqn` to `b`. Return a gradient or None for each operand, in any floating dtype."""
+    used, rule = present(cotangents), _RULES.get(eqn.primitive.name, _by_jax)
+    variable = tuple(arg.literal is None for arg in args)
+    given = pick(variable, args)
+
+    def gradients(*arrays: Any) -> Arrays:
+        values = merge(variable, arrays, [arg.literal for arg in args])
+        linear, rest = rule(eqn, values, moving, used), arrays[len(given) :]
+        return guarded(linear, rest) if guard else linear(*rest)
+
+    operands = [*given, *pick(used, cotangents)]
+    with jaxprs.as_equation(eqn):
+        jaxpr = jaxprs.trace(gradients, list(map(like, operands)))
+    linear = dependents(jaxpr, len(given))
+    results = zip(jaxprs.opened(jaxpr).outvars, b.splice(jaxpr, operands))
+    return merge(moving, [None if jaxprs.is_literal(v) or v not in linear else grad for v, grad in results])
+
+
+def _by_jax(eqn: Equation, args: Arrays, moving: Flags, used: Flags) -> Pull:
+    return vjp(functools.partial(jaxprs.bind, eqn), args, moving, used)
+
+
+def _convert(eqn: Equation, args: Arrays, moving: Flags, used: Flags) -> Pull:
+    """A cotangent stays as wide as it is until an operation needs it narrower."""
+    real = all(jnp.issubdtype(atom.aval.dtype, jnp.floating) for atom in (*eqn.invars, *eqn.outvars))
+    return (lambda cotangent: [cotangent]) if real else _by_jax(eqn, args, moving, used)
+
+
+def _dot(eqn: Equation, args: Arrays, moving: Flags, used: Flags) -> Pull:
+    """Unlike JAX's rule, this mixes no dtypes, sums in a wide one and transposes no matrix."""
+    if not all(jnp.issubdtype(arg.dtype, jnp.floating) for arg in args):
+        return _by_jax(eqn, args, moving, used)
+    contracted, batch = eqn.params["dimension_numbers"]
+    free = [[d for d in range(x.ndim) if d not in (*contracted[n], *batch[n])] for n, x in enumerate(args)]
+    leading = list(range(len(batch[0])))
+
+    def gradient(side: int, cotangent: Any) -> Any:
+        other = args[1 - side]
+        # A cotangent has no use for the short range of float16 or float8.
+        dtype = other.dtype if other.dtype == args[side].dtype == jnp.bfloat16 else wide(other.dtype)
+        first = len(leading) + (0 if side else len(free[0]))
+        paired = dict(zip(contracted[1 - side], contracted[side]))
+        operands = [
+            (cotangent.astype(dtype), range(first, first + len(free[1 - side])), leading, free[side]),
+            (other.astype(dtype), free[1 - side], batch[1 - side], [paired[d] for d in sorted(paired)]),
+        ]
+        if operands[0][3] > operands[1][3]:
+            operands.reverse()
+        arrays, summed, batched, kept = zip(*operands)
+        numbers = tuple(map(tuple, summed)), tuple(map(tuple, batched))
+        result = lax.dot_general(*arrays, numbers, eqn.params["precision"], wide(dtype))
+        dims = [*batch[side], *kept[0], *kept[1]]
+        return jnp.transpose(result, [dims.index(dim) for dim in range(len(dims))])
+
+    return lambda cotangent: [gradient(side, cotangent) for side in pick(moving, (0, 1))]
+
+
+_RULES = {"dot_general": _dot, "convert_element_type": _convert}

@@ -1,0 +1,98 @@
+"""Run a frame again, and keep what is needed to go through its loops backwards."""
+
+import math
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from torch_pallas.autograd.body.builder import Names
+from torch_pallas.autograd.body.nodes import Op, Ref, Value, constant
+from torch_pallas.autograd.derived.tape import Record, Restore, Tape, changing, sites, slot_for
+
+# A loop keeps at most this much of its iterations on chip. A longer one is run again for each earlier stretch.
+STACK_BYTES = 4 * 2**20
+_UNBOUNDED_STRETCH = 64  # iterations kept, where only the data bounds the trip count
+
+Step = Callable[..., Sequence[Value]]
+Backwards = Callable[[Sequence[Value], Step], list[Value]]
+
+
+@dataclass
+class Replay(Restore):
+    """After a run, `backwards[loop](carry, step)` visits that loop's iterations from last to first.
+
+    `step(replay, *carry)` gets a replay that has run the iteration, and returns the next carry.
+    """
+
+    limits: Mapping[Value, int] = field(default_factory=dict)  # the most iterations, by the loop's index
+    backwards: dict[Op, Backwards] = field(default_factory=dict)
+
+    def again(self) -> "Replay":
+        """Return a replay for a branch of this frame, after the frame has run."""
+        return Replay(self.b, dict(self.names), set(), False, self.tape, self.taped, self.limits)
+
+    def loop(self, op: Op, contents: Names) -> None:
+        b, (body,) = self.b, op.blocks
+        (index, *carried), (count, *start) = body.params, [self[value] for value in op.ins]
+        taped = changing(body.ops)
+        kept: dict[Hashable, Value] = {site: site.value for site in sites(body.ops, taped)}
+        kept.update((value, value) for value in carried)
+        limit = self.limits.get(index)
+        room = max(STACK_BYTES // max(sum(map(_tiled_bytes, kept.values())), 1), 1)
+        stretch = max(min(room, _UNBOUNDED_STRETCH if limit is None else limit), 1)
+        fits = limit is not None and limit <= stretch
+        slots = {key: slot_for(value, stretch) for key, value in kept.items()}
+        b.ops.extend(Op("alloc", ref=ref) for ref in slots.values())
+
+        def tape(iteration: Value) -> Tape:
+            return Tape(slots, (iteration if fits else b.value(lax.rem, iteration, constant(stretch)),))
+
+        def record(count: Value, writable: Collection[Ref]) -> tuple[list[Value], Names]:
+            own = self.with_own(contents, writable)
+
+            def step(iteration: Value, *carry: Value) -> list[Value]:
+                where = tape(iteration)
+                for key, value in zip(carried, carry):
+                    where.write(b, key, value)
+                return Record(b, dict(own.names), own.writable, tape=where).run(body, [iteration, *carry])
+
+            b.source = op.eqn
+            return b.loop(count, start, step), own.names
+
+        outs, names = record(count, self.writable)
+        self.names.update(zip(op.outs, outs))
+
+        def between(stop: Value, length: Value, carry: Sequence[Value], step: Step) -> list[Value]:
+            def undo(done: Value, *carry: Value) -> Sequence[Value]:
+                iteration = b.value(lambda stop, done: stop - 1 - done, stop, done)
+                where = tape(iteration)
+                replay = Replay(b, dict(names), set(), False, where, taped, self.limits)
+                replay.run(body, [iteration, *(where.read(b, value, value) for value in carried)])
+                return step(replay, *carry)
+
+            b.source = op.eqn
+            return b.loop(length, carry, undo)
+
+        def backwards(carry: Sequence[Value], step: Step) -> list[Value]:
+            if fits:
+                return between(count, count, carry, step)
+
+            def undo(done: Value, *carry: Value) -> list[Value]:
+                stop = b.value(lambda count, done: count - done * stretch, count, done)
+                b.when(b.value(lambda done: done > 0, done), lambda: record(stop, ()))
+                return between(stop, b.value(jnp.minimum, stop, constant(stretch)), carry, step)
+
+            return b.loop(
+                b.value(lambda n: lax.div(n + (stretch - 1), np.int32(stretch)), count), carry, undo
+            )
+
+        self.backwards[op] = backwards
+
+
+def _tiled_bytes(value: Value) -> int:
+    *leading, rows, columns = (1, 1, *value.shape)
+    tiles = math.prod(leading) * -(-rows // (8 if rows > 1 else 1)) * -(-columns // 128)
+    return tiles * (8 if rows > 1 else 1) * 128 * max(value.dtype.itemsize, 4)

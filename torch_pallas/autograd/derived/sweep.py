@@ -1,0 +1,110 @@
+"""Go through a block backwards, and pass each cotangent on.
+
+The cotangent of a ref is another ref, its shadow: a load adds to the shadow, and a store takes from it.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from torch_pallas.autograd.body.builder import Builder, Names
+from torch_pallas.autograd.body.nodes import Block, Op, Ref, Value, free_values
+from torch_pallas.autograd.common import pick, wide
+from torch_pallas.autograd.derived.pulls import pull
+from torch_pallas.autograd.derived.replay import Replay
+
+
+Given = Sequence[Value | None]  # the cotangent of each result
+Passed = Sequence[tuple[Value, Value | None]]  # operands and their cotangents
+
+
+@dataclass
+class Sweep:
+    b: Builder
+    active: Collection[Value]
+    shadows: dict[Ref, Ref]
+    written_once: Collection[Ref]  # no store to these hides an earlier one
+    guard: bool  # whether values may hold padding
+
+    def run(self, block: Block, replay: Replay, results: Sequence[Value | None] = ()) -> Names:
+        """Return the cotangents of what `block` takes from outside. `replay` has run the block."""
+        b = self.b
+        cotangents: Names = {}
+        for value, cotangent in zip(block.results, results):
+            self._add(cotangents, value, cotangent)
+        for ref in (op.ref for op in block.ops if op.kind == "alloc" and op.ref in self.active):
+            self.shadows[ref] = shadow = b.alloc(ref.shape, wide(ref.dtype), ref.space)
+            b.store(shadow, b.zeros(shadow.shape, shadow.dtype))
+        for op in reversed(block.ops):
+            b.source = op.eqn
+            rule = getattr(self, f"_undo_{op.kind}", None)
+            given = [cotangents.pop(out, None) for out in op.outs]
+            for value, cotangent in rule(op, replay, given) if rule else ():
+                self._add(cotangents, value, cotangent)
+        return cotangents
+
+    def _add(self, cotangents: Names, value: Value, new: Value | None) -> None:
+        if new is None or value not in self.active:
+            return
+        if value in cotangents:
+            dtype = wide(value.dtype)
+            new = self.b.value(lambda x, y: x.astype(dtype) + y.astype(dtype), cotangents[value], new)
+        cotangents[value] = new
+
+    def _filled(self, value: Value, cotangent: Value | None) -> Value:
+        dtype = wide(value.dtype)
+        return self.b.zeros(value.shape, dtype) if cotangent is None else self.b.cast(cotangent, dtype)
+
+    def _undo_pure(self, op: Op, replay: Replay, given: Given) -> Passed:
+        moving = tuple(value in self.active for value in op.ins)
+        if not any(given) or not any(moving):
+            return []
+        args = [replay[value] for value in op.ins]
+        return list(zip(op.ins, pull(self.b, op.eqn, args, moving, given, self.guard)))
+
+    def _undo_load(self, op: Op, replay: Replay, given: Given) -> Passed:
+        if given[0] is not None and op.ref in self.active:
+            access = op.renamed(replay.names)
+            self.b.store(self.shadows[op.ref], given[0], access.window, access.mask, "add")
+        return []
+
+    def _undo_add(self, op: Op, replay: Replay, given: Given) -> Passed:
+        if op.ref not in self.active:
+            return []
+        access, (value,) = op.renamed(replay.names), op.ins
+        return [(value, self.b.load(self.shadows[op.ref], access.window, access.mask, value.shape))]
+
+    def _undo_store(self, op: Op, replay: Replay, given: Given) -> Passed:
+        passed = self._undo_add(op, replay, given)
+        if passed and op.ref not in self.written_once:
+            access, shadow = op.renamed(replay.names), self.shadows[op.ref]
+            self.b.store(shadow, self.b.zeros(op.ins[0].shape, shadow.dtype), access.window, access.mask)
+        return passed
+
+    def _undo_cond(self, op: Op, replay: Replay, given: Given) -> Passed:
+        free = [value for value in free_values(op) if value in self.active]
+
+        def undo(block: Block) -> list[Value]:
+            branch = replay.again()
+            branch.run(block)
+            found = self.run(block, branch, given)
+            reached.update(found)
+            return [self._filled(value, found.get(value)) for value in free]
+
+        reached: set[Value] = set()
+        passed = self.b.cond(replay[op.ins[0]], [lambda block=block: undo(block) for block in op.blocks])
+        return [(value, cotangent) for value, cotangent in zip(free, passed) if value in reached]
+
+    def _undo_loop(self, op: Op, replay: Replay, given: Given) -> Passed:
+        (body,) = op.blocks
+        flags = [value in self.active for value in body.params[1:]]
+        carried, free = pick(flags, body.params[1:]), [v for v in free_values(op) if v in self.active]
+
+        def undo(iteration: Replay, *carry: Value) -> list[Value]:
+            later = iter(carry)
+            found = self.run(body, iteration, [next(later) if flag else None for flag in flags])
+            for value, total in zip(free, later):
+                self._add(found, value, total)
+            return [self._filled(value, found.get(value)) for value in (*carried, *free)]
+
+        start = map(self._filled, [*carried, *free], [*pick(flags, given), *[None] * len(free)])
+        return list(zip([*pick(flags, op.ins[1:]), *free], replay.backwards[op](list(start), undo)))

@@ -1,0 +1,178 @@
+"""Run a block once and record what it reads from refs that change, so that it can be run again later.
+
+A frame is one step of the grid or one iteration of a loop. Its sites are the places where it reads such a
+ref: a load outside any inner loop, or the start of an inner loop, where all of the ref is read.
+"""
+
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from jax.experimental.pallas import tpu as pltpu
+
+from torch_pallas.autograd.body.builder import Builder, Names
+from torch_pallas.autograd.body.nodes import (
+    WRITES,
+    Block,
+    Op,
+    Ref,
+    Underivable,
+    Value,
+    Window,
+    constant,
+    refs_in,
+    walk,
+    whole,
+)
+
+
+@dataclass(frozen=True)
+class Site:
+    op: Op = field(compare=False)
+    anchor: Value  # the result of `op`, or the index of the loop that it is
+    ref: Ref | None = None  # the ref that a loop reads
+
+    @property
+    def value(self) -> Value:
+        return self.ref or self.anchor
+
+
+def changing(ops: Sequence[Op]) -> set[Ref]:
+    """The refs that `ops` write, less the temporaries that are filled first and then only read."""
+    found = set(refs_in(ops, *WRITES))
+    for block in (Block((), list(ops)), *(block for op in walk(ops) for block in op.blocks)):
+        settled, read = {op.ref for op in block.ops if op.kind == "alloc"}, set()
+        for op in block.ops if settled else ():
+            read.update(refs_in([op], "load"))
+            settled -= read.intersection(refs_in([op], *WRITES))
+        found -= settled
+    return found
+
+
+def sites(ops: Sequence[Op], taped: Collection[Ref]) -> Iterator[Site]:
+    """The sites of a frame, where `taped` are the refs that change."""
+    for op in walk(ops, into_loops=False):
+        inner = set(refs_in([op], "alloc"))
+        read = [ref for ref in refs_in([op], "load") if ref in taped and ref not in inner]
+        if op.kind == "loop":
+            if any(nested.kind == "effect" and nested.outs for nested in walk([op])):
+                raise Underivable("it draws random numbers inside a loop")
+            yield from (Site(op, op.blocks[0].params[0], ref) for ref in read)
+        elif op.kind == "effect" or read and op.kind != "cond":
+            yield from (Site(op, out) for out in op.outs)
+
+
+def slot_for(value: Value, *leading: int) -> Ref:
+    """A ref that holds copies of `value`. Each is at least a matrix, so that no tile spans two of them."""
+    dtype = np.dtype(np.int32) if value.dtype == bool else value.dtype
+    if not isinstance(dtype, np.dtype):
+        raise Underivable(f"it carries a value of type {dtype}")
+    if not value.shape and leading:
+        return Ref(leading, dtype, space=pltpu.SMEM)
+    return Ref((*leading, *[1] * (2 - len(value.shape)), *value.shape), dtype)
+
+
+@dataclass(frozen=True)
+class Tape:
+    """Where each site's value is kept: in a ref from `slot_for`, at the leading indices `at`."""
+
+    slots: Mapping[Hashable, Ref]
+    at: Window = ()
+
+    def _window(self, ref: Ref, value: Value) -> Window:
+        return (
+            *self.at,
+            *[constant(0)] * (len(ref.shape) - len(self.at) - len(value.shape)),
+            *whole(value.shape),
+        )
+
+    def write(self, b: Builder, key: Hashable, value: Value) -> None:
+        b.store(self.slots[key], value, self._window(self.slots[key], value))
+
+    def read(self, b: Builder, key: Hashable, like: Value) -> Value:
+        value = b.load(self.slots[key], self._window(self.slots[key], like))
+        return b.value(lambda x: x != 0, value) if like.dtype == bool else value
+
+
+@dataclass
+class Copy:
+    """Appends copies of operations to `b`. Of the stores, only those to writable or new refs are copied."""
+
+    b: Builder
+    names: Names
+    writable: set[Ref]
+    effects: bool = False
+
+    def __getitem__(self, value: Value) -> Value:
+        return self.names.get(value, value)
+
+    def run(self, block: Block, args: Sequence[Value] = ()) -> list[Value]:
+        self.names.update(zip(block.params, args, strict=True))
+        for op in block.ops:
+            self.b.source = op.eqn
+            self.op(op)
+        return [self[value] for value in block.results]
+
+    def op(self, op: Op) -> None:
+        if op.kind == "alloc":
+            self.names[op.ref] = self.b.alloc(op.ref.shape, op.ref.dtype, op.ref.space)
+            self.writable.add(op.ref)
+        elif op.kind == "cond":
+            outs = self.b.cond(self[op.ins[0]], [lambda block=block: self.run(block) for block in op.blocks])
+            self.names.update(zip(op.outs, outs))
+        elif op.blocks:
+            inner, (block,) = Copy(self.b, self.names, self.writable, self.effects), op.blocks
+            copied = self.b.block(list(map(Value.like, block.params)), lambda *args: inner.run(block, args))
+            self.b.copy(op.replace(blocks=[copied]), self.names)
+        elif op.ref in self.writable if op.kind in WRITES else op.kind != "effect" or self.effects:
+            self.b.copy(op, self.names)
+
+
+def _by_anchor(tape: Tape, op: Op) -> list[Site]:
+    anchors = op.blocks[0].params[:1] if op.kind == "loop" else op.outs
+    return [site for site in tape.slots if isinstance(site, Site) and site.anchor in anchors]
+
+
+@dataclass
+class Record(Copy):
+    """A copy that writes the value at each site to a tape."""
+
+    tape: Tape = Tape({})
+
+    def op(self, op: Op) -> None:
+        found = _by_anchor(self.tape, op)
+        for site in (site for site in found if site.ref):
+            self.tape.write(self.b, site, self.b.load(self[site.value]))  # type: ignore[arg-type]
+        super().op(op)
+        for site in (site for site in found if not site.ref):
+            self.tape.write(self.b, site, self[site.value])
+
+
+@dataclass
+class Restore(Copy):
+    """A copy that takes the value at each site from a tape, and so needs nothing of the `taped` refs."""
+
+    tape: Tape = Tape({})
+    taped: Collection[Ref] = ()
+
+    def op(self, op: Op) -> None:
+        found = {site.value: self.tape.read(self.b, site, site.value) for site in _by_anchor(self.tape, op)}
+        if op.kind == "loop":
+            self.loop(op, found)
+        elif found:
+            self.names.update(found)
+        elif op.ref not in self.taped:
+            super().op(op)
+
+    def loop(self, op: Op, contents: Names) -> None:
+        inner = self.with_own(contents, self.writable)
+        inner.op(op)
+        self.names.update((out, inner[out]) for out in op.outs)
+
+    def with_own(self, contents: Names, writable: Collection[Ref]) -> Copy:
+        """Return a copier in which the refs of `contents` are new ones that start with those values."""
+        inner = Copy(self.b, dict(self.names), {*writable, *contents})  # type: ignore[arg-type]
+        for ref, value in contents.items():
+            inner.names[ref] = own = self.b.alloc(ref.shape, ref.dtype, ref.space)  # type: ignore[attr-defined]
+            self.b.store(own, value)
+        return inner
