@@ -1,12 +1,81 @@
+import importlib.util
 import os
+import tempfile
+
+import pytest
 
 # Set before anything loads libtpu, so that nothing asks a cloud metadata server about the machine.
-for name, value in {
+OFFLINE = {
     "TPU_SKIP_MDS_QUERY": "1",
     "TPU_ACCELERATOR_TYPE": "v5litepod-4",
     "TPU_WORKER_HOSTNAMES": "localhost",
     "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
     "PJRT_DEVICE": "CPU",
     "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
-}.items():
-    os.environ.setdefault(name, value)
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the wide sweeps")
+    parser.addoption(
+        "--device",
+        choices=["cpu", "xla", "cuda", "tpu"],
+        help="run the tests that take a device on this one alone, with the machine's own accelerator settings",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: a wide sweep, run only with --slow")
+    if config.getoption("--device") not in ("xla", "tpu"):
+        for name, value in OFFLINE.items():
+            os.environ.setdefault(name, value)
+    # No run may be helped or misled by what an earlier one cached.
+    caches = tempfile.TemporaryDirectory(prefix="torch-pallas-tests-")
+    config.add_cleanup(caches.cleanup)
+    os.environ["TORCH_PALLAS_CACHE_DIR"] = os.path.join(caches.name, "kernels")
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(caches.name, "inductor")
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    if importlib.util.find_spec("torch_xla"):
+        # torch's autograd engine counts the devices at its first backward, and never again.
+        importlib.import_module("torch_xla")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        items[:] = [item for item in items if "slow" not in item.keywords]
+
+
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames and not any(
+        "device" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")
+    ):
+        installed = ["cpu", "xla"] if importlib.util.find_spec("torch_xla") else ["cpu"]
+        chosen = metafunc.config.getoption("--device")
+        metafunc.parametrize("device", [chosen] if chosen else installed, indirect=True)
+
+
+@pytest.fixture
+def device(request):
+    """The name of a device that is ready for tensors: cpu and, where torch_xla is installed, xla."""
+    package = {"xla": "torch_xla", "tpu": "torch_tpu"}.get(request.param)
+    if package:
+        importlib.import_module(package)
+    return request.param
+
+
+@pytest.fixture
+def xla():
+    return pytest.importorskip("torch_xla")
+
+
+@pytest.fixture
+def compiled():
+    """`compiled(function, device, ...)` is `torch.compile` with fullgraph and the device's usual back end."""
+    import torch
+
+    def compile_for(function, device="cpu", **options):
+        backend = {"xla": "openxla", "cuda": "inductor", "tpu": "tpu"}.get(device, "aot_eager")
+        return torch.compile(function, **{"fullgraph": True, "backend": backend, **options})
+
+    torch.compiler.reset()
+    return compile_for

@@ -1,1 +1,40 @@
 """Call JAX Pallas kernels on PyTorch tensors."""
+
+# ruff: noqa: E402
+from torch_pallas._private.startup import leave_devices_to_torch as _leave_devices_to_torch
+
+_leave_devices_to_torch()
+
+from torch_pallas.backends.family import Payload, Report
+from torch_pallas.bridge.check import check_backward
+from torch_pallas.bridge.kernel import Kernel, kernel
+from torch_pallas.bridge.lowered import Lowered, lower
+from torch_pallas.bridge.simulation import simulate
+from torch_pallas.errors import (
+    CompileError,
+    GradientError,
+    KernelError,
+    KernelWarning,
+    MissingPackageError,
+    UnsupportedError,
+)
+from torch_pallas.ir.record import Rewrite
+
+__version__ = "0.1.0"
+__all__ = [
+    "CompileError",
+    "GradientError",
+    "Kernel",
+    "KernelError",
+    "KernelWarning",
+    "Lowered",
+    "MissingPackageError",
+    "Payload",
+    "Report",
+    "Rewrite",
+    "UnsupportedError",
+    "check_backward",
+    "kernel",
+    "lower",
+    "simulate",
+]

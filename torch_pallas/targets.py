@@ -76,3 +76,14 @@ def find_target(name: str | Target) -> Target:
         f"There is no target called {name!r}.",
         remedy=f"Use one of {', '.join(TARGETS)}, or a TPU slice such as v5e:16x16.",
     )
+
+
+def tpu_of_kind(device_kind: str) -> TpuTarget:
+    """Return the target for a chip that PJRT calls `device_kind`."""
+    for target in TARGETS.values():
+        if isinstance(target, TpuTarget) and device_kind in (target.device_kind, f"TPU {target.name}"):
+            return target
+    raise KernelError(
+        f"This machine's chip, {device_kind}, is not one that kernels can be lowered for.",
+        remedy=f"The targets are {', '.join(TARGETS)}.",
+    )

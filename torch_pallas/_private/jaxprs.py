@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 from jax._src import config, core, source_info_util
-from jax._src.interpreters import partial_eval
+from jax.extend.core import ClosedJaxpr
 
 from torch_pallas.errors import Location
 
@@ -98,14 +98,6 @@ def as_equation(eqn: Equation) -> Iterator[None]:
         yield
 
 
-def prune(jaxpr: Jaxpr, used_outputs: Sequence[bool] | None = None) -> Jaxpr:
-    """Drop the equations that the used outputs do not need. Every input stays."""
-    inner = opened(jaxpr)
-    used = [True] * len(inner.outvars) if used_outputs is None else list(used_outputs)
-    pruned, _ = partial_eval.dce_jaxpr(inner, used, instantiate=True)
-    return core.ClosedJaxpr(pruned, constants(jaxpr))
-
-
 def x64(enabled: bool) -> contextlib.AbstractContextManager[Any]:
     """Turn 64-bit types on or off for this thread."""
     return config.enable_x64(enabled)
@@ -136,3 +128,11 @@ def caller_location(skipped: tuple[str, ...] = ()) -> Location | None:
             return Location(file, frame.f_lineno)
         frame = frame.f_back
     return None
+
+
+def is_jaxpr(value: Any) -> bool:
+    return isinstance(value, core.Jaxpr | ClosedJaxpr)
+
+
+def matmul_precision(precision: str | None) -> contextlib.AbstractContextManager[Any]:
+    return config.default_matmul_precision(precision)

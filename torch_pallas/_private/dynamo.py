@@ -1,0 +1,54 @@
+"""Read Python values out of Dynamo while it traces. Importing this imports Dynamo, which is slow."""
+
+import types
+from typing import Any
+
+from torch._dynamo import variables
+from torch._dynamo.comptime import comptime
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.variables.builder import SourcelessBuilder
+
+__all__ = ["NotConstant", "comptime", "local_value", "set_local"]
+
+
+class NotConstant(Exception):
+    """`args[0]` describes a value that Dynamo knows only symbolically."""
+
+
+def local_value(context: Any, name: str) -> Any:
+    """In a `comptime` callback, return a local of the traced frame, and guard on it. Tensors are fake."""
+    return _value(context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker())
+
+
+def _value(variable: Any) -> Any:
+    variable = variable.realize()
+    if isinstance(variable, variables.TupleVariable) and variable.python_type() is tuple:
+        return tuple(_value(item) for item in variable.items)
+    if isinstance(variable, variables.SymNodeVariable):
+        return variable.evaluate_expr()
+    if isinstance(variable, variables.NumpyNdarrayVariable):
+        raise NotConstant("a NumPy value, which torch.compile treats as data")
+    if isinstance(variable, variables.TensorVariable):
+        return variable.as_proxy().node.meta["example_value"]
+    try:
+        if isinstance(variable, variables.NestedUserFunctionVariable):
+            return variable.get_function()
+        value = variable.guard_as_python_constant()
+    except Exception as error:
+        raise NotConstant(f"a {type(variable).__name__} that was made inside the compiled code") from error
+    if isinstance(value, types.FunctionType) and variable.source is not None:
+        # Dynamo compares functions by their code alone, and two closures may share that.
+        install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
+    return value
+
+
+def set_local(context: Any, name: str, value: Any) -> None:
+    """In a `comptime` callback, set a local of the traced frame to nested tuples of constants."""
+    translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+
+    def variable(part: Any) -> Any:
+        if type(part) is tuple:
+            return variables.TupleVariable([variable(item) for item in part])
+        return SourcelessBuilder.create(translator, part)
+
+    translator.symbolic_locals[name] = variable(value)

@@ -1,0 +1,89 @@
+"""What torch is in the middle of: modes, transforms, tracers and the profiler."""
+
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.autograd import forward_ad
+from torch.utils import _pytree
+
+TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+
+in_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
+is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
+
+# While any of these is true, something watches the dispatcher and must see our custom op.
+OBSERVERS: tuple[Callable[[], Any], ...] = (
+    torch._C._len_torch_dispatch_stack,
+    torch._C._is_torch_function_mode_enabled,
+    torch._C._is_tracing,
+    in_func_transform,
+    is_profiling,
+)
+# The (object, attribute) that is zero or more inside `torch.autograd.forward_ad.dual_level`.
+FORWARD_AD_LEVEL = (forward_ad, "_current_level")
+
+to_dlpack: Callable[[torch.Tensor], Any] = torch._C._to_dlpack
+from_dlpack: Callable[[Any], torch.Tensor] = torch._C._from_dlpack
+
+
+def in_forward_ad() -> bool:
+    return bool(getattr(*FORWARD_AD_LEVEL) >= 0)
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
+
+
+def is_func_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` is the wrapper that a `torch.func` transform makes. It has no memory of its own."""
+    return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+
+
+def below_autograd() -> AbstractContextManager[Any]:
+    return torch._C._AutoDispatchBelowAutograd()
+
+
+def unobserved() -> AbstractContextManager[Any]:
+    """A context in which torch calls reach no mode, and so give real results even under fake tensors."""
+    return torch.utils._python_dispatch._disable_current_modes()
+
+
+def pytree_node(kind: type) -> Any:
+    """Return the `flatten_fn` and `unflatten_fn` that torch has for a type, or None."""
+    return _pytree.SUPPORTED_NODES.get(kind)
+
+
+def size_hint(size: int | torch.SymInt) -> int:
+    """Return the value that a symbolic size has in the example, with no guard on it."""
+    if isinstance(size, int):
+        return size
+    hint = size.node.hint
+    return int(size) if hint is None else int(hint)
+
+
+def is_observed() -> bool:
+    for observer in OBSERVERS:  # noqa: SIM110 (a generator costs more than the probes)
+        if observer():
+            return True
+    return False
+
+
+def is_recording_graph() -> bool:
+    """Whether `make_fx` or `torch.jit.trace` is writing the ops that run into a graph."""
+    proxy = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    return proxy is not None or torch._C._is_tracing()
+
+
+def compile_as(instance: Any, function: Callable[..., Any]) -> None:
+    """Make `torch.compile(instance)` compile `function`, under a code object of its own.
+
+    Dynamo counts recompilations by code object, and would otherwise count all kernels as one.
+    """
+    function.__code__ = function.__code__.replace()
+    instance._torchdynamo_orig_callable = function
+    instance._torchdynamo_wrapper_id = id(instance)

@@ -1,0 +1,74 @@
+"""Pass memory between torch's CPU tensors and JAX's CPU arrays, with no copy."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from jax import lax
+
+from torch_pallas._private import torch_state, xla_cpu
+from torch_pallas.backends.dtypes import TO_TORCH, is_float8
+from torch_pallas.backends.place import Runner
+from torch_pallas.native import NATIVE
+
+# XLA's CPU code assumes this of every buffer.
+ALIGNMENT = 64
+
+
+def to_jax(tensor: torch.Tensor) -> Any:
+    address = tensor.data_ptr()
+    if (
+        not address
+        or address % ALIGNMENT
+        or not tensor.is_contiguous()
+        or tensor.is_neg()
+        or tensor.is_conj()
+    ):
+        tensor = packed(tensor)
+    return xla_cpu.import_buffer(torch_state.to_dlpack(tensor), xla_cpu.device(), None)
+
+
+def packed(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a contiguous, aligned copy."""
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+
+
+def to_torch(array: Any) -> torch.Tensor:
+    return torch_state.from_dlpack(xla_cpu.export_buffer(array.block_until_ready()))
+
+
+def on_tensors(function: Callable[[list[Any]], Sequence[Any]]) -> Runner:
+    return lambda tensors: [to_torch(array) for array in function([to_jax(tensor) for tensor in tensors])]
+
+
+def executable_runner(executable: Any) -> Runner:
+    if NATIVE is None:
+        return on_tensors(functools.partial(xla_cpu.execute, executable))
+    to_buffer = torch_state.to_dlpack, packed, xla_cpu.import_buffer
+    from_buffer = xla_cpu.export_buffer, torch_state.from_dlpack
+    return NATIVE.cpu_runner(executable.execute_sharded, xla_cpu.device(), *to_buffer, *from_buffer)
+
+
+# Older DLPack has no 8-bit floats, so they cross as bytes.
+
+
+def as_bytes(array: Any) -> Any:
+    return lax.bitcast_convert_type(array, np.uint8) if is_float8(array.dtype) else array
+
+
+def from_bytes(array: Any, dtype: np.dtype) -> Any:
+    return lax.bitcast_convert_type(array, dtype) if is_float8(dtype) else array
+
+
+def with_float8(run: Runner, in_avals: Sequence[Any], out_avals: Sequence[Any]) -> Runner:
+    """Adapt a runner that takes and gives 8-bit floats as bytes."""
+    if not any(is_float8(aval.dtype) for aval in (*in_avals, *out_avals)):
+        return run
+
+    def adapted(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        results = run([t.detach().view(torch.uint8) if is_float8(t.dtype) else t for t in tensors])
+        return [result.view(TO_TORCH[aval.dtype]).detach() for result, aval in zip(results, out_avals)]
+
+    return adapted

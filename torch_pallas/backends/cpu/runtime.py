@@ -1,0 +1,77 @@
+"""Run programs on CPU tensors: the executor's, or another target's in simulation."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+from torch_pallas import executor
+from torch_pallas._private import jaxprs, xla_cpu
+from torch_pallas.backends.cpu import handoff
+from torch_pallas.backends.dtypes import is_float8
+from torch_pallas.backends.place import Job, Runner, family_of
+from torch_pallas.backends.stored import stored
+from torch_pallas.ir.program import Program
+from torch_pallas.targets import CPU, Target
+
+
+def target_of(device: torch.device) -> Target:
+    return CPU
+
+
+def load(job: Job) -> Runner:
+    program = job.program
+    if job.target.family == "cpu":
+        run = stored(
+            job,
+            lambda: _compile(job.repaired()),
+            lambda data: handoff.executable_runner(xla_cpu.deserialize(data)),
+        )
+    else:
+        run = _simulated(job)
+    return handoff.with_float8(run, program.in_avals, program.out_avals)
+
+
+def _on_bytes(program: Program, function: Callable[..., Any]) -> Callable[..., list[Any]]:
+    def adapted(*args: Any) -> list[Any]:
+        results = function(
+            *(handoff.from_bytes(arg, aval.dtype) for arg, aval in zip(args, program.in_avals))
+        )
+        return [handoff.as_bytes(result) for result in results]
+
+    return adapted
+
+
+def _compile(program: Program) -> tuple[Runner, Callable[[], bytes] | None]:
+    avals = [jax.ShapeDtypeStruct(a.shape, np.uint8) if is_float8(a.dtype) else a for a in program.in_avals]
+    with jaxprs.x64(program.x64):
+        lowered = xla_cpu.lower(program.name, _on_bytes(program, program), avals)
+        compiled = xla_cpu.compile(lowered, getattr(executor, "COMPILER_OPTIONS", {}))
+    if xla_cpu.stands_alone(compiled):
+        executable = compiled.runtime_executable()
+        return handoff.executable_runner(executable), functools.partial(xla_cpu.serialize, executable)
+    return _through_jax(program, compiled), None
+
+
+def _through_jax(program: Program, function: Callable[..., Any]) -> Runner:
+    def call(arrays: list[Any]) -> list[Any]:
+        with jaxprs.x64(program.x64):
+            return [jax.device_put(result, xla_cpu.device()) for result in function(*arrays)]
+
+    return handoff.on_tensors(call)
+
+
+def _simulated(job: Job) -> Runner:
+    family, repaired = family_of(job.target), job.repaired()
+    with jaxprs.x64(repaired.x64):
+        simulation = _on_bytes(repaired, family.simulate(repaired, job.target))
+
+    def call(*arrays: Any) -> list[Any]:
+        with jax.default_device(xla_cpu.device()):
+            # A result may be an input or a constant that JAX keeps, so torch gets a copy.
+            return [np.array(result) for result in simulation(*arrays)]
+
+    return _through_jax(repaired, call)

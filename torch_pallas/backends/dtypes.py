@@ -1,0 +1,25 @@
+"""The dtypes that torch and JAX share."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+_NAMES = (
+    *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
+    *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+    *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
+)
+TO_JAX: dict[torch.dtype, np.dtype] = {getattr(torch, name): jnp.dtype(name) for name in _NAMES}
+TO_TORCH: dict[np.dtype, torch.dtype] = {ours: theirs for theirs, ours in TO_JAX.items()}
+
+
+def is_inexact(dtype: Any) -> bool:
+    """Whether values of this JAX dtype can have a gradient."""
+    return bool(jax.dtypes.issubdtype(dtype, np.inexact))
+
+
+def is_float8(dtype: Any) -> bool:
+    return "float8" in str(dtype)

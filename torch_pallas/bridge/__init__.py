@@ -1,0 +1,1 @@
+"""torch to JAX and back: the decorator, signatures, plans, custom ops and autograd."""

@@ -1,0 +1,119 @@
+"""A call of a kernel, outside Dynamo: find its plan, and run it in the cheapest way that is right."""
+
+import functools
+import operator
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+
+from torch_pallas._private import torch_state, xla_cpu
+from torch_pallas.bridge import differentiable, in_place, trees
+from torch_pallas.bridge.definition import Definition
+from torch_pallas.bridge.launch import is_unobserved, through_op
+from torch_pallas.bridge.plan import Plan
+from torch_pallas.bridge.planning import CAPACITY, plan_for
+from torch_pallas.bridge.signature import split
+from torch_pallas.bridge.simulation import SIMULATION
+from torch_pallas.native import NATIVE
+
+Tensors = Sequence[torch.Tensor]
+# What a warm call does: run the first on the tensors, then give the results their structure.
+Entry = tuple[Callable[[Tensors], Tensors], Callable[[Tensors], Any]]
+
+_AMBIENT = ((SIMULATION, "target"), torch_state.FORWARD_AD_LEVEL, *xla_cpu.TRACE_SETTINGS)
+_WARM: dict[Hashable, Entry] = {}
+_WARM_LOCK = threading.Lock()
+
+
+def _call_in_python(definition: Definition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The twin of csrc/caller.cpp."""
+    tree, tensors = split(definition, args, kwargs)
+    if not is_unobserved(tensors) or any(tensor.is_nested for tensor in tensors):
+        return _call_cold(definition, args, kwargs, None)
+    facts = [
+        (tensor.shape, tensor.dtype, tensor.device, tensor.layout, tensor.requires_grad) for tensor in tensors
+    ]
+    key = (definition, tree, torch.is_grad_enabled(), *[getattr(*where) for where in _AMBIENT], *facts)
+    entry = _WARM.get(key)
+    return _call_cold(definition, args, kwargs, key) if entry is None else entry[1](entry[0](tensors))
+
+
+def _call_cold(definition: Definition, args: tuple[Any, ...], kwargs: dict[str, Any], key: Hashable) -> Any:
+    """Handle any call. Where there is a `key`, the next call with that key will be warm."""
+    tree, tensors = split(definition, args, kwargs)
+    plan = plan_for(definition, tree, tensors)
+    finish = plan.part(
+        "finish", lambda: _finisher(in_place.returned_tree(plan.signature, plan.traced.results))
+    )
+    is_direct = (
+        is_unobserved(tensors) and not torch_state.in_forward_ad() and plan.signature.device.type != "meta"
+    )
+    if not is_direct:
+        return finish(_with_stores(plan, functools.partial(_observed, plan))(tensors))
+    wanted = differentiable.wanted_of(tensors)
+    if any(wanted):
+        run = _with_stores(plan, differentiable.recording(plan, wanted).apply)
+    else:
+        direct = (
+            plan.derived("in_place")
+            if plan.signature.mutated and plan.signature.device.type != "xla"
+            else plan
+        )
+        run = _with_stores(plan, direct.runner)
+    if key is not None:
+        with _WARM_LOCK:
+            _WARM[key] = run, finish
+            if len(_WARM) > CAPACITY:
+                del _WARM[next(iter(_WARM))]
+    return finish(run(tensors))
+
+
+def _observed(plan: Plan, tensors: Tensors) -> Tensors:
+    if torch_state.in_func_transform() or torch_state.in_forward_ad():
+        return differentiable.apply(plan, tensors)
+    return through_op(plan, tensors)
+
+
+def _with_stores(plan: Plan, run: Callable[[Tensors], Tensors]) -> Callable[[Tensors], Tensors]:
+    signature = plan.signature
+    if not signature.mutated:
+        return run
+
+    def update(tensors: Tensors) -> Tensors:
+        in_place.check_writable(signature, tensors)
+        return in_place.store(signature.mutated, tensors, run(in_place.operands(signature.mutated, tensors)))
+
+    return update
+
+
+def _finisher(tree: trees.Tree) -> Callable[[Tensors], Any]:
+    if tree == trees.LEAF:
+        return operator.itemgetter(0)
+    if tree.kind in ("tuple", "list") and all(child == trees.LEAF for child in tree.children):
+        return tuple if tree.kind == "tuple" else list
+    return lambda results: trees.rebuild(tree, iter(results))
+
+
+def _flatten_other(value: Any, tensors: list[torch.Tensor]) -> trees.Tree | None:
+    """The native key's part for a value that is not a tensor, a built-in container or a plain scalar."""
+    try:
+        return trees.flatten(value, torch.Tensor, tensors)
+    except trees.Unhashable:
+        return None
+
+
+call: Callable[[Definition, tuple[Any, ...], dict[str, Any]], Any] = (
+    _call_in_python
+    if NATIVE is None
+    else NATIVE.caller(
+        _WARM,
+        _call_cold,
+        _flatten_other,
+        torch_state.PLAIN_TENSORS,
+        torch_state.OBSERVERS,
+        _AMBIENT,
+        torch.is_grad_enabled,
+    )
+)

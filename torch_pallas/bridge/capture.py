@@ -1,0 +1,126 @@
+"""A call of a kernel, as Dynamo traces it: the statics become a handle, and the graph gets one op.
+
+Dynamo interprets `call` and what it calls. `_plan` runs for real, in the middle of that.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_pallas._private import dynamo, torch_state
+from torch_pallas.bridge import differentiable, handles, in_place, trees
+from torch_pallas.bridge.definition import Definition
+from torch_pallas.bridge.planning import plan_for
+from torch_pallas.bridge.signature import split
+from torch_pallas.bridge.simulation import SIMULATION
+from torch_pallas.errors import KernelError
+
+
+def call(definition: Definition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    tensors: list[torch.Tensor] = []
+    arguments = _take_apart((args, kwargs), tensors)  # noqa: F841 (read by _plan)
+    simulated = SIMULATION.target  # noqa: F841 (read by _plan, so that Dynamo guards on it)
+    planned: Any = None  # set by _plan
+    dynamo.comptime(_plan)
+    route, handle, op, mutated, others, structure = planned
+    if route == "error":
+        # Dynamo gives up on this frame and calls the kernel eagerly, which raises the error in full.
+        raise KernelError(handle)
+    if route == "in_place":
+        results = [torch.empty(shape, dtype=dtype, device=tensors[0].device) for shape, dtype in others]
+        rest = [tensor for position, tensor in enumerate(tensors) if position not in mutated]
+        op([tensors[position] for position in mutated] + results, rest, handle)
+    else:
+        operands = list(in_place.operands(mutated, tensors))
+        results = _transformed(operands, handle) if route == "transformed" else op(operands, handle)
+        for position, result in zip(mutated, results):
+            tensors[position].copy_(result)
+        results = results[len(mutated) :]
+    return _put_together(structure, iter(results))
+
+
+def _take_apart(value: Any, tensors: list[torch.Tensor]) -> tuple[Any, ...]:
+    """Return nested tuples of (kind, context, children), which Dynamo can hand to `_plan` as they are."""
+    kind = type(value)
+    if isinstance(value, torch.Tensor):
+        tensors.append(value)
+        return "static", value, ()
+    if isinstance(value, torch.Size):
+        name, context, items = "size", None, list(value)
+    elif kind is tuple or kind is list:
+        name, context, items = kind.__name__, None, value
+    elif kind is dict:
+        name, context, items = "dict", tuple(value.keys()), list(value.values())
+    elif isinstance(value, functools.partial):
+        name, context, items = "partial", None, [value.func, tuple(value.args), dict(value.keywords)]
+    else:
+        node = trees.open_node(value)
+        if node is None:
+            return "static", value, ()
+        name, context, items = node
+        if name == "torch":
+            context = (context[0], _take_apart(context[1], []))
+    return name, context, tuple([_take_apart(item, tensors) for item in items])
+
+
+_BUILDERS: dict[str, Callable[[Any, list[Any]], Any]] = {
+    **trees.BUILDERS,
+    "static": lambda context, items: context,
+    "size": lambda context, items: torch.Size(items),
+    "partial": lambda context, items: functools.partial(items[0], *items[1], **items[2]),
+    "torch": lambda context, items: trees.BUILDERS["torch"]((context[0], _put_together(context[1])), items),
+}
+
+
+def _put_together(parts: tuple[Any, ...], leaves: Any = None) -> Any:
+    kind, context, children = parts
+    if kind == "leaf":
+        return next(leaves)
+    return _BUILDERS[kind](context, [_put_together(child, leaves) for child in children])
+
+
+def _plan(context: Any) -> None:
+    definition = dynamo.local_value(context, "definition")
+    dynamo.local_value(context, "simulated")
+    try:
+        planned = _route(definition, *_put_together(dynamo.local_value(context, "arguments")))
+    except dynamo.NotConstant as error:
+        planned = "error", f"A static argument of {definition.name} is {error}.", *[None] * 4
+    except KernelError as error:
+        planned = "error", str(error), *[None] * 4
+    dynamo.set_local(context, "planned", planned)
+
+
+def _route(definition: Definition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    tree, tensors = split(definition, args, kwargs)
+    plan, wanted = plan_for(definition, tree, tensors), differentiable.wanted_of(tensors)
+    signature, exporting = plan.signature, torch.compiler.is_exporting()
+    others = tuple(tuple(spec) for spec in plan.outputs[len(signature.mutated) :])
+    route, op = "op", definition.op.default
+    if torch_state.in_func_transform() or torch_state.in_forward_ad():
+        route = "transformed"
+    elif signature.mutated and not any(wanted) and not exporting and signature.device.type in ("cpu", "cuda"):
+        route, op, plan = "in_place", definition.op.in_place, plan.derived("in_place")
+    handle = handles.handle_of(plan, wanted if route == "op" and not exporting else (), captured=True)
+    return (
+        route,
+        handle,
+        op,
+        signature.mutated,
+        others,
+        _as_tuples(in_place.returned_tree(signature, plan.traced.results)),
+    )
+
+
+def _as_tuples(tree: trees.Tree) -> tuple[Any, ...]:
+    context = None if tree.context is None else tree.context.value
+    if tree.kind == "torch" and context is not None:
+        context = (context[0], _take_apart(context[1], []))
+    return tree.kind, context, tuple(map(_as_tuples, tree.children))
+
+
+@torch.compiler.allow_in_graph
+def _transformed(tensors: list[torch.Tensor], handle: str) -> list[torch.Tensor]:
+    return list(differentiable.apply(handles.resolve(handle, tensors), tensors))

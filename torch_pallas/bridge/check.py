@@ -1,0 +1,74 @@
+"""`tp.check_backward`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from torch_pallas.bridge.definition import location_of
+from torch_pallas.bridge.kernel import Kernel
+from torch_pallas.bridge.lowered import gradient_masks, plan_on
+from torch_pallas.bridge.plan import Mask, Plan
+from torch_pallas.bridge.signature import caller
+from torch_pallas.bridge.simulation import SIMULATION
+from torch_pallas.comparison import mismatch, tolerance_for
+from torch_pallas.errors import GradientError, KernelError
+from torch_pallas.targets import CPU
+
+
+def check_backward(
+    kernel: Kernel[Any],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    tolerance: float | None = None,
+    seed: int = 0,
+) -> None:
+    """Hold a kernel's backward against the reference gradient, and raise `GradientError` if they differ.
+
+        tp.check_backward(rms_norm, (x, weight))
+
+    Both run on the CPU, for random output gradients; under `tp.simulate`, the kernel's own backward is
+    simulated. It checks the tensors that require grad, or else all the floating ones. `tolerance` is
+    relative to the largest magnitude in each reference gradient, and by default follows the dtypes.
+    """
+    plan, tensors = plan_on(kernel, args, kwargs, SIMULATION.target or CPU, "tp.check_backward")
+    plain, _ = plan_on(kernel, args, kwargs, CPU, "tp.check_backward")
+    if any(tensor.is_meta for tensor in tensors):
+        raise KernelError("tp.check_backward needs tensors with values, not meta tensors.", location=caller())
+    wanted, used = gradient_masks(plan, tensors)
+    tensors = [tensor.detach().cpu() for tensor in tensors]
+    generator = torch.Generator().manual_seed(seed)
+    specs = [spec for spec, is_used in zip(plan.outputs, used) if is_used]
+    grads = [torch.randn(spec.shape, generator=generator, device="cpu").to(spec.dtype) for spec in specs]
+    found = _gradients(plan, wanted, used, tensors, grads, reference=False)
+    expected = _gradients(plain, wanted, used, tensors, grads, reference=True)
+    if tolerance is None:
+        tolerance = tolerance_for([*tensors, *grads])
+    names = [name for name, is_wanted in zip(plan.signature.names, wanted) if is_wanted]
+    faults = {
+        name: fault
+        for name, *pair in zip(names, found, expected)
+        if (fault := mismatch(pair[0], pair[1], tolerance))
+    }
+    if faults:
+        definition = plan.signature.definition
+        raise GradientError(
+            f"The backward of {definition.name} gives a wrong gradient for {', '.join(f'`{name}`' for name in faults)}.",
+            location=location_of(definition.rule or definition.function),
+            details=[f"{name}: {fault}" for name, fault in faults.items()],
+            remedy="Correct it, or remove it to get the derived backward.",
+        )
+
+
+def _gradients(
+    plan: Plan,
+    wanted: Mask,
+    used: Mask,
+    tensors: list[torch.Tensor],
+    grads: list[torch.Tensor],
+    reference: bool,
+) -> list[torch.Tensor]:
+    values = [*tensors, *plan.derived("forward", wanted, reference).runner(tensors)]
+    saved = [values[position] for position in plan.gradient(wanted, reference).saved]
+    return plan.derived("backward", wanted, used, reference).runner([*saved, *grads])

@@ -1,0 +1,101 @@
+"""What the user wrote: the function, its options and its backward."""
+
+import functools
+import inspect
+import keyword
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torch_pallas.errors import KernelError, Location
+
+NAMESPACE = "torch_pallas"
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    function: Callable[..., Any]
+    op_name: str  # "namespace::name"
+    mutates: tuple[str, ...] = ()
+    fallback: bool = False
+    rule: Callable[..., Any] | None = None  # from @kernel.backward
+
+    @property
+    def name(self) -> str:
+        return self.op_name.partition("::")[2]
+
+    @functools.cached_property
+    def location(self) -> Location | None:
+        return location_of(self.function)
+
+    @functools.cached_property
+    def signature(self) -> inspect.Signature:
+        try:
+            return inspect.signature(self.function)
+        except ValueError:
+            return inspect.signature(lambda *args, **kwargs: None)
+
+    @functools.cached_property
+    def op(self) -> Any:
+        """The custom op's overload packet."""
+        return getattr(getattr(torch.ops, self.op_name.partition("::")[0]), self.name)
+
+
+def define(function: Callable[..., Any], name: str | None, mutates: Any, fallback: bool) -> Definition:
+    """Check the arguments of `tp.kernel`."""
+    if not callable(function):
+        raise KernelError(
+            f"tp.kernel takes a function, but got {function!r}.",
+            remedy='Pass options by keyword, as in @tp.kernel(name="mylib::rms_norm").',
+        )
+    if name is None:
+        own = getattr(innermost(function), "__name__", type(function).__name__)
+        name = re.sub(r"\W", "_", own.strip("<>_"), flags=re.ASCII)
+        # torch's schema parser refuses Python's keywords, and its namespaces have attributes of their own.
+        name = name if _is_usable(name) else f"kernel_{name}"
+    op_name = name if "::" in str(name) else f"{NAMESPACE}::{name}"
+    if not isinstance(name, str) or op_name.count("::") != 1 or not all(map(_is_usable, op_name.split("::"))):
+        raise KernelError(
+            f"{name!r} cannot name a torch op.",
+            location=location_of(function),
+            remedy='Use two identifiers, as in name="mylib::rms_norm".',
+        )
+    definition = Definition(
+        function, op_name, (mutates,) if isinstance(mutates, str) else tuple(mutates), fallback
+    )
+    for position, argument in enumerate(definition.mutates):
+        if argument not in definition.signature.parameters or argument in definition.mutates[:position]:
+            raise KernelError(
+                f"mutates names {argument!r} {'twice' if argument in definition.signature.parameters else 'wrongly'}: "
+                f"the parameters of {definition.name} are {', '.join(definition.signature.parameters)}.",
+                location=definition.location,
+            )
+    return definition
+
+
+def _is_usable(name: str) -> bool:
+    reserved = keyword.iskeyword(name) or name in ("name", "none", "pass", "assert")
+    return name.isascii() and name.isidentifier() and not reserved and not name.startswith("__")
+
+
+def innermost(function: Any) -> Any:
+    """Look through `functools.partial` and decorators."""
+    function = inspect.unwrap(function)
+    return innermost(function.func) if isinstance(function, functools.partial) else function
+
+
+def location_of(function: Callable[..., Any]) -> Location | None:
+    code = getattr(innermost(function), "__code__", None)
+    if code is None:
+        return None
+    # The code object starts at the first decorator, and the `def` line says more.
+    lines = (Location(code.co_filename, code.co_firstlineno + offset) for offset in range(12))
+    first = Location(code.co_filename, code.co_firstlineno)
+    return (
+        next((line for line in lines if line.source.startswith("def ")), first)
+        if first.source[:1] == "@"
+        else first
+    )

@@ -1,0 +1,129 @@
+"""Plans as nodes of torch's autograd, and under `torch.func`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torch_pallas._private import torch_state
+from torch_pallas.bridge.launch import launch
+from torch_pallas.bridge.plan import Mask, Plan
+
+
+def apply(plan: Plan, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """Run `plan`, recording it for whichever of torch's transforms are on."""
+    if torch_state.in_func_transform() or torch_state.in_forward_ad():
+        return TransformedKernel.apply(plan, *tensors)
+    wanted = wanted_of(tensors)
+    return recording(plan, wanted).apply(tensors) if any(wanted) else launch(plan, tensors)
+
+
+def wanted_of(tensors: Sequence[torch.Tensor]) -> Mask:
+    enabled = torch.is_grad_enabled()
+    return tuple([enabled and tensor.requires_grad for tensor in tensors])
+
+
+@dataclass(frozen=True)
+class Recording:
+    """How to run a plan so that the gradients of the `wanted` inputs can be had later."""
+
+    plan: Plan
+    wanted: Mask
+    forward: Plan  # gives the plan's results, then the residuals
+    results: int
+    saved: tuple[int, ...]  # positions in the inputs followed by the forward's results
+    needed: int  # how many of those the backward takes; the rest are the inputs, for a second derivative
+
+    def apply(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        return PallasKernel.apply(self, *tensors)
+
+
+def recording(plan: Plan, wanted: Mask) -> Recording:
+    def make() -> Recording:
+        inputs, results = len(wanted), len(plan.outputs)
+        if plan.failure_of_gradient(wanted) is not None:
+            # The forward still works, and the backward raises.
+            return Recording(plan, wanted, plan, results, (), 0)
+        saved = plan.gradient(wanted).saved
+        if all(position < inputs + results for position in saved):
+            return Recording(plan, wanted, plan, results, saved, len(saved))
+        return Recording(
+            plan, wanted, plan.derived("forward", wanted), results, (*saved, *range(inputs)), len(saved)
+        )
+
+    return plan.part(("recording", wanted), make)
+
+
+def _spread(wanted: Mask, grads: Sequence[torch.Tensor]) -> list[torch.Tensor | None]:
+    found = iter(grads)
+    return [next(found) if is_wanted else None for is_wanted in wanted]
+
+
+def _gradients(
+    plan: Plan, step: str, wanted: Mask, saved: Sequence[torch.Tensor], grads: Sequence[Any]
+) -> list[Any]:
+    used = tuple(grad is not None for grad in grads)
+    if not any(used):
+        return [None] * len(wanted)
+    operands = [*saved, *(grad for grad in grads if grad is not None)]
+    return _spread(wanted, apply(plan.derived(step, wanted, used), operands))
+
+
+class PallasKernel(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, recording: Recording, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        results = launch(recording.forward, tensors)
+        values = (*tensors, *results)
+        ctx.recording = recording
+        ctx.save_for_backward(*[values[position] for position in recording.saved])
+        ctx.set_materialize_grads(False)
+        return tuple(results[: recording.results])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        recording, saved = ctx.recording, ctx.saved_tensors
+        if torch.is_grad_enabled() and len(saved) > recording.needed:
+            # Residuals are outside torch's graph, so a gradient that has a gradient starts from the inputs.
+            return None, *_gradients(
+                recording.plan, "pullback", recording.wanted, saved[recording.needed :], grads
+            )
+        return None, *_gradients(
+            recording.plan, "backward", recording.wanted, saved[: recording.needed], grads
+        )
+
+
+class TransformedKernel(torch.autograd.Function):
+    """`torch.func` applies this once for each level, and each may want other gradients: so keep the inputs."""
+
+    @staticmethod
+    def forward(plan: Plan, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(launch(plan, tensors))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
+        ctx.plan, *tensors = inputs
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+        ctx.set_materialize_grads(False)
+        ctx.inexact = tuple(result.is_floating_point() or result.is_complex() for result in output)
+        ctx.mark_non_differentiable(*(result for result, inexact in zip(output, ctx.inexact) if not inexact))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return None, *_gradients(
+            ctx.plan, "pullback", tuple(ctx.needs_input_grad[1:]), ctx.saved_tensors, grads
+        )
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        moving = tuple(tangent is not None for tangent in tangents)
+        operands = [*ctx.saved_tensors, *(tangent for tangent in tangents if tangent is not None)]
+        return tuple(_spread(ctx.inexact, apply(ctx.plan.derived("pushforward", moving), operands)))
+
+    @staticmethod
+    def vmap(
+        info: Any, in_dims: tuple[int | None, ...], plan: Plan, *tensors: torch.Tensor
+    ) -> tuple[Any, Any]:
+        results = tuple(apply(plan.derived("batched", tuple(in_dims[1:]), int(info.batch_size)), tensors))
+        return results, (0,) * len(results)

@@ -1,0 +1,171 @@
+"""The string that tells a kernel's custom op which program to run.
+
+It is JSON and describes the call in full, so it means the same in another process. Exported programs
+store it, and torch's own caches hash it. docs/export.md gives the format.
+"""
+
+import json
+import warnings
+import weakref
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import torch
+
+from torch_pallas.bridge import encoding
+from torch_pallas.bridge.definition import Definition
+from torch_pallas.bridge.plan import Mask, Plan
+from torch_pallas.bridge.planning import plan_of
+from torch_pallas.bridge.signature import Signature, Spec, caller, signature_of
+from torch_pallas.bridge.simulation import SIMULATION
+from torch_pallas.bridge.source_hash import source_hash
+from torch_pallas.errors import KernelError, KernelWarning
+from torch_pallas.targets import CPU, find_target
+
+FORMAT = 1
+_DEFINITIONS: dict[str, list[weakref.ref[Definition]]] = {}
+_KNOWN: weakref.WeakValueDictionary[str, Plan] = weakref.WeakValueDictionary()
+# Compiled and exported graphs hold only the string, so their plans are kept here.
+_CAPTURED: dict[str, Plan] = {}
+
+
+def remember(definition: Definition) -> None:
+    living = [ref for ref in _DEFINITIONS.get(definition.op_name, ()) if ref() is not None]
+    _DEFINITIONS[definition.op_name] = [weakref.ref(definition), *living]
+
+
+def handle_of(plan: Plan, wanted: Mask = (), *, captured: bool = False) -> str:
+    """With `wanted`, the handle also changes with the backward, which torch caches along with the forward."""
+    handle = plan.part(("handle", wanted), lambda: json.dumps(_describe(plan, wanted), separators=(",", ":")))
+    (_CAPTURED if captured else _KNOWN)[handle] = plan
+    if captured and torch.compiler.is_exporting() and '["lost",' in handle:
+        warnings.warn(
+            f"{caller()}: a static argument of {plan.signature.definition.name} cannot be stored, so the exported "
+            "program will run only in this process. Use numbers, strings, frozen dataclasses or module-level functions.",
+            KernelWarning,
+            stacklevel=2,
+        )
+    return handle
+
+
+def _describe(plan: Plan, wanted: Mask) -> dict[str, Any]:
+    signature, root = plan.signature, plan
+    while root.parent is not None:
+        root = root.parent
+    definition = signature.definition
+    hashed = [plan]
+    if any(wanted):
+        used = tuple(spec.dtype.is_floating_point or spec.dtype.is_complex for spec in plan.outputs)
+        hashed += [plan.derived("forward", wanted), plan.derived("backward", wanted, used)]
+    simulated = signature.device.type in ("cpu", "meta") and signature.target != CPU
+    portable = root if signature.target == CPU else _portable(signature)
+    return {
+        "format": FORMAT,
+        "kernel": definition.op_name,
+        "arguments": encoding.encode_tree(signature.tree, []),
+        "example": [[str(spec.dtype).removeprefix("torch."), *spec.shape] for spec in signature.specs],
+        "settings": [signature.settings[0], signature.settings[1] and str(signature.settings[1])],
+        "jax": jax.__version__,
+        "trace": portable.fingerprint.digest,
+        "source": root.part("source", lambda: source_hash(definition.function)),
+        "simulate": signature.target.name if simulated else None,
+        "steps": plan.steps,
+        "salt": [
+            *map(_salt, hashed),
+            root.part("rule", lambda: source_hash(definition.rule)),
+            definition.fallback,
+        ],
+    }
+
+
+def _portable(signature: Signature) -> Plan:
+    """The same call traced for the CPU, so that a program exported on one device can be checked on another."""
+    return plan_of(replace(signature, device=torch.device("cpu"), target=CPU))
+
+
+def _salt(plan: Plan) -> str:
+    try:
+        return plan.fingerprint.unique
+    except KernelError:
+        # It is raised again when this plan runs.
+        return "none"
+
+
+def known(handle: str) -> Plan:
+    """Return the plan of a handle that `torch.compile` made in this process."""
+    return _CAPTURED[handle]
+
+
+def resolve(handle: str, tensors: Sequence[torch.Tensor]) -> Plan:
+    """Return the plan that `handle` stands for, on these tensors."""
+    plan = _CAPTURED.get(handle) or _KNOWN.get(handle)
+    if plan is None:
+        plan = _CAPTURED[handle] = _find(json.loads(handle), tensors)
+    signature = plan.signature
+    if any(step[0] != "in_place" for step in plan.steps):
+        return plan
+    # An exported program may be run on another device, under simulation, or with other shapes.
+    simulated = (
+        signature.target if signature.device.type == "cpu" and signature.target != CPU else SIMULATION.target
+    )
+    same = all(
+        t.shape == s.shape and t.dtype == s.dtype and t.device == signature.device
+        for t, s in zip(tensors, signature.specs)
+    )
+    if same and simulated in (None, signature.target) and len(tensors) == len(signature.specs):
+        return plan
+    wanted = replace(
+        signature_of(signature.definition, signature.tree, tensors, simulated), settings=signature.settings
+    )
+    return _derived(plan_of(wanted), plan.steps)
+
+
+def _derived(plan: Plan, steps: Sequence[Any]) -> Plan:
+    for step in steps:
+        plan = plan.derived(*(tuple(part) if isinstance(part, list) else part for part in step))
+    return plan
+
+
+def _find(stored: dict[str, Any], tensors: Sequence[torch.Tensor]) -> Plan:
+    name = stored["kernel"]
+    if stored["format"] > FORMAT:
+        raise KernelError(
+            f"This program's call of {name} has format {stored['format']}, and this torch_pallas reads up to {FORMAT}.",
+            remedy="Upgrade torch_pallas.",
+        )
+    try:
+        tree = encoding.decode_tree(stored["arguments"])
+    except encoding.NotStored as error:
+        raise KernelError(
+            f"This program calls {name} with the static argument {error.args[0]}, which this process cannot find.",
+            remedy="Import the module that defines it. A lambda or a local object cannot be stored.",
+        ) from None
+    specs = tuple(Spec(tuple(shape), getattr(torch, dtype)) for dtype, *shape in stored["example"])
+    definitions = [found for ref in _DEFINITIONS.get(name, ()) if (found := ref()) is not None]
+    for definition in sorted(definitions, key=lambda found: source_hash(found.function) != stored["source"]):
+        example = Signature(definition, tree, specs, torch.device("cpu"), CPU, tuple(stored["settings"]))
+        if _is_unchanged(example, stored):
+            place = signature_of(
+                definition, tree, tensors, stored["simulate"] and find_target(stored["simulate"])
+            )
+            return _derived(
+                plan_of(replace(example, device=place.device, target=place.target)), stored["steps"]
+            )
+    raise KernelError(
+        f"The kernel {name} has changed since this program was exported."
+        if definitions
+        else f"The kernel {name} is not defined.",
+        location=definitions[0].location if definitions else None,
+        remedy="Import the version that it was exported with, or export the program again.",
+    )
+
+
+def _is_unchanged(example: Signature, stored: dict[str, Any]) -> bool:
+    if stored["jax"] != jax.__version__:
+        return bool(source_hash(example.definition.function) == stored["source"])
+    try:
+        return bool(plan_of(example).fingerprint.digest == stored["trace"])
+    except KernelError:
+        return False

@@ -1,0 +1,99 @@
+"""`mutates=`: the function returns new values for some arguments, and we store them in the caller's tensors."""
+
+from collections.abc import Sequence
+
+import torch
+
+from torch_pallas.backends.dtypes import TO_JAX
+from torch_pallas.bridge import trees
+from torch_pallas.bridge.signature import Signature, caller
+from torch_pallas.bridge.tracing import Traced
+from torch_pallas.bridge.trees import Tree
+from torch_pallas.errors import KernelError
+
+_NOTHING = trees.flatten(None, (), [])
+
+
+def _entries(signature: Signature, results: Tree) -> tuple[Tree, ...]:
+    """Split the function's result into one entry for each mutated argument, and then the rest."""
+    names = signature.definition.mutates
+    only = signature.arguments.get(names[0], (_NOTHING,))[0] if len(names) == 1 else None
+    is_bare = only is not None and trees.leaf_paths(only) == trees.leaf_paths(results)
+    return results.children if results.kind in ("tuple", "list") and not is_bare else (results,)
+
+
+def returned_tree(signature: Signature, results: Tree) -> Tree:
+    """Return the structure of what the caller gets."""
+    if not signature.definition.mutates:
+        return results
+    rest = _entries(signature, results)[len(signature.definition.mutates) :]
+    return _NOTHING if not rest else rest[0] if len(rest) == 1 else Tree("tuple", None, rest)
+
+
+def check_results(signature: Signature, traced: Traced) -> None:
+    definition = signature.definition
+    if not definition.mutates:
+        return
+    entries = _entries(signature, traced.results)
+    expected = [
+        trees.leaf_paths(signature.arguments.get(name, (_NOTHING,))[0]) for name in definition.mutates
+    ]
+    faults = []
+    if expected != [trees.leaf_paths(entry) for entry in entries[: len(expected)]]:
+        faults.append(f"it returned {', '.join(trees.leaf_paths(traced.results, 'result'))}")
+    for position, aval, dtype in zip(
+        () if faults else signature.mutated, traced.program.out_avals, traced.dtypes
+    ):
+        spec = signature.specs[position]
+        if (tuple(aval.shape), dtype) != spec:
+            new, old = f"{TO_JAX[dtype]}{list(aval.shape)}", f"{TO_JAX[spec.dtype]}{list(spec.shape)}"
+            faults.append(f"`{signature.names[position]}` is {old} and its new value is {new}")
+    if faults:
+        raise KernelError(
+            f"{definition.name} must return the new values of {', '.join(definition.mutates)} first, in that order.",
+            location=definition.location,
+            details=faults,
+            remedy="Each new value has its argument's structure, shape and dtype.",
+        )
+
+
+def check_writable(signature: Signature, tensors: Sequence[torch.Tensor]) -> None:
+    """Refuse, before anything is written, whatever would make one of the stores fail or be ambiguous."""
+    for position in signature.mutated:
+        tensor, fault = tensors[position], None
+        root = tensor if tensor._base is None else tensor._base
+        if torch.is_grad_enabled() and root.requires_grad and root.is_leaf:
+            fault = "is a leaf that requires grad: call the kernel under torch.no_grad()"
+        elif tensor.is_inference() and not torch.is_inference_mode_enabled():
+            fault = "was made under inference_mode, so it can be updated only there"
+        elif (
+            any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride()))
+            and tensor.numel()
+        ):
+            fault = "is expanded, so its elements share memory: pass a .clone()"
+        elif sum(tensors[other] is tensor for other in signature.mutated) > 1:
+            fault = "is passed twice, so it would get two new values"
+        if fault:
+            raise KernelError(
+                f"{signature.definition.name} updates `{signature.names[position]}` in place, but it {fault}.",
+                location=caller(),
+            )
+
+
+def store(
+    mutated: Sequence[int], tensors: Sequence[torch.Tensor], results: Sequence[torch.Tensor]
+) -> list[torch.Tensor]:
+    """Write the new values to the caller's tensors, and return the other results."""
+    for position, result in zip(mutated, results):
+        if result is tensors[position]:
+            torch.autograd.graph.increment_version(result)
+        else:
+            tensors[position].copy_(result)
+    return list(results[len(mutated) :])
+
+
+def operands(mutated: Sequence[int], tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """Return the tensors to run on. A backward may need the old values, so it gets copies of them."""
+    if not torch.is_grad_enabled() or not any([tensor.requires_grad for tensor in tensors]):  # noqa: C419
+        return tensors
+    return [tensor.clone() if position in mutated else tensor for position, tensor in enumerate(tensors)]

@@ -1,0 +1,26 @@
+"""Run a plan on tensors: directly where nothing is watching, and otherwise through the custom op."""
+
+from collections.abc import Sequence
+
+import torch
+
+from torch_pallas._private import torch_state
+from torch_pallas.bridge.handles import handle_of
+from torch_pallas.bridge.plan import Plan
+
+
+def is_unobserved(tensors: Sequence[torch.Tensor]) -> bool:
+    for tensor in tensors:
+        if type(tensor) not in torch_state.PLAIN_TENSORS or tensor.is_meta:
+            return False
+    return not torch_state.is_observed()
+
+
+def launch(plan: Plan, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Autograd must be off, or no tensor may require grad."""
+    return plan.runner(tensors) if is_unobserved(tensors) else through_op(plan, tensors)
+
+
+def through_op(plan: Plan, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    captured = torch.compiler.is_compiling() or torch_state.is_recording_graph()
+    return plan.signature.definition.op.default(list(tensors), handle_of(plan, captured=captured))

@@ -1,0 +1,119 @@
+"""`tp.lower`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from torch_pallas.backends.dtypes import is_inexact
+from torch_pallas.backends.family import Module, Payload, Report
+from torch_pallas.backends.place import family_of
+from torch_pallas.bridge.kernel import Kernel, definition_of
+from torch_pallas.bridge.plan import Mask, Plan
+from torch_pallas.bridge.planning import plan_of
+from torch_pallas.bridge.signature import Signature, caller, jax_settings, specs_of, split
+from torch_pallas.errors import GradientError, KernelError
+from torch_pallas.ir.program import Program
+from torch_pallas.ir.record import Rewrite
+from torch_pallas.targets import Target, find_target
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """A kernel as a target would be handed it."""
+
+    target: Target
+    program: Program = field(repr=False)  # before any repair
+    module: Module = field(repr=False)
+    plan: Plan = field(repr=False)
+
+    @property
+    def stablehlo(self) -> str:
+        return self.module.stablehlo
+
+    @property
+    def payloads(self) -> list[Payload]:
+        """One for each kernel, with its `.kind`, `.name` and `.text`."""
+        return list(self.module.payloads)
+
+    @property
+    def rewrites(self) -> list[Rewrite]:
+        """Each repair, with `.what`, `.why`, `.file` and `.line`. Empty if none was needed."""
+        return list(self.module.program.rewrites)
+
+    def compile(self) -> Report:
+        """Run the target's real compiler, with no device. Raises `KernelError` if it refuses."""
+        with self.plan.tracing():
+            return family_of(self.target).compile(self.module, self.target)
+
+
+def lower(
+    kernel: Kernel[Any],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    target: str | Target = "v5e",
+    backward: bool = False,
+) -> Lowered:
+    """Repair and lower a kernel for `target`, by the code that would run it there. Meta tensors will do.
+
+        tp.lower(rms_norm, (x, weight), {"eps": 1e-5}, target="v5e").compile()
+
+    With `backward`, lower the backward instead, for the tensors that require grad, or else for all the
+    floating ones. If it needs residuals, the forward that saves them is included.
+    """
+    plan, tensors = plan_on(kernel, args, kwargs, find_target(target), "tp.lower")
+    if backward:
+        program = _backward(plan, *gradient_masks(plan, tensors))
+    else:
+        program = plan.program.replace(donated=plan.signature.mutated)
+    repaired = plan.repair(program)
+    with plan.tracing():
+        module = family_of(plan.signature.target).lower(repaired, plan.signature.target)
+    return Lowered(plan.signature.target, program, module, plan)
+
+
+def plan_on(
+    kernel: Kernel[Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None, target: Target, taker: str
+) -> tuple[Plan, list[torch.Tensor]]:
+    """Return the plan that CPU tensors like these would get for `target`, and the call's tensors."""
+    definition = definition_of(kernel, taker)
+    if not isinstance(args, tuple | list) or not isinstance(kwargs, Mapping | None):
+        raise KernelError(
+            f"{taker} takes the kernel's arguments as a tuple and its keywords as a dict.",
+            location=caller(),
+            remedy=f'Write {taker}({definition.name}, (x,), {{"eps": 1e-5}}).',
+        )
+    tree, tensors = split(definition, args, kwargs or {})
+    specs = specs_of(definition, tree, tensors)
+    return plan_of(Signature(definition, tree, specs, torch.device("cpu"), target, jax_settings())), tensors
+
+
+def gradient_masks(plan: Plan, tensors: Sequence[torch.Tensor]) -> tuple[Mask, Mask]:
+    """Return the inputs to differentiate by, and the results that can have a gradient."""
+    wanted = tuple(tensor.requires_grad for tensor in tensors)
+    if not any(wanted):
+        wanted = tuple(is_inexact(aval.dtype) for aval in plan.program.in_avals)
+    used = tuple(is_inexact(aval.dtype) for aval in plan.program.out_avals)
+    if not any(wanted) or not any(used):
+        raise GradientError(
+            f"{plan.program.name} has no backward: none of its {'results' if any(wanted) else 'tensors'} is floating.",
+            location=plan.program.location,
+        )
+    return wanted, used
+
+
+def _backward(plan: Plan, wanted: Mask, used: Mask) -> Program:
+    gradient, backward = plan.gradient(wanted), plan.derived("backward", wanted, used).program
+    backward = backward.replace(rewrites=tuple(dict.fromkeys([*plan.program.rewrites, *backward.rewrites])))
+    inputs, saved = len(wanted), gradient.saved
+    if all(position < inputs + len(used) for position in saved):
+        return backward
+
+    def both(*arrays: Any) -> list[Any]:
+        values = [*arrays[:inputs], *gradient.forward(*arrays[:inputs])]
+        return backward(*(values[position] for position in saved), *arrays[inputs:])
+
+    with plan.tracing():
+        return backward.retrace(both, [*plan.program.in_avals, *backward.in_avals[len(saved) :]])

@@ -1,0 +1,157 @@
+"""64-bit operands in a 32-bit program: floats are refused, and integers are checked to fit."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from torch_pallas._private import jaxprs
+from torch_pallas._private.jaxprs import Equation
+from torch_pallas.backends.dtypes import TO_JAX
+from torch_pallas.backends.place import Runner
+from torch_pallas.bridge.signature import Signature, caller
+from torch_pallas.errors import KernelError, UnsupportedError
+from torch_pallas.ir import flow
+from torch_pallas.ir.program import Program
+from torch_pallas.ir.record import Rewrite
+
+_NARROWED = {torch.int64: torch.int32, torch.uint64: torch.uint32}
+_MOST_GROWTH = 16  # bits; beyond this, too few values would be left that are sure not to wrap
+_UNBOUNDED = {
+    "dot_general",
+    "reduce_prod",
+    "cumprod",
+    "integer_pow",
+    "pow",
+    "square",
+    "addupdate",
+    "scatter-add",
+}
+
+
+def is_wide_float(dtype: Any) -> bool:
+    return dtype in (np.float64, np.complex128)
+
+
+def is_wide_integer(dtype: Any) -> bool:
+    return dtype in (np.int64, np.uint64)
+
+
+def refuse_wide_floats(signature: Signature, wide: Program) -> None:
+    names = [*(f"argument `{name}`" for name in signature.names), *["a result"] * len(wide.out_avals)]
+    for name, aval in zip(names, [*wide.in_avals, *wide.out_avals]):
+        if is_wide_float(aval.dtype):
+            raise UnsupportedError(
+                f"{wide.name} cannot run on {signature.target}: {name} is {aval.dtype}, and the chip computes "
+                "in at most 32 bits.",
+                location=wide.location,
+                remedy="If float32 is precise enough, convert with .float().",
+            )
+
+
+def rewrites(signature: Signature, limit: int) -> tuple[Rewrite, ...]:
+    why = (
+        f"{signature.target} has no 64-bit integers"
+        if signature.target.family == "tpu"
+        else "it traces only so"
+    )
+    return tuple(
+        Rewrite.at(
+            signature.definition.location,
+            f"narrowed `{name}` from {TO_JAX[spec.dtype]} to 32 bits, checking that it is below {limit} in size",
+            why,
+            argument=name,
+            cost="one cast and one comparison",
+        )
+        for name, spec in zip(signature.names, signature.specs)
+        if spec.dtype in _NARROWED
+    )
+
+
+def integer_limit(signature: Signature, narrow: Program) -> int:
+    """Return the magnitude below which the 64-bit operands cannot make `narrow` wrap."""
+    most = 0
+
+    # A label is the number of bits by which a value may have outgrown the operands.
+    def transfer(eqn: Equation, labels: flow.Labels) -> flow.Labels:
+        nonlocal most
+        kinds = {getattr(getattr(var.aval, "dtype", None), "kind", "i") for var in eqn.outvars}
+        if not labels or (kinds and not kinds & set("iu")):
+            return flow.NONE
+        grown = max(labels) + _growth(eqn)  # type: ignore[type-var, operator]
+        if grown > _MOST_GROWTH:
+            raise UnsupportedError(
+                f"{narrow.name} cannot run on {signature.target} with 64-bit integers: they would be computed in "
+                f"32 bits, where this `{eqn.primitive.name}` could wrap.",
+                location=jaxprs.location_of(eqn) or narrow.location,
+                details=[
+                    f"`{n}` is {s.dtype}"
+                    for n, s in zip(signature.names, signature.specs)
+                    if s.dtype in _NARROWED
+                ],
+                remedy="If 32-bit arithmetic is what you want, pass the tensors as .int().",
+            )
+        most = max(most, grown)
+        return frozenset({grown})
+
+    labels = [frozenset({0}) if spec.dtype in _NARROWED else flow.NONE for spec in signature.specs]
+    flow.propagate(narrow.jaxpr, labels, transfer)
+    return 2 ** (31 - most)
+
+
+def _growth(eqn: Equation) -> int:
+    name = eqn.primitive.name
+    literals = (
+        [abs(int(atom.val)) for atom in eqn.invars if jaxprs.is_literal(atom) and not np.ndim(atom.val)]
+        if name in ("mul", "shift_left")
+        else []
+    )
+    if name in ("add", "sub", "neg", "abs"):
+        return 1
+    if name == "mul" and literals:
+        return max(literals[0] - 1, 0).bit_length()
+    if name == "shift_left" and jaxprs.is_literal(eqn.invars[1]):
+        return literals[-1]
+    if name in ("reduce_sum", "cumsum"):
+        axes = eqn.params["axes"] if name == "reduce_sum" else (eqn.params["axis"],)
+        return max(math.prod(eqn.invars[0].aval.shape[axis] for axis in axes) - 1, 0).bit_length()
+    return 32 if name in ("mul", "shift_left", *_UNBOUNDED) else 0
+
+
+def adapt(run: Runner, signature: Signature, dtypes: Sequence[torch.dtype], limit: int | None) -> Runner:
+    """Cast around a 32-bit program. With a `limit`, the tensors are the user's own and are checked."""
+
+    def adapted(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        results = run([tensor.to(_NARROWED.get(tensor.dtype, tensor.dtype)) for tensor in tensors])
+        results = [result.to(dtype) for result, dtype in zip(results, dtypes)]
+        for name, tensor in zip(signature.names, tensors):
+            if limit is not None and tensor.dtype in _NARROWED:
+                values = tensor.to(torch.int64)
+                unfit = ((values >= limit) | (values < (-limit if tensor.dtype.is_signed else 0))).any()
+                if tensor.device.type != "cpu":
+                    # Asking a lazy tensor would stall the device, so the results say it instead.
+                    results = [result.masked_fill(unfit, _poison(result.dtype)) for result in results]
+                elif unfit:
+                    raise KernelError(
+                        f"Argument `{name}` of {signature.definition.name} holds int64 values of {limit} or more in "
+                        f"size. They would wrap, since the kernel runs in 32 bits on {signature.target}.",
+                        location=caller(),
+                        remedy="Keep the values in range, or split them into 32-bit halves with .view(torch.int32).",
+                    )
+        return results
+
+    return adapted
+
+
+def _poison(dtype: torch.dtype) -> float:
+    if dtype.is_floating_point or dtype.is_complex:
+        return math.nan
+    return (
+        False
+        if dtype is torch.bool
+        else torch.iinfo(dtype).min
+        if dtype.is_signed
+        else torch.iinfo(dtype).max
+    )

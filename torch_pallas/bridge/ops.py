@@ -1,0 +1,73 @@
+"""Register each kernel as a torch custom op."""
+
+import functools
+import threading
+from typing import Any
+
+import torch
+
+from torch_pallas._private import torch_state
+from torch_pallas.bridge import differentiable, handles, in_place
+from torch_pallas.bridge.definition import Definition
+from torch_pallas.errors import KernelError
+
+_LOCK = threading.Lock()
+# Kernels of one name share an op: the handle says which of them is meant.
+_LIBRARIES: dict[str, torch.library.Library] = {}
+
+
+def register(definition: Definition) -> None:
+    namespace, name = definition.op_name.split("::")
+    with _LOCK:
+        if definition.op_name not in _LIBRARIES:
+            if hasattr(getattr(torch.ops, namespace), name):
+                raise KernelError(
+                    f"There is already a torch op called {definition.op_name}, and it is not a Pallas kernel.",
+                    location=definition.location,
+                    remedy="Choose another name=.",
+                )
+            _LIBRARIES[definition.op_name] = _define(namespace, name)
+        handles.remember(definition)
+
+
+def _define(namespace: str, name: str) -> torch.library.Library:
+    library, tags = torch.library.Library(namespace, "FRAGMENT"), (torch.Tag.pt2_compliant_tag,)
+    library.define(f"{name}(Tensor[] operands, str handle) -> Tensor[]", tags=tags)
+    library.define(f"{name}.in_place(Tensor(a!)[] written, Tensor[] operands, str handle) -> ()", tags=tags)
+    op = getattr(getattr(torch.ops, namespace), name).default
+    library.impl(name, _run, "CompositeExplicitAutograd")
+    library.impl(name, functools.partial(_record, op), "Autograd")
+    library.impl(f"{name}.in_place", _run_in_place, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"{namespace}::{name}", _fake, lib=library)
+    torch.library.register_fake(
+        f"{namespace}::{name}.in_place", lambda written, operands, handle: None, lib=library
+    )
+    return library
+
+
+def _run(operands: list[torch.Tensor], handle: str) -> list[torch.Tensor]:
+    return handles.resolve(handle, operands).runner(operands)
+
+
+def _fake(operands: list[torch.Tensor], handle: str) -> list[torch.Tensor]:
+    plan = handles.resolve(handle, operands)
+    device = operands[0].device if operands else plan.signature.device
+    return [torch.empty(spec.shape, dtype=spec.dtype, device=device) for spec in plan.outputs]
+
+
+def _record(op: Any, operands: list[torch.Tensor], handle: str) -> list[torch.Tensor]:
+    wanted = differentiable.wanted_of(operands)
+    if any(wanted):
+        return list(differentiable.recording(handles.resolve(handle, operands), wanted).apply(operands))
+    with torch_state.below_autograd():
+        return op(operands, handle)
+
+
+def _run_in_place(written: list[torch.Tensor], operands: list[torch.Tensor], handle: str) -> None:
+    """`written` holds the mutated tensors and then room for the other results. `operands` holds the rest."""
+    mutated = handles.known(handle).signature.mutated
+    own, rest = dict(zip(mutated, written)), iter(operands)
+    tensors = [own[i] if i in own else next(rest) for i in range(len(mutated) + len(operands))]
+    results = in_place.store(mutated, tensors, handles.resolve(handle, tensors).runner(tensors))
+    for room, result in zip(written[len(mutated) :], results):
+        room.copy_(result)

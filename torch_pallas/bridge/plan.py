@@ -1,0 +1,188 @@
+"""A program for one signature, and the programs derived from it. Each part is made once, on demand."""
+
+import contextlib
+import logging
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+
+from torch_pallas import autograd
+from torch_pallas._private import jaxprs, torch_state
+from torch_pallas.backends.dtypes import TO_TORCH
+from torch_pallas.backends.place import Job, Runner, family_of, runtime_of
+from torch_pallas.bridge import narrowing
+from torch_pallas.bridge.mistakes import explained
+from torch_pallas.bridge.rule import with_rule
+from torch_pallas.bridge.signature import Signature, Spec
+from torch_pallas.bridge.tracing import Traced
+from torch_pallas.caches.memory import Once
+from torch_pallas.errors import GradientError, KernelError, KernelWarning, UnsupportedError
+from torch_pallas.ir import validate
+from torch_pallas.ir.fingerprint import Fingerprint, fingerprint
+from torch_pallas.ir.program import Program
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+Mask = tuple[bool, ...]
+# One way of deriving a plan from another: a key of _DERIVATIONS, then that function's arguments.
+Step = tuple[Any, ...]
+
+
+class Plan:
+    def __init__(
+        self, signature: Signature, traced: Traced, parent: "Plan | None" = None, step: Step = ()
+    ) -> None:
+        self.signature, self.traced, self.parent = signature, traced, parent
+        self.steps: tuple[Step, ...] = () if parent is None else (*parent.steps, step)
+        self._runner: Runner | None = None
+        self._parts: dict[Any, Once[Any]] = {}
+        self._lock = threading.Lock()
+
+    def part(self, key: Any, make: Callable[[], T]) -> T:
+        cell = self._parts.get(key)
+        if cell is None:
+            with self._lock:
+                cell = self._parts.setdefault(key, Once())
+        return cell.get(make)
+
+    def derived(self, *step: Any) -> "Plan":
+        return self.part(step, lambda: Plan(self.signature, self.traced, self, step))
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        target = self.signature.target
+        precision = jaxprs.matmul_precision(self.signature.settings[1])
+        with family_of(target).tracing(target), jaxprs.x64(self.traced.program.x64), precision:
+            yield
+
+    @property
+    def program(self) -> Program:
+        return self.part("program", self._derive)
+
+    def _derive(self) -> Program:
+        if self.parent is None:
+            return self.traced.program
+        name, *arguments = self.steps[-1]
+        with self.tracing(), self._explained(name):
+            program = _DERIVATIONS[name](self.parent, *arguments)
+            if name == "backward":
+                validate.check_index_maps(program)
+        return program
+
+    def _explained(self, doing: str) -> contextlib.AbstractContextManager[None]:
+        definition = self.signature.definition
+        kind = UnsupportedError if doing in ("batched", "in_place") else GradientError
+        return explained(f"Deriving the {doing} form of {definition.name}", definition.location, kind=kind)
+
+    @property
+    def ruled_program(self) -> Program:
+        """The program with the user's backward attached."""
+        return (
+            self.program
+            if self.parent
+            else self.part("ruled", lambda: with_rule(self.signature, self.traced))
+        )
+
+    def gradient(self, wanted: Mask, reference: bool = False) -> autograd.Gradient:
+        def make() -> autograd.Gradient:
+            with self.tracing(), self._explained("backward"):
+                return autograd.gradient(
+                    self.program if reference else self.ruled_program, wanted, reference=reference
+                )
+
+        return self.part(("gradient", wanted, reference), make)
+
+    @property
+    def outputs(self) -> list[Spec]:
+        """The shape and dtype of each result. Those of gradients are known even where deriving them fails."""
+        if self.parent is not None and self.steps[-1][0] in ("backward", "pullback"):
+            avals = [aval for aval, wanted in zip(self.parent.program.in_avals, self.steps[-1][1]) if wanted]
+            return [Spec(aval.shape, TO_TORCH[aval.dtype]) for aval in avals]
+        dtypes = list(self.traced.dtypes) if self._takes_users_tensors else []
+        avals = self.program.out_avals
+        dtypes += [TO_TORCH[aval.dtype] for aval in avals[len(dtypes) :]]
+        return [Spec(tuple(aval.shape), dtype) for aval, dtype in zip(avals, dtypes)]
+
+    @property
+    def _takes_users_tensors(self) -> bool:
+        return all(step[0] in ("forward", "batched", "in_place") for step in self.steps)
+
+    @property
+    def fingerprint(self) -> Fingerprint:
+        return self.part("fingerprint", lambda: fingerprint(self.program.jaxpr))
+
+    @property
+    def repaired(self) -> Program:
+        return self.part("repaired", lambda: self.repair(self.program))
+
+    def repair(self, program: Program) -> Program:
+        target = self.signature.target
+        with (
+            self.tracing(),
+            explained(f"Preparing {program.name} for {target}", program.location, kind=UnsupportedError),
+        ):
+            repaired = family_of(target).repair(program, target, fallback=self.signature.definition.fallback)
+        for rewrite in repaired.rewrites:
+            logger.info("%s for %s: %s", program.name, target, rewrite)
+        return repaired
+
+    @property
+    def runner(self) -> Runner:
+        """Computes the program on the signature's device."""
+        if self._runner is None:
+            self._runner = self.part("runner", self._load)
+        return self._runner
+
+    def _load(self) -> Runner:
+        signature, program, outputs, start = self.signature, self.program, self.outputs, time.perf_counter()
+        for rewrite in program.rewrites:
+            if rewrite.what.startswith(autograd.REFERENCE_GRADIENT):
+                warnings.warn(f"{program.name}: {rewrite}", KernelWarning, stacklevel=2)
+        if all(0 in spec.shape for spec in outputs):
+            return lambda tensors: [
+                torch.empty(s.shape, dtype=s.dtype, device=signature.device) for s in outputs
+            ]
+        job = Job(program, signature.target, signature.device, lambda: self.repaired, self._cache_key)
+        doing = f"Compiling {program.name} for {signature.target}"
+        with (
+            self.tracing(),
+            explained(doing, program.location, kind=UnsupportedError),
+            torch_state.unobserved(),
+        ):
+            run = runtime_of(signature.device).load(job)
+        logger.debug("%s took %.3f s", doing, time.perf_counter() - start)
+        limit = self.traced.integer_limit
+        if limit is None:
+            return run
+        dtypes = [spec.dtype for spec in outputs]
+        return narrowing.adapt(run, signature, dtypes, limit if self._takes_users_tensors else None)
+
+    def _cache_key(self) -> str | None:
+        signature, program = self.signature, self.program
+        # A fallback must warn in every process, and it is the repair that warns.
+        if signature.definition.fallback or not self.fingerprint.complete:
+            return None
+        names = [program.name, *(call.name for call in program.calls)]
+        place = (signature.device.type, signature.target, signature.settings)
+        return f"{self.fingerprint.digest} {names} {place!r} {program.x64} {program.donated}"
+
+    def failure_of_gradient(self, wanted: Mask) -> KernelError | None:
+        try:
+            self.gradient(wanted)
+        except KernelError as error:
+            return error
+        return None
+
+
+_DERIVATIONS: dict[str, Callable[..., Program]] = {
+    "forward": lambda plan, wanted, reference=False: plan.gradient(wanted, reference).forward,
+    "backward": lambda plan, wanted, used, reference=False: plan.gradient(wanted, reference).backward(used),
+    "pullback": lambda plan, wanted, used: autograd.pullback(plan.ruled_program, wanted, used),
+    "pushforward": lambda plan, moving: autograd.pushforward(plan.program, moving),
+    "batched": lambda plan, axes, size: autograd.batched(plan.ruled_program, axes, size),
+    "in_place": lambda plan: plan.program.replace(donated=plan.signature.mutated),
+}

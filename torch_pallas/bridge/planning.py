@@ -1,0 +1,80 @@
+"""Find the plan for a call, tracing it if this signature is new."""
+
+import os
+import warnings
+import weakref
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from torch_pallas._private import torch_state
+from torch_pallas.backends.place import family_of
+from torch_pallas.bridge import in_place, trees
+from torch_pallas.bridge.definition import Definition
+from torch_pallas.bridge.plan import Plan
+from torch_pallas.bridge.signature import Signature, caller, signature_of
+from torch_pallas.bridge.simulation import SIMULATION
+from torch_pallas.bridge.tracing import trace
+from torch_pallas.caches.memory import Memo
+from torch_pallas.errors import KernelWarning
+from torch_pallas.ir import validate
+
+CAPACITY = int(os.environ.get("TORCH_PALLAS_PLANS", 256))
+_CHANGES_BEFORE_WARNING = 8
+_PLANS: Memo[Plan] = Memo(CAPACITY)
+
+
+@dataclass
+class _History:
+    """How many new signatures in a row each static has differed in."""
+
+    last: dict[str, Hashable] = field(default_factory=dict)
+    shapes: Hashable = None
+    changes: dict[str, int] = field(default_factory=dict)
+    warned: set[str] = field(default_factory=set)
+
+
+_HISTORIES: weakref.WeakKeyDictionary[Definition, _History] = weakref.WeakKeyDictionary()
+
+
+def plan_for(definition: Definition, tree: trees.Tree, tensors: Sequence[torch.Tensor]) -> Plan:
+    return plan_of(signature_of(definition, tree, tensors, SIMULATION.target))
+
+
+def plan_of(signature: Signature) -> Plan:
+    return _PLANS.get(signature, lambda: _new_plan(signature))
+
+
+def _new_plan(signature: Signature) -> Plan:
+    with family_of(signature.target).tracing(signature.target), torch_state.unobserved():
+        traced = trace(signature)
+        in_place.check_results(signature, traced)
+        validate.check_index_maps(traced.program)
+        validate.warn_of_unwritten_blocks(traced.program)
+    _warn_of_changing_statics(signature)
+    return Plan(signature, traced)
+
+
+def _warn_of_changing_statics(signature: Signature) -> None:
+    history = _HISTORIES.setdefault(signature.definition, _History())
+    statics = {
+        path: node.context
+        for name, (tree, _) in signature.arguments.items()
+        for path, node in trees.walk(tree, name)
+        if node.kind == "static"
+    }
+    if signature.specs == history.shapes:
+        history.changes = {
+            p: history.changes.get(p, 0) + 1 for p, v in statics.items() if history.last.get(p, v) != v
+        }
+    history.last, history.shapes = dict(statics), signature.specs
+    for path, count in history.changes.items():
+        if count >= _CHANGES_BEFORE_WARNING and path not in history.warned:
+            history.warned.add(path)
+            warnings.warn(
+                f"{caller()}: the static argument `{path}` of {signature.definition.name} keeps changing, and "
+                "each new value compiles the kernel again. Pass it as a tensor instead.",
+                KernelWarning,
+                stacklevel=2,
+            )

@@ -1,0 +1,121 @@
+"""`@kernel.backward`: attach the user's backward to a program, and check what it returns."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from torch_pallas.backends.dtypes import is_inexact
+from torch_pallas.bridge import trees
+from torch_pallas.bridge.definition import location_of
+from torch_pallas.bridge.mistakes import explained
+from torch_pallas.bridge.signature import Signature
+from torch_pallas.bridge.tracing import Traced
+from torch_pallas.errors import GradientError
+from torch_pallas.ir.program import Program
+from torch_pallas.ir.record import describe
+
+
+def with_rule(signature: Signature, traced: Traced) -> Program:
+    """Return the traced program with the user's backward as its `jax.custom_vjp`."""
+    program, rule = traced.program, signature.definition.rule
+    if rule is None:
+        return program
+
+    def forward(*arrays: Any) -> tuple[list[Any], Any]:
+        results = program(*arrays)
+        return results, (arrays, results)
+
+    def backward(saved: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
+        arrays, results = saved
+        grads = (grad if is_inexact(result.dtype) else None for grad, result in zip(cotangents, results))
+        args, kwargs = trees.rebuild(signature.tree, iter(arrays))
+        grad, out = trees.rebuild(traced.results, grads), trees.rebuild(traced.results, iter(results))
+        with explained(f"Tracing the backward of {program.name}", location_of(rule), kind=GradientError):
+            returned = rule(grad, out, *args, **kwargs)
+        found = _for_each_tensor(signature, returned)
+        return tuple(_checked(signature, *each) for each in zip(signature.names, arrays, found))
+
+    function = jax.custom_vjp(lambda *arrays: program(*arrays))
+    function.defvjp(forward, backward)
+    return program.retrace(function)
+
+
+def _for_each_tensor(signature: Signature, returned: Any) -> list[Any]:
+    """Line up what the backward returned with the call's tensors."""
+    entries = list(returned) if type(returned) in (tuple, list) else [returned]
+    holding = [name for name, (_, positions) in signature.arguments.items() if positions]
+    for names in _spellings(signature, holding):
+        # One argument's gradient need not be wrapped in a tuple, even where it is one itself.
+        for candidate in (entries, [returned]):
+            found = _matched(signature, dict(zip(names, candidate))) if len(candidate) == len(names) else None
+            if found is not None:
+                return found
+    raise _wrong(
+        signature,
+        f"returned {len(entries)} {'entry' if len(entries) == 1 else 'entries'}, which "
+        f"{'does' if len(entries) == 1 else 'do'} not match its {len(holding)} tensor arguments "
+        f"({', '.join(signature.names)})",
+        "Return one entry for each tensor argument, with that argument's structure, and None where there is no gradient.",
+    )
+
+
+def _spellings(signature: Signature, holding: list[str]) -> list[list[str]]:
+    """The arguments that the entries may stand for: an optional tensor that is None may have one too."""
+    parameters, passed = signature.definition.signature.parameters, signature.arguments
+
+    def is_none(name: str) -> bool:
+        if name not in passed:
+            return parameters[name].default is None
+        tree = passed[name][0]
+        return tree.kind == "static" and tree.context is not None and tree.context.value is None
+
+    optional = [name for name in parameters if name in holding or is_none(name)]
+    shorter = [optional[:count] for count in range(len(optional), 0, -1)]
+    return [
+        names for names in (holding, *shorter, list(passed), list(parameters)) if set(holding) <= set(names)
+    ]
+
+
+def _matched(signature: Signature, entries: dict[str, Any]) -> list[Any] | None:
+    found: dict[int, Any] = {}
+    for name, (tree, positions) in signature.arguments.items():
+        if not positions:
+            continue
+        leaves: list[Any] = []
+        given = trees.flatten(
+            entries[name], (jax.Array, np.ndarray, np.generic, int, float, type(None)), leaves
+        )
+        by_path = dict(zip(trees.leaf_paths(given), leaves))
+        if tree.kind != "leaf" and entries[name] is not None and "" in by_path:
+            return None
+        paths = trees.leaf_paths(tree)
+        if any(leaf is not None and path not in paths for path, leaf in by_path.items()):
+            return None
+        if not all(any(path.startswith(prefix) for prefix in by_path) for path in paths):
+            return None
+        found.update(zip(positions, (by_path.get(path) for path in paths)))
+    return [found[position] for position in range(len(found))]
+
+
+def _checked(signature: Signature, name: str, array: Any, grad: Any) -> Any:
+    if grad is None or not is_inexact(array.dtype):
+        return None
+    grad = jnp.asarray(grad)
+    if grad.shape != array.shape:
+        raise _wrong(
+            signature,
+            f"returned {describe(grad)} as the gradient of `{name}`, which is {describe(array)}",
+            "A gradient has its argument's shape: sum over any axes that were broadcast, and keep the arguments' order.",
+        )
+    return grad.astype(array.dtype)
+
+
+def _wrong(signature: Signature, fault: str, remedy: str) -> GradientError:
+    definition = signature.definition
+    assert definition.rule is not None
+    return GradientError(
+        f"The backward of {definition.name} {fault}.", location=location_of(definition.rule), remedy=remedy
+    )

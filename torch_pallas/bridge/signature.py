@@ -1,0 +1,165 @@
+"""What a call's program depends on: the arguments' structure, statics, shapes and dtypes, and the place."""
+
+import functools
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from torch_pallas._private import jaxprs, torch_state, xla_cpu
+from torch_pallas.backends.dtypes import TO_JAX
+from torch_pallas.backends.place import runtime_of
+from torch_pallas.bridge import trees
+from torch_pallas.bridge.definition import Definition
+from torch_pallas.bridge.trees import Tree
+from torch_pallas.errors import KernelError, Location
+from torch_pallas.targets import CPU, Target
+
+
+class Spec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Signature:
+    definition: Definition
+    tree: Tree  # of (args, kwargs)
+    specs: tuple[Spec, ...]  # one for each tensor
+    device: torch.device
+    target: Target
+    settings: tuple[Any, ...]  # JAX's own, as `xla_cpu.TRACE_SETTINGS` lists them
+
+    @functools.cached_property
+    def arguments(self) -> dict[str, tuple[Tree, range]]:
+        """Each argument that was passed, in the function's order, with the positions of its tensors."""
+        return arguments_of(self.definition, self.tree)
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        """What the user calls each tensor."""
+        return _tensor_names(self.definition, self.tree)
+
+    @functools.cached_property
+    def mutated(self) -> tuple[int, ...]:
+        """The positions of the tensors that are updated in place, in the order of their new values."""
+        passed = [self.arguments[name][1] for name in self.definition.mutates if name in self.arguments]
+        return tuple(position for positions in passed for position in positions)
+
+
+def caller() -> Location | None:
+    return jaxprs.caller_location((torch_state.TORCH_FOLDER,))
+
+
+def split(definition: Definition, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Tree, list[Any]]:
+    """Return the structure of a call and its tensors."""
+    tensors: list[torch.Tensor] = []
+    try:
+        return trees.flatten((tuple(args), dict(kwargs)), torch.Tensor, tensors), tensors
+    except trees.Unhashable as error:
+        raise _unhashable(definition, args, kwargs, error.args[0]) from None
+
+
+def signature_of(
+    definition: Definition, tree: Tree, tensors: Sequence[torch.Tensor], simulated: Target | None
+) -> Signature:
+    device = _common_device(definition, tree, tensors)
+    if simulated is not None and device.type not in ("cpu", "meta"):
+        raise KernelError(
+            f"{definition.name} was called on {device.type} tensors under tp.simulate, which takes CPU tensors.",
+            location=caller(),
+            remedy="Move the tensors with .cpu(), or make this call outside tp.simulate.",
+        )
+    absent = device.type == "meta" or (device.type == "cuda" and not torch.cuda.is_available())
+    target = simulated or (CPU if absent else runtime_of(device).target_of(device))
+    return Signature(definition, tree, specs_of(definition, tree, tensors), device, target, jax_settings())
+
+
+def jax_settings() -> tuple[Any, ...]:
+    return tuple(getattr(*setting) for setting in xla_cpu.TRACE_SETTINGS)
+
+
+def specs_of(definition: Definition, tree: Tree, tensors: Sequence[torch.Tensor]) -> tuple[Spec, ...]:
+    for position, tensor in enumerate(tensors):
+        if tensor.dtype not in TO_JAX or tensor.layout != torch.strided or tensor.is_nested:
+            kind = "nested" if tensor.is_nested else tensor.layout if tensor.dtype in TO_JAX else tensor.dtype
+            raise KernelError(
+                f"Argument `{_tensor_names(definition, tree)[position]}` of {definition.name} is a {kind} "
+                "tensor, and JAX has no such array.",
+                location=caller(),
+                remedy="Convert it to a dense tensor of an ordinary dtype.",
+            )
+    # int() ties a graph with symbolic sizes to this size: a kernel's grid and blocks are static.
+    return tuple(Spec(tuple(int(size) for size in tensor.shape), tensor.dtype) for tensor in tensors)
+
+
+def _common_device(definition: Definition, tree: Tree, tensors: Sequence[torch.Tensor]) -> torch.device:
+    devices = [tensor.device for tensor in tensors] or [torch.get_default_device()]
+    if len(set(devices)) > 1:
+        raise KernelError(
+            f"The tensors passed to {definition.name} are on different devices.",
+            location=caller(),
+            details=[
+                f"`{name}` is on {device}" for name, device in zip(_tensor_names(definition, tree), devices)
+            ],
+            remedy="Move them to one device with .to(device).",
+        )
+    return devices[0]
+
+
+def _named(definition: Definition, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the arguments by name, in the function's order. Those in *args are named `args[0]` and so on."""
+    try:
+        bound = definition.signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise KernelError(
+            f"{definition.name}{definition.signature} was called wrongly: {error}.", location=caller()
+        ) from None
+    named = {}
+    for name, value in bound.arguments.items():
+        kind = definition.signature.parameters[name].kind
+        if kind is inspect.Parameter.VAR_POSITIONAL:
+            named.update({f"{name}[{position}]": item for position, item in enumerate(value)})
+        else:
+            named.update(value if kind is inspect.Parameter.VAR_KEYWORD else {name: value})
+    return named
+
+
+def arguments_of(definition: Definition, tree: Tree) -> dict[str, tuple[Tree, range]]:
+    positional, keywords = tree.children
+    placed, start = [], 0
+    for child in (*positional.children, *keywords.children):
+        placed.append((child, range(start, start := start + len(trees.leaf_paths(child)))))
+    count = len(positional.children)
+    assert keywords.context is not None
+    return _named(definition, placed[:count], dict(zip(keywords.context.value, placed[count:])))
+
+
+def _tensor_names(definition: Definition, tree: Tree) -> list[str]:
+    names: dict[int, str] = {}
+    for name, (child, positions) in arguments_of(definition, tree).items():
+        names.update(zip(positions, trees.leaf_paths(child, name)))
+    return [names[position] for position in range(len(names))]
+
+
+def _unhashable(
+    definition: Definition, args: Sequence[Any], kwargs: Mapping[str, Any], value: Any
+) -> KernelError:
+    def is_at_fault(argument: Any) -> bool:
+        try:
+            trees.flatten(argument, torch.Tensor, [])
+        except trees.Unhashable:
+            return True
+        return False
+
+    name = next(name for name, argument in _named(definition, args, kwargs).items() if is_at_fault(argument))
+    return KernelError(
+        f"Argument `{name}` of {definition.name} holds an unhashable {type(value).__name__}. Whatever is not a "
+        "torch tensor is static: it is part of the cache key, and must be hashable.",
+        location=caller(),
+        remedy="Pass it as a torch tensor, for instance with torch.as_tensor or torch.from_dlpack."
+        if hasattr(value, "__array__")
+        else "Use a tuple, a frozenset or a frozen dataclass.",
+    )

@@ -1,0 +1,1 @@
+"""Bounded caches, in memory and on disk. A cache may miss, but is never wrong."""
