@@ -1,66 +1,100 @@
-"""Run the grid as a loop that carries only the refs that the body writes."""
+"""Turn one kernel, or every kernel of a program, into plain JAX."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
-from torch_pallas._private import discharge
-from torch_pallas.ir.analysis import analyse
+from torch_pallas._private.jaxprs import Equation
+from torch_pallas.executor import (
+    accesses,
+    aliases,
+    checks,
+    control,
+    cores,
+    generator,
+    operations,
+    schedule,
+)
+from torch_pallas.executor.indices import index, is_static
+from torch_pallas.executor.loops import Nest
+from torch_pallas.executor.machine import Machine
+from torch_pallas.executor.storage import Cell, Mode, strong
 from torch_pallas.ir.emit import apply
 from torch_pallas.ir.program import Program
+from torch_pallas.ir.read import read
 from torch_pallas.ir.record import Call
+
+RULES = control.RULES | accesses.RULES | operations.RULES | generator.RULES | cores.RULES
 
 
 def execute(
     call: Call, args: Sequence[Any], *, tuned: bool = True, differentiable: bool = False
 ) -> list[Any]:
-    """Return what `call` computes from `args`, as plain JAX."""
-    return apply(call, args, _run)
+    """Return what `call` computes from `args`, in plain JAX. This is a handler for `Program.map_calls`.
+
+    Unless `tuned`, the steps run one by one in the grid's own order, which suits any XLA back end.
+    With `differentiable`, JAX can differentiate the result, and unwritten memory holds zeros, not NaN.
+    """
+    machine = Machine(RULES, Mode(tuned, differentiable))
+    return apply(call, args, lambda call, args: _run(call, args, machine, {}))
 
 
-def run_program(program: Program, *, tuned: bool = True, differentiable: bool = False) -> Program:
-    """Replace every kernel in `program` with plain JAX."""
-    return program.map_calls(
-        lambda call, args: execute(call, args, tuned=tuned, differentiable=differentiable)
-    )
+def run_program(
+    program: Program,
+    *,
+    tuned: bool = True,
+    differentiable: bool = False,
+    checked: bool = False,
+    printing: bool = False,
+) -> Program:
+    """Replace every kernel in `program`, and every use of a ref, with plain JAX.
+
+    With `checked`, and if there are `checked_operands`, one more result comes last: an int32 that is zero
+    or else a status for `status_error`. With `printing`, debug prints are kept, as host callbacks.
+    """
+    calls = {id(call.original): call for call in program.calls}
+    watched = checks.checked_operands(program) if checked else []
+
+    def kernel(machine: Machine, eqn: Equation, *args: Any) -> list[Any]:
+        codes = {ref: code for code, (call, ref) in enumerate(watched, 1) if call.original is eqn}
+        return _run(calls.get(id(eqn)) or read(eqn), args, machine, codes)
+
+    def function(*args: Any) -> list[Any]:
+        hidden = {"status": Cell(jnp.zeros((), np.int32))} if watched else {}
+        machine = Machine(
+            RULES | {"pallas_call": kernel}, Mode(tuned, differentiable, printing), hidden=hidden
+        )
+        return [*machine.run(program.jaxpr, args), *(cell.value for cell in hidden.values())]
+
+    return program.retrace(function)
 
 
-def _run(call: Call, args: Sequence[Any]) -> list[Any]:
-    sizes = iter(args)
-    grid = [next(sizes) if size is None else size for size in call.grid]
-    given = list(args[call.dynamic_sizes :])
-    step, scratch = discharge.stepper(call.equation)
-    sources = {result: given[source] for source, result in call.aliases}
-    arrays = given + [sources.get(n, jnp.zeros(o.shape, o.dtype)) for n, o in enumerate(call.outputs)]
-    arrays = [
-        jnp.pad(array, [(0, -size % max(block, 1)) for size, block in zip(o.shape, o.block_shape)])
-        if o.shape
-        else array
-        for o, array in zip(call.operands, arrays)
-    ] + [jnp.zeros(aval.shape, aval.dtype) for aval in scratch]
-    written = [ref for ref in range(len(arrays)) if analyse(call).is_written(ref)]
-    blocked = range(len(call.prefetch), len(call.operands))
-
-    def body(number: Any, carry: dict[int, Any]) -> dict[int, Any]:
-        ids = [jnp.int32(number // math.prod(grid[a + 1 :]) % size) for a, size in enumerate(grid)]
-        held = [carry.get(ref, array) for ref, array in enumerate(arrays)]
-        found = discharge.starts(call.equation, ids, grid, held[: len(call.prefetch)])
-        starts = {ref: [jnp.int32(s) for s in start] for ref, start in zip(blocked, found)}
-        values = list(held)
-        for ref, start in starts.items():
-            operand = call.operands[ref]
-            values[ref] = lax.dynamic_slice(held[ref], start, operand.block_shape).reshape(operand.ref_shape)
-        values = step(ids, grid, values)
-        for ref in set(written) & set(starts):
-            block = values[ref].reshape(call.operands[ref].block_shape)
-            values[ref] = lax.dynamic_update_slice(held[ref], block, starts[ref])
-        return {ref: values[ref] for ref in written}
-
-    final = lax.fori_loop(0, math.prod(grid), body, {ref: arrays[ref] for ref in written})
-    return [
-        lax.slice(final.get(ref, arrays[ref]), [0] * len(operand.shape), operand.shape)
-        for ref, operand in enumerate(call.outputs, call.first_output)
+def _run(call: Call, args: Sequence[Any], outer: Machine, codes: dict[int, int]) -> list[Any]:
+    given = iter(args)
+    sizes = [index(next(given)) if size is None else size for size in call.grid]
+    machine = cores.entering(outer, call.jaxpr, sizes)
+    passed = list(given)
+    values = [x.value if isinstance(x, Cell) else strong(x, o.dtype) for x, o in zip(passed, call.operands)]
+    sources = {result: values[source] for source, result in call.aliases}
+    values += [
+        sources[n] if n in sources else outer.mode.blank(o.shape, o.dtype) for n, o in enumerate(call.outputs)
     ]
+    if not any(is_static(size) and size <= 0 for size in sizes):
+        if codes:
+            checks.check(call, codes, machine, values[: len(call.prefetch)], outer.hidden["status"])
+        values = _run_grid(call, machine, values)
+    for arg, value in zip(passed, values):
+        if isinstance(arg, Cell):
+            arg.value = value
+    return values[call.first_output :]
+
+
+def _run_grid(call: Call, machine: Machine, values: list[Any]) -> list[Any]:
+    arrays = [Cell(value) for value in values]
+    for source, result in aliases.shared_pairs(call).items():
+        arrays[source] = arrays[result]
+    plan = schedule.tuned(call, bool(machine.hidden)) if machine.mode.tuned else schedule.plain(call)
+    Nest(call, plan, machine, arrays).run({}, {})
+    return [cell.value for cell in arrays]

@@ -1,0 +1,62 @@
+"""Kernels written for a mesh of cores, with `pl.core_map` or `pl.kernel`. The cores run one after another."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch_pallas._private.jaxprs import Equation, Jaxpr
+from torch_pallas.errors import UnsupportedError
+from torch_pallas.executor import generator
+from torch_pallas.executor.control import allocate, repeat
+from torch_pallas.executor.indices import Index
+from torch_pallas.executor.machine import Machine, primitives_in, written_by
+from torch_pallas.executor.storage import Cell, strong
+
+
+def entering(machine: Machine, body: Jaxpr, sizes: Sequence[Index]) -> Machine:
+    """Return the machine that runs the body of a kernel."""
+    counts = "semaphore_read" in primitives_in(body)
+    return Machine(
+        machine.rules, machine.mode, sizes=sizes, hidden=generator.state_for(body), counts_semaphores=counts
+    )
+
+
+def _on_each_core(machine: Machine, mesh: Any, body: Jaxpr, args: Sequence[Any]) -> None:
+    variables, written = [*body.constvars, *body.invars], written_by(body.eqns)
+    machine = entering(machine, body, list(mesh.shape.values()))
+    carried = [
+        *dict.fromkeys(arg for var, arg in zip(variables, args) if var in written),
+        *machine.hidden.values(),
+    ]
+
+    def visit(ids: Sequence[Index]) -> None:
+        if len(ids) < len(machine.sizes):
+            repeat(machine.sizes[len(ids)], carried, lambda n: visit([*ids, n]))
+        else:
+            core = dataclasses.replace(machine, ids=ids, cores=dict(zip(mesh.shape, ids)))
+            core.run(body, [*args, *allocate(machine, variables[len(args) :])])
+
+    visit([])
+
+
+def _core_map(machine: Machine, eqn: Equation, *args: Any) -> None:
+    _on_each_core(machine, eqn.params["mesh"], eqn.params["jaxpr"], args)
+
+
+def _mpmd_map(machine: Machine, eqn: Equation, *args: Any) -> list[Any]:
+    params = eqn.params
+    if len(params["meshes"]) > 1:
+        raise UnsupportedError(
+            "This kernel runs a program on each of several kinds of core, which plain JAX cannot do.",
+            remedy="Run it on a TPU.",
+        )
+    held = [
+        x if isinstance(x, Cell) else Cell(strong(x, atom.aval.dtype)) for x, atom in zip(args, eqn.invars)
+    ]
+    sources = {result: held[source] for source, result in params["input_output_aliases"].items()}
+    results = [sources.get(n) or allocate(machine, [var])[0] for n, var in enumerate(eqn.outvars)]
+    _on_each_core(machine, params["meshes"][0], params["jaxprs"][0], [*held, *results])
+    return [cell.value for cell in results]
+
+
+RULES: dict[str, Callable[..., Any]] = {"core_map": _core_map, "mpmd_map": _mpmd_map}

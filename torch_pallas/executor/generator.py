@@ -1,0 +1,89 @@
+"""A stand-in for a TPU's random generator: the same seeds give the same bits, though not the chip's."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from torch_pallas._private import jaxprs, kernels
+from torch_pallas._private.jaxprs import Equation, Jaxpr
+from torch_pallas.executor.machine import Machine
+from torch_pallas.executor.storage import Cell
+
+
+def state_for(body: Jaxpr) -> dict[str, Cell]:
+    """Return the hidden state that the generator needs in `body`: none, if it is not used."""
+    for eqn in jaxprs.equations(body):
+        name = eqn.primitive.name
+        if name.startswith("prng_") or (name == "random_bits" and _chip_generator(eqn)):
+            return {"generator": Cell(jnp.zeros(2, np.uint32))}
+    return {}
+
+
+def _chip_generator(eqn: Equation) -> Any:
+    return kernels.chip_generator(eqn.invars[0].aval.dtype)
+
+
+def _key(words: Any) -> Any:
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
+
+
+def _words(seed: Any) -> Sequence[Any]:
+    is_key = jax.dtypes.issubdtype(jnp.asarray(seed).dtype, jax.dtypes.prng_key)
+    return list(jnp.asarray(jax.random.key_data(seed) if is_key else seed).astype(np.uint32).reshape(-1))
+
+
+def _seed(machine: Machine, eqn: Equation, *seeds: Any) -> None:
+    key = _key(jnp.zeros(2, np.uint32))
+    for word in (word for seed in seeds for word in _words(seed)):
+        key = jax.random.fold_in(key, word)
+    machine.hidden["generator"].value = jax.random.key_data(key)
+
+
+def _bits(machine: Machine, eqn: Equation) -> Any:
+    state = machine.hidden["generator"]
+    following, drawn = jax.random.split(_key(state.value))
+    state.value = jax.random.key_data(following)
+    return lax.bitcast_convert_type(jax.random.bits(drawn, eqn.params["shape"], np.uint32), np.int32)
+
+
+def _bits_of_key(machine: Machine, eqn: Equation, key: Any) -> Any:
+    impl = _chip_generator(eqn)
+    if impl is None:
+        return NotImplemented
+    draw = jaxprs.trace(
+        lambda key: [impl.random_bits(key, eqn.params["bit_width"], eqn.params["shape"])], [key]
+    )
+    return lax.bitcast_convert_type(machine.run(draw, [key])[0], np.uint32)
+
+
+def _fold_in(machine: Machine, eqn: Equation, key: Any, data: Any) -> Any:
+    impl = _chip_generator(eqn)
+    if impl is None:
+        return NotImplemented
+    return machine.run(jaxprs.trace(lambda *args: [impl.fold_in(*args)], [key, data]), [key, data])[0]
+
+
+def _round_at_random(machine: Machine, eqn: Equation, x: Any, bits: Any) -> Any:
+    """Pick one of the two neighbours of `x` in the narrow type, the nearer the likelier."""
+    dtype = eqn.params["target_dtype"]
+    info, size = jnp.finfo(dtype), jnp.abs(x)
+    step = jnp.ldexp(jnp.ones_like(x), jnp.maximum(jnp.frexp(size)[1] - 1, info.minexp) - info.nmant)
+    below = jnp.floor(size / step) * step
+    chance = (bits & np.uint32(0xFFFF)).astype(x.dtype) / 2**16
+    rounded = jnp.copysign(jnp.where((size - below) / step + chance >= 1, below + step, below), x)
+    return jnp.where(jnp.isfinite(rounded), rounded, x).astype(dtype)
+
+
+RULES: dict[str, Callable[..., Any]] = {
+    "prng_seed": _seed,
+    "prng_random_bits": _bits,
+    "prng_split": lambda machine, eqn, key: _words(key),
+    "prng_join": lambda machine, eqn, *words: kernels.key_of_words(jnp.stack(words), eqn.params["impl"]),
+    "random_bits": _bits_of_key,
+    "random_fold_in": _fold_in,
+    "stochastic_round": _round_at_random,
+}

@@ -1,0 +1,126 @@
+"""Replay a jaxpr that uses refs and Pallas's primitives as a pure function of values."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch_pallas._private import jaxprs, kernels, refs
+from torch_pallas._private.jaxprs import Equation, Jaxpr
+from torch_pallas.errors import KernelError, UnsupportedError
+from torch_pallas.executor.indices import Index
+from torch_pallas.executor.storage import Cell, Mode
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Each ref is a `Cell`. A rule is `rule(machine, eqn, *args)`, and may return `NotImplemented`."""
+
+    rules: Mapping[str, Callable[..., Any]]
+    mode: Mode
+    ids: Sequence[Index] = ()
+    sizes: Sequence[Index] = ()
+    cores: Mapping[Any, Index] = field(default_factory=dict)  # this core's index on each axis of its mesh
+    # State that no ref holds, such as the random generator's. Every loop and branch carries it.
+    hidden: Mapping[str, Cell] = field(default_factory=dict)
+    counts_semaphores: bool = False  # only a kernel that reads a semaphore can tell its value
+
+    def run(self, jaxpr: Jaxpr, args: Sequence[Any], eqns: Sequence[Equation] | None = None) -> list[Any]:
+        """Run `jaxpr`, or only those of its equations that are in `eqns`."""
+        inner = jaxprs.opened(jaxpr)
+        variables = [*inner.constvars, *inner.invars]
+        values = list(args) if len(args) == len(variables) else [*jaxprs.constants(jaxpr), *args]
+        env = dict(zip(variables, values, strict=True))
+
+        def read(atom: Any) -> Any:
+            return atom.val if jaxprs.is_literal(atom) else env[atom]
+
+        for eqn in inner.eqns if eqns is None else eqns:
+            with jaxprs.as_equation(eqn):
+                env.update(zip(eqn.outvars, self._apply(eqn, [read(atom) for atom in eqn.invars])))
+        return [read(atom) for atom in inner.outvars]
+
+    def _apply(self, eqn: Equation, args: list[Any]) -> list[Any]:
+        rule = self.rules.get(eqn.primitive.name)
+        try:
+            result = NotImplemented if rule is None else rule(self, eqn, *args)
+        except KernelError as error:
+            error.location = error.location or jaxprs.location_of(eqn)
+            raise
+        if result is not NotImplemented:
+            return list(result or ()) if eqn.primitive.multiple_results else [result]
+        if cells_among(args) or not kernels.has_plain_lowering(eqn) or _holds_kernel(eqn):
+            raise UnsupportedError(
+                f"The `{eqn.primitive.name}` operation has no meaning outside its own target, so it cannot "
+                "run on CPU tensors or as plain XLA.",
+                location=jaxprs.location_of(eqn),
+                remedy="Write this step with jax.numpy, or run the kernel on its target or in tp.simulate.",
+            )
+        return jaxprs.bind(eqn, *args)
+
+
+def _holds_kernel(eqn: Equation) -> bool:
+    return any("pallas_call" in primitives_in(inner) for inner in jaxprs.subjaxprs(eqn))
+
+
+def primitives_in(jaxpr: Jaxpr) -> set[str]:
+    return {eqn.primitive.name for eqn in jaxprs.equations(jaxpr)}
+
+
+def cells_among(args: Iterable[Any]) -> list[Cell]:
+    bases = (refs.split_view(arg)[0] for arg in args)
+    return list(dict.fromkeys(base for base in bases if isinstance(base, Cell)))
+
+
+def written_operands(eqn: Equation) -> set[Any]:
+    """Return the refs among the operands of `eqn` that it may change."""
+    name, held = eqn.primitive.name, {atom for atom in eqn.invars if refs.is_ref(atom.aval)}
+    if not held or name in refs.READS:
+        return set()
+    if name in ("dma_start", "dma_wait"):
+        semaphores = {ref for ref in held if kernels.is_semaphore(ref.aval.dtype)}
+        destination = refs.split_view(refs.decode_copy(eqn, eqn.invars).destination)[0]
+        return semaphores | ({destination} if name == "dma_start" else set())
+    if name == "for":
+        return held & {eqn.invars[ref - 1] for ref in written_refs(eqn.params["jaxpr"])}
+    if not jaxprs.subjaxprs(eqn) or "pipeline" in name:
+        return held
+    return {
+        operands[var]
+        for inner, operands in jaxprs.bindings(eqn)
+        for var in written_by(inner.eqns)
+        if var in operands
+    }
+
+
+def written_by(eqns: Iterable[Equation]) -> set[Any]:
+    return set().union(*map(written_operands, eqns))
+
+
+def written_refs(body: Jaxpr, eqns: Iterable[Equation] | None = None) -> list[int]:
+    """Return the numbers of the body's refs that it, or only `eqns` of it, may change."""
+    written = written_by(body.eqns if eqns is None else eqns)
+    return [ref for ref, var in enumerate(body.invars) if var in written]
+
+
+def carrying(cells: Sequence[Cell], function: Callable[..., Any]) -> Callable[..., tuple[list[Any], Any]]:
+    """Make `function`, which changes `cells`, pure: it takes their values first and returns them first."""
+
+    def pure(values: Sequence[Any], *args: Any) -> tuple[list[Any], Any]:
+        outside = values_of(cells)
+        assign(cells, values)
+        try:
+            result = function(*args)
+            return values_of(cells), result
+        finally:
+            assign(cells, outside)
+
+    return pure
+
+
+def values_of(cells: Iterable[Cell]) -> list[Any]:
+    return [cell.value for cell in cells]
+
+
+def assign(cells: Sequence[Cell], values: Sequence[Any]) -> None:
+    for cell, value in zip(cells, values, strict=True):
+        cell.value = value

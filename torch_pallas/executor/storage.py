@@ -1,0 +1,72 @@
+"""The arrays that stand for refs, and how a box of elements is moved out of one and into one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from torch_pallas._private import kernels
+from torch_pallas.executor.indices import Index, is_static, typed
+
+
+@dataclass(eq=False)
+class Cell:
+    """What a ref holds at this point of the trace."""
+
+    value: Any
+
+
+@dataclass(frozen=True)
+class Mode:
+    """What the program is for."""
+
+    tuned: bool = True  # for XLA's CPU compiler
+    differentiable: bool = False
+    printing: bool = False  # whether host callbacks may be used for debug_print
+
+    def blank(self, shape: Sequence[int], dtype: Any) -> Any:
+        """Return memory that nothing has written, filled as Pallas's interpreter fills it."""
+        if kernels.is_semaphore(dtype):
+            return jnp.zeros(shape, np.int32)
+        if jnp.issubdtype(dtype, jnp.integer):
+            return jnp.full(shape, jnp.iinfo(dtype).min, dtype)
+        # A NaN that the kernel discards would still reach a gradient, as 0 * NaN.
+        if jnp.issubdtype(dtype, jnp.floating) and not self.differentiable:
+            return jnp.full(shape, np.nan, dtype)
+        return jnp.zeros(shape, dtype)
+
+    def take(self, array: Any, starts: Sequence[Index], sizes: Sequence[int]) -> Any:
+        """Return a box that lies inside `array`."""
+        if tuple(sizes) == array.shape:
+            return array
+        if is_static(*starts):
+            return lax.slice(array, starts, [start + size for start, size in zip(starts, sizes)])
+        return lax.dynamic_slice(array, [typed(s) for s in starts], sizes, allow_negative_indices=False)
+
+    def place(self, array: Any, box: Any, starts: Sequence[Index]) -> Any:
+        """Return `array` with a box inside it replaced."""
+        if box.shape == array.shape:
+            return box
+        dtype = array.dtype
+        if self._moves_as_bits(dtype):
+            bits = np.dtype(f"uint{8 * dtype.itemsize}")
+            array, box = (lax.bitcast_convert_type(x, bits) for x in (array, box))
+        array = lax.dynamic_update_slice(array, box, [typed(s) for s in starts], allow_negative_indices=False)
+        return array if array.dtype == dtype else lax.bitcast_convert_type(array, dtype)
+
+    def _moves_as_bits(self, dtype: Any) -> bool:
+        """XLA's CPU compiler widens the whole array, on every step, to update a box of these types."""
+        if not self.tuned or self.differentiable or jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
+            return False
+        return dtype == jnp.bfloat16 or dtype.name.startswith("float8")
+
+
+def strong(value: Any, dtype: Any) -> Any:
+    """Return `value` as an array whose type is not weak, as what a loop carries must be."""
+    if jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
+        return value
+    return lax.convert_element_type(value, dtype)

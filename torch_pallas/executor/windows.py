@@ -1,0 +1,151 @@
+"""A strided box of an array: what slices of a ref, and blocks of an operand, come down to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+
+from torch_pallas.executor.indices import Index, clamp, index, is_static, plus, times, typed, wrap
+from torch_pallas.executor.storage import Mode
+
+
+@dataclass(frozen=True)
+class Span:
+    """One dimension of a window."""
+
+    start: Index
+    size: int
+    stride: int = 1
+    squeezed: bool = False
+    loose: bool = False  # it may reach outside the array, where reads give blanks and writes are dropped
+    count: Index | None = None  # how many of the `size` elements count, where data decides
+
+    @property
+    def extent(self) -> int:
+        return max((self.size - 1) * self.stride + 1, 0)
+
+    def narrow(self, part: Any, loose: bool) -> "Span":
+        """Apply a slice or a scalar index. Unless `loose`, one that sticks out is moved inside."""
+        if not isinstance(part, pl.Slice):
+            return replace(self.narrow(pl.Slice(part, 1), loose), squeezed=True)
+        start, size = index(part.start), index(part.size)
+        if is_static(size):
+            inner = Span(start, size, part.stride, loose=loose or self.count is not None)
+        else:
+            room = self.size - start if is_static(start) else self.size
+            inner = Span(start, -(-room // part.stride), part.stride, loose=True, count=size)
+        if not inner.loose and inner.extent <= self.size:
+            start = clamp(wrap(start, self.size), self.size - inner.extent)
+        return replace(
+            inner,
+            start=plus(self.start, times(start, self.stride)),
+            stride=self.stride * part.stride,
+            loose=self.loose or inner.loose or inner.extent > self.size,
+        )
+
+
+@dataclass(frozen=True)
+class Window:
+    spans: tuple[Span, ...]
+
+    @staticmethod
+    def whole(shape: Sequence[int]) -> "Window":
+        return Window(tuple(Span(0, size) for size in shape))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(span.size for span in self.spans if not span.squeezed)
+
+    def narrow(self, parts: Sequence[Any], loose: bool) -> "Window":
+        given = iter(parts)
+        return Window(
+            tuple(span if span.squeezed else span.narrow(next(given), loose) for span in self.spans)
+        )
+
+    def limited(self, shape: Sequence[int]) -> "Window":
+        """Cut the window down to `shape`, which bounds a size that data decides."""
+        sizes = iter(shape)
+        return Window(
+            tuple(span if span.squeezed else replace(span, size=next(sizes)) for span in self.spans)
+        )
+
+    def get(self, array: Any, mode: Mode) -> Any:
+        array, starts, shifts = self._inside(array, mode)
+        box = mode.take(array, starts, [span.extent for span in self.spans])
+        for axis, shift in shifts.items():
+            box = _shifted(box, axis, shift, mode.blank((), box.dtype))
+        if any(span.stride > 1 for span in self.spans):
+            box = lax.slice(box, [0] * box.ndim, box.shape, [span.stride for span in self.spans])
+        return lax.reshape(box, self.shape)
+
+    def put(self, array: Any, value: Any, mask: Any, mode: Mode) -> Any:
+        if 0 in array.shape or 0 in self.shape:
+            return array
+        sizes = [span.size for span in self.spans]
+        box = lax.reshape(value, sizes)
+        mask = None if mask is None else lax.reshape(jnp.broadcast_to(mask, self.shape), sizes)
+        for axis, span in enumerate(self.spans):
+            if span.count is not None:
+                mask = _both(mask, lax.broadcasted_iota(np.int32, sizes, axis) < span.count)
+        if any(span.stride > 1 for span in self.spans):
+            gaps = [(0, 0, span.stride - 1) for span in self.spans]
+            mask = lax.pad(jnp.ones(sizes, bool) if mask is None else mask, False, gaps)
+            box = lax.pad(box, jnp.zeros((), box.dtype), gaps)
+        window, box, mask = self._trimmed(array.shape, box, mask)
+        grown, starts, shifts = window._inside(array, mode)
+        for axis, shift in shifts.items():
+            source = lax.broadcasted_iota(np.int32, box.shape, axis) - typed(shift)
+            box = _shifted(box, axis, -shift, jnp.zeros((), box.dtype))
+            mask = None if mask is None else _shifted(mask, axis, -shift, np.False_)
+            mask = _both(mask, (source >= 0) & (source < box.shape[axis]))
+        if mask is not None:
+            box = lax.select(mask, box, mode.take(grown, starts, box.shape))
+        return mode.take(mode.place(grown, box, starts), [0] * array.ndim, array.shape)
+
+    def _trimmed(self, shape: Sequence[int], box: Any, mask: Any) -> tuple["Window", Any, Any]:
+        """Drop the part of a dense box that is known to lie outside the array."""
+        spans = []
+        for axis, (span, size) in enumerate(zip(self.spans, shape)):
+            if not is_static(span.start):
+                spans.append(Span(span.start, span.extent, loose=span.loose))
+                continue
+            low = min(max(-span.start, 0), span.extent)
+            high = max(min(size - span.start, span.extent), low)
+            spans.append(Span(clamp(span.start, size), high - low))
+            if high - low < span.extent:
+                box, mask = (
+                    x if x is None else lax.slice_in_dim(x, low, high, axis=axis) for x in (box, mask)
+                )
+        return Window(tuple(spans)), box, mask
+
+    def _inside(self, array: Any, mode: Mode) -> tuple[Any, list[Index], dict[int, Index]]:
+        """Return an array that the window fits in, the nearest starts in it, and how far off those are."""
+        growth = [(0, max(span.extent - size, 0), 0) for span, size in zip(self.spans, array.shape)]
+        if any(high for _, high, _ in growth):
+            array = lax.pad(array, mode.blank((), array.dtype), growth)
+        starts, shifts = [], {}
+        for axis, (span, size) in enumerate(zip(self.spans, array.shape)):
+            starts.append(clamp(span.start, size - span.extent) if span.loose else span.start)
+            if span.loose:
+                shifts[axis] = plus(span.start, times(starts[-1], -1))
+        return array, starts, {axis: by for axis, by in shifts.items() if not is_static(by) or by}
+
+
+def _shifted(box: Any, axis: int, shift: Index, fill: Any) -> Any:
+    """Return `box[shift:]` along an axis, with `fill` where that leaves the box on either side."""
+    size = box.shape[axis]
+    low, high = (-shift, shift) if is_static(shift) and abs(shift) <= size else (size, size)
+    padded = lax.pad(box, fill, [(low, high, 0) if a == axis else (0, 0, 0) for a in range(box.ndim)])
+    if low == -high:
+        return padded
+    return lax.dynamic_slice_in_dim(
+        padded, typed(plus(shift, size)), size, axis, allow_negative_indices=False
+    )
+
+
+def _both(mask: Any, other: Any) -> Any:
+    return other if mask is None else mask & other
