@@ -23,8 +23,10 @@ def _devices(topology: str) -> list[Any]:
     return list(topologies.get_topology_desc(topology, "tpu").devices)
 
 
-def compile_module(stablehlo: str, topology: str, partitions: int) -> dict[str, Any]:
+def compile_module(topology: str, stablehlo: str | None = None, partitions: int = 1) -> dict[str, Any]:
     available = _devices(topology)
+    if stablehlo is None:
+        return {}
     if partitions > len(available):
         raise ValueError(f"the program needs {partitions} devices and {topology} has {len(available)}")
     devices = available[:partitions]

@@ -7,17 +7,20 @@ import functools
 import importlib
 import importlib.metadata
 import json
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+from jax._src import config, tpu_custom_call
 from jax._src import mesh as mesh_lib
-from jax._src import tpu_custom_call
 from jax._src.interpreters import mlir
 from jax._src.lib import tpu as tpu_dialect
 from jax._src.lib.mlir import ir, passmanager
 from packaging.version import Version
 
+from torch_pallas._private import jaxprs, pallas
+from torch_pallas._private.jaxprs import Equation
 from torch_pallas.targets import TpuTarget
 
 _TARGET: contextvars.ContextVar[TpuTarget | None] = contextvars.ContextVar("tpu_target", default=None)
@@ -26,6 +29,9 @@ _TARGET: contextvars.ContextVar[TpuTarget | None] = contextvars.ContextVar("tpu_
 _MOSAIC_VERSIONS = {Version("0.0.21"): 7}
 # From this release on, the version that JAX writes for a TPU that it cannot see is readable.
 _READS_JAX_DEFAULT = Version("0.0.53")
+# The first releases seen to follow the lenient rules of `layouts.tpu.tiling`, and to compile for a generation.
+_LENIENT = Version("0.0.53")
+_FIRST_FOR_GENERATION = {7: Version("0.0.53")}
 
 
 @functools.cache
@@ -43,6 +49,45 @@ def readable_mosaic_version() -> int | None:
         return None
     older = [version for release, version in _MOSAIC_VERSIONS.items() if release <= installed]
     return max(older, default=min(_MOSAIC_VERSIONS.values()))
+
+
+def is_lenient() -> bool:
+    """Whether libtpu follows the lenient layout rules. Without one, the strict rules suit every release."""
+    installed = libtpu_version()
+    return installed is not None and installed >= _LENIENT
+
+
+def first_libtpu_for(target: TpuTarget) -> Version | None:
+    return _FIRST_FOR_GENERATION.get(target.generation)
+
+
+def is_tensor_core_call(eqn: Equation) -> bool:
+    """Whether a `pallas_call` is an ordinary one, and not for a SparseCore or a mesh of cores."""
+    kind = getattr(pallas.compiler_params_of(eqn), "kernel_type", None)
+    return eqn.params.get("mesh") is None and getattr(kind, "name", "TC") == "TC"
+
+
+def equation_that_failed(error: BaseException) -> Equation | None:
+    """Return the equation of a kernel that Mosaic's lowering had reached when it raised `error`."""
+    found, cause = None, error
+    while cause is not None:
+        for frame, _ in traceback.walk_tb(cause.__traceback__):
+            if frame.f_code.co_name == "jaxpr_subcomp" and "mosaic" in frame.f_code.co_filename:
+                eqn = frame.f_locals.get("eqn")
+                # Deeper equations that JAX's own rules made mean nothing to the user.
+                if eqn is not None and (found is None or any(eqn is e for e in _nested_in(found))):
+                    found = eqn
+        cause = cause.__cause__  # type: ignore[assignment]
+    return found
+
+
+def _nested_in(eqn: Equation) -> list[Equation]:
+    return [nested for inner in jaxprs.subjaxprs(eqn) for nested in jaxprs.equations(inner)]
+
+
+def whole_tracebacks() -> contextlib.AbstractContextManager[Any]:
+    """A context in which JAX leaves its own frames in tracebacks, for `equation_that_failed`."""
+    return config.traceback_filtering("off")
 
 
 def abstract_device(target: TpuTarget) -> Any:

@@ -56,6 +56,12 @@ def padding(shape: Sequence[int], padded: Sequence[int], low: Sequence[int] = ()
     return Relayout(("pad", *widths), enter, lambda array: lax.slice(array, low, np.add(low, shape).tolist()))
 
 
+def inlined(call: Call) -> Call:
+    """Return `call` with the functions that its body calls written out."""
+    jaxpr = call.jaxpr
+    return call.replace(body=lambda *refs: evaluate(jaxpr, refs, {"*": lambda *_: NotImplemented}))
+
+
 def is_unused(call: Call, ref: int) -> bool:
     return not analyse(call).is_read(ref) and not analyse(call).is_written(ref)
 

@@ -14,7 +14,7 @@ from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.record import Call, Operand
 from torch_pallas.layouts.dimensions import pointwise_dimensions
-from torch_pallas.layouts.operands import Change, change_operands, is_unused, padding, round_up
+from torch_pallas.layouts.operands import Change, change_operands, inlined, is_unused, padding, round_up
 from torch_pallas.layouts.ordering import has_ordered_effects, renumbering
 
 # The parameter in which each primitive repeats its result's shape.
@@ -41,8 +41,7 @@ def splittable(call: Call) -> list[Dimension]:
     """Return the dimensions along which `split` can cut `call`, outermost first."""
     if has_ordered_effects(call):
         return []
-    jaxpr = call.jaxpr
-    body = call.replace(body=lambda *held: evaluate(jaxpr, held, {"*": lambda *_: NotImplemented})).jaxpr
+    body = inlined(call).jaxpr
     written = [var for ref, var in enumerate(body.invars) if analyse(call).is_written(ref)]
     found, dimensions = pointwise_dimensions(body), []
     for first in (axes for axes in found if written and written[0] in axes):

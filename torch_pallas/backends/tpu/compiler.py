@@ -1,13 +1,18 @@
 """Compile for a TPU that is not here, with the real libtpu."""
 
+import functools
 import importlib.util
 import os
 import re
 
 from torch_pallas import _private
+from torch_pallas._private import mosaic
 from torch_pallas.backends.family import KernelReport, Module, Report
+from torch_pallas.backends.tpu import refusals
 from torch_pallas.backends.worker import Worker, WorkerDied
-from torch_pallas.errors import CompileError, MissingPackageError
+from torch_pallas.errors import MissingPackageError
+from torch_pallas.layouts.tpu import vmem
+from torch_pallas.layouts.tpu.tiling import Tiling
 from torch_pallas.targets import TpuTarget
 
 # Without these, libtpu asks a cloud metadata server about the machine, and takes a machine-wide lock.
@@ -20,15 +25,35 @@ OFFLINE_ENVIRONMENT = {
     "JAX_PLATFORMS": "cpu",
 }
 _WORKER = Worker(os.path.join(os.path.dirname(_private.__file__), "libtpu_worker.py"), OFFLINE_ENVIRONMENT)
+_USED_VMEM = re.compile(
+    r'tpu_custom_call.*"used_scoped_memory_configs":\[\{"memory_space":"1".*?"size":"(\d+)"'
+)
+
+
+def unavailable(target: TpuTarget) -> str | None:
+    """Return why nothing can be compiled for `target` here, and the remedy. None if it can."""
+    if importlib.util.find_spec("libtpu") is None:
+        return "libtpu is not installed. Install it with `pip install libtpu`; no TPU is needed."
+    installed, needed = mosaic.libtpu_version(), mosaic.first_libtpu_for(target)
+    if installed is not None and needed is not None and installed < needed:
+        return f"libtpu {installed} cannot compile for {target}. Install libtpu {needed} or later."
+    return None
+
+
+@functools.cache
+def starts(target: TpuTarget) -> bool:
+    """Whether the offline compiler really starts on this machine."""
+    try:
+        return unavailable(target) is None and "error" not in _WORKER.request(topology=target.topology)
+    except WorkerDied:
+        return False
 
 
 def compile(module: Module, target: TpuTarget) -> Report:
-    name, location = module.program.name, module.program.location
-    if importlib.util.find_spec("libtpu") is None:
+    program, reason = module.program, unavailable(target)
+    if reason is not None:
         raise MissingPackageError(
-            f"Compiling {name} for {target} needs the libtpu package, which is not installed.",
-            location=location,
-            remedy="Install it with `pip install libtpu`. No TPU is needed.",
+            f"{program.name} cannot be compiled for {target} here.", location=program.location, remedy=reason
         )
     found = re.search(r"mhlo\.num_partitions = (\d+)", module.stablehlo)
     try:
@@ -38,5 +63,18 @@ def compile(module: Module, target: TpuTarget) -> Report:
     except WorkerDied as died:
         reply = {"error": str(died)}
     if "error" in reply:
-        raise CompileError(f"libtpu refused {name} for {target}: {reply['error']}", location=location)
-    return Report(target.name, tuple(KernelReport(payload.name) for payload in module.payloads), **reply)
+        raise refusals.from_compiler(reply["error"], program, target)
+    return Report(target.name, _kernels(module, target, reply["text"]), **reply)
+
+
+def _kernels(module: Module, target: TpuTarget, text: str) -> tuple[KernelReport, ...]:
+    """Take each kernel's VMEM from the compiler where it tells, and otherwise from the kernel's buffers."""
+    tiling = Tiling(target.generation, mosaic.is_lenient())
+    sizes: dict[str, int] = {}
+    for call in module.program.calls:
+        name = re.sub(r"[^\w.-]", "_", call.name)
+        sizes[name] = max(sizes.get(name, 0), vmem.total(vmem.buffers(call), tiling))
+    used = [int(size) for size in _USED_VMEM.findall(text)]
+    if len(used) == len(module.payloads) == 1:
+        return (KernelReport(module.payloads[0].name, used[0]),)
+    return tuple(KernelReport(payload.name, sizes.get(payload.name)) for payload in module.payloads)

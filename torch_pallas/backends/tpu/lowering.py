@@ -5,21 +5,20 @@ from typing import Any
 
 from torch_pallas._private import jaxprs, mosaic, stablehlo
 from torch_pallas.backends.family import Module, Payload
-from torch_pallas.errors import KernelError, UnsupportedError
+from torch_pallas.backends.tpu import refusals
+from torch_pallas.errors import KernelError
 from torch_pallas.ir.program import Program
 from torch_pallas.targets import TpuTarget
 
 
 def lower(repaired: Program, target: TpuTarget) -> Module:
     try:
-        with mosaic.on_chip(target), jaxprs.x64(repaired.x64):
+        with mosaic.on_chip(target), jaxprs.x64(repaired.x64), mosaic.whole_tracebacks():
             lowered = stablehlo.lower_for("tpu", repaired.name, repaired, repaired.in_avals, repaired.donated)
     except KernelError:
         raise
     except Exception as error:
-        raise UnsupportedError(
-            f"{repaired.name} cannot be lowered for {target}: {error}", location=repaired.location
-        ) from error
+        raise refusals.from_lowering(error, repaired, target) from error
     return Module(repaired, lowered.as_text(), payloads_in(lowered.compiler_ir()), lowered)
 
 

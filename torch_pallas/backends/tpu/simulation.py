@@ -1,16 +1,146 @@
 """Run a repaired program under JAX's TPU interpreter."""
 
+import itertools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from torch_pallas._private import jaxprs, mosaic, refs, tpu_interpreter
+from torch_pallas.backends.tpu import bounds, stand_ins
+from torch_pallas.errors import KernelError, Location, UnsupportedError
 from torch_pallas.ir.emit import emit
+from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.program import Program
+from torch_pallas.ir.record import Call, Operand
+from torch_pallas.layouts.operands import Change, change_operands, is_unused, padding, step_of, with_donor
+from torch_pallas.layouts.tpu.reshaping import reach_of
+from torch_pallas.layouts.tpu.semantics import in_order, parallel_axes
 from torch_pallas.targets import TpuTarget
+
+# What the interpreter says, what that means, and the remedy.
+_FINDINGS = (
+    ("RACE DETECTED", "two of its accesses race", "Wait for each copy before using either of its buffers."),
+    ("non-zero count", "it ends with a copy or a signal that it never waited for", "Wait for each one."),
+    (
+        "Revisited block",
+        "it comes back to an output block that it has left, which loses what was written",
+        "Sort the table that the index map reads, or drop dimension_semantics to have this repaired.",
+    ),
+    ("[Oo]ut.of.bounds", "an access is out of bounds", "Keep every index within its ref."),
+)
 
 
 def simulate(repaired: Program, target: TpuTarget) -> Callable[..., Sequence[Any]]:
-    params = pltpu.InterpretParams(uninitialized_memory="nan")
-    return jax.jit(repaired.map_calls(lambda call, args: emit(call, args, interpret=params)).__call__)
+    faults: list[KernelError] = []
+    start = f"{repaired.name} fails on a simulated {target}"
+    location = repaired.calls[0].location if len(repaired.calls) == 1 else repaired.location
+
+    def report(what: str, where: Location | None) -> None:
+        if not faults:
+            remedy = "A TPU neither clamps nor wraps an index. Keep it within its ref."
+            faults.append(KernelError(f"{start}: {what}.", location=where or location, remedy=remedy))
+
+    def refusal(error: Exception) -> KernelError:
+        summary = f"{repaired.name} cannot be simulated for {target}: JAX's TPU interpreter fails on it."
+        details = [f"{type(error).__name__}: {line}" for line in str(error).strip().splitlines()[-1:]]
+        remedy = "Run it on CPU tensors outside tp.simulate, and check it with tp.lower(...).compile()."
+        return UnsupportedError(summary, location=location, details=details, remedy=remedy)
+
+    try:
+        with mosaic.on_chip(target):
+            program = repaired.map_calls(lambda call, args: _interpreted(call, args, target, report))
+    except KernelError:
+        raise
+    except Exception as error:
+        raise refusal(error) from error
+    jitted = jax.jit(program.__call__)
+
+    def run(*arrays: Any) -> Sequence[Any]:
+        try:
+            with tpu_interpreter.running() as printed, jaxprs.x64(repaired.x64):
+                faults.clear()
+                results = jax.block_until_ready(jitted(*arrays))
+                jax.effects_barrier()
+                found = [*faults, *filter(None, (_finding(text, start, location) for text in printed))]
+        except Exception as error:
+            raise (
+                faults[0] if faults else _finding(str(error), start, location) or refusal(error)
+            ) from error
+        if found:
+            raise found[0]
+        return results
+
+    return run
+
+
+def _finding(text: str, start: str, location: Location | None) -> KernelError | None:
+    for pattern, meaning, remedy in _FINDINGS:
+        said = re.search(f"{pattern}.*", text, re.DOTALL)
+        if said:
+            lines = [Location(file, int(n)) for file, n in re.findall(r"(\S+\.py):(\d+)", said[0][:2000])]
+            lines = list(dict.fromkeys(line for line in lines if jaxprs.is_user_file(line.file)))
+            return KernelError(
+                f"{start}: {meaning}.",
+                location=lines[0] if lines else location,
+                details=[f"and {line}  {line.source}" for line in lines[1:2]],
+                remedy=remedy,
+            )
+    return None
+
+
+def _interpreted(call: Call, args: Sequence[Any], target: TpuTarget, report: bounds.Report) -> Sequence[Any]:
+    equations = list(jaxprs.equations(call.jaxpr))
+    copies = [refs.decode_copy(eqn, eqn.invars) for eqn in equations if eqn.primitive.name == "dma_start"]
+    remote = any(copy.device is not None for copy in copies)
+    # The interpreter shares out only leading axes of a known size.
+    shared = list(
+        itertools.takewhile(lambda a: a in parallel_axes(call) and call.grid[a], range(len(call.grid)))
+    )
+    cores = target.cores if shared and np.prod([call.grid[a] for a in shared]) > 1 and not remote else 1
+    call = in_order(call, range(len(shared) if cores > 1 else 0, len(call.grid)))
+    params = tpu_interpreter.parameters(
+        cores, detect_races=bool(copies) or cores > 1, eager_copies=not remote
+    )
+    return emit(_checked(_with_plain_aliases(call), report), args, interpret=params)
+
+
+def _with_plain_aliases(call: Call) -> Call:
+    """The interpreter cannot alias a scalar prefetch array, and pads an aliased pair to the input's blocks."""
+    for source, output in call.aliases:
+        call = with_donor(call, output) if source < len(call.prefetch) else call
+    changes = {}
+    for source, output in call.aliases:
+        operand, reach = call.outputs[output], reach_of(call.outputs[output])
+        if reach != reach_of(call.operands[source]) and is_unused(call, source):
+            relayout, padded = padding(operand.shape, reach), operand.replace(shape=reach)
+            donor = Operand.whole(call.operands[source].name, padded, pl.ANY)
+            changes[source] = Change(donor, relayout=relayout)
+            changes[call.first_output + output] = Change(padded, relayout=relayout)
+    return change_operands(call, changes)
+
+
+def _checked(call: Call, report: bounds.Report) -> Call:
+    jaxpr, count = call.jaxpr, len(call.jaxpr.invars)
+    limits = [bounds.limits(call, ref) for ref in range(len(call.operands))]
+    operands = list(map(bounds.clamped, call.operands, limits))
+    state = (pltpu.SMEM((2,), np.uint32),) if stand_ins.uses_generator(jaxpr) else ()
+
+    def body(*held: Any) -> None:
+        for operand, greatest in zip(call.operands, limits):
+            indices = operand.index_map(*step_of(call, held)) if greatest else ()
+            for axis, limit in greatest.items():
+                what = f"dimension {axis} of the block of `{operand.name}`"
+                bounds.checked(indices[axis], limit, what, call.location, report)
+        evaluate(jaxpr, held[:count], stand_ins.rules(bounds.rules(report), held[-1]))
+
+    return call.replace(
+        inputs=tuple(operands[len(call.prefetch) : call.first_output]),
+        outputs=tuple(operands[call.first_output :]),
+        scratch=(*call.scratch, *state),
+        body=body,
+    )

@@ -1,0 +1,33 @@
+"""Masked loads and stores, and a bound on an index that only a simulation checks."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax._src import core
+from jax._src.interpreters import mlir
+from jax._src.pallas import primitives
+from jax._src.pallas.mosaic import lowering
+
+_within = core.Primitive("within")
+_within.def_impl(lambda index, *, limit: index)
+_within.def_abstract_eval(lambda index, *, limit: index)
+mlir.register_lowering(_within, lambda context, index, *, limit: [index])
+lowering.register_lowering_rule(_within)(lambda context, index, *, limit: index)
+
+
+def within(index: Any, limit: int) -> Any:
+    """Return `index`, which the user's access needs to be from 0 to `limit`. This costs nothing on a chip."""
+    return _within.bind(index, limit=limit)
+
+
+def load(ref: Any, mask: Any, other: Any) -> Any:
+    if mask is None:
+        return ref[...]
+    return primitives.load(ref, None, mask=jnp.broadcast_to(mask, ref.shape), other=other)
+
+
+def store(ref: Any, value: Any, mask: Any) -> None:
+    if mask is None:
+        ref[...] = value
+    else:
+        primitives.store(ref, None, value, mask=jnp.broadcast_to(mask, ref.shape))

@@ -1,0 +1,90 @@
+"""Recognise an array of indices that is a slice in disguise, such as `start + jnp.arange(n)`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+
+from torch_pallas._private import jaxprs
+from torch_pallas._private.jaxprs import Equation
+
+
+@dataclass(frozen=True)
+class Ramp:
+    """The array whose first element is `start` and that rises by `steps[n]` along axis `n`."""
+
+    start: Any
+    steps: tuple[int, ...]
+
+
+class Ramps:
+    """Watches a body as it is replayed."""
+
+    def __init__(self) -> None:
+        self._seen: dict[int, tuple[Any, Ramp]] = {}  # holds each array, so that its id is not reused
+
+    def _of(self, value: Any, rank: int = 0) -> Ramp | None:
+        if np.ndim(value) == 0:
+            constant = isinstance(value, int | np.ndarray | np.generic) or not hasattr(value, "aval")
+            return Ramp(int(value) if constant else value, (0,) * rank)
+        return self._seen.get(id(value), (None, None))[1]
+
+    def follow(self, eqn: Equation, args: Sequence[Any]) -> Any:
+        """A rule for `evaluate`."""
+        aval = eqn.outvars[0].aval if len(eqn.outvars) == 1 else None
+        if not getattr(aval, "shape", ()) or aval is None or aval.dtype != np.int32:
+            return NotImplemented
+        if any(getattr(atom.aval, "dtype", None) != np.int32 for atom in eqn.invars):
+            return NotImplemented
+        operands = [self._of(arg, aval.ndim) for arg in args]
+        known = [ramp for ramp in operands if ramp is not None]
+        ramp = _result(eqn, known) if len(known) == len(operands) else None
+        if ramp is None:
+            return NotImplemented
+        [result] = jaxprs.bind(eqn, *args)
+        steps = tuple(step * (size > 1) for step, size in zip(ramp.steps, aval.shape))
+        self._seen[id(result)] = result, Ramp(ramp.start, steps)
+        return result
+
+    def as_slices(self, indexer: Any) -> tuple[Any, ...] | None:
+        """Return slices and scalars that pick the same elements in the same order, if there are any."""
+        count, indices, order = indexer.int_indexer_shape, [], []
+        for index in indexer.indices:
+            ramp = None if isinstance(index, pl.Slice) else self._of(index)
+            if ramp is None and not isinstance(index, pl.Slice):
+                return None
+            rising = [] if ramp is None else [(a, step) for a, step in enumerate(ramp.steps) if step]
+            if len(rising) > 1 or any(step < 0 for _, step in rising):
+                return None
+            if ramp is None or not rising:
+                indices.append(index if ramp is None else ramp.start)
+                continue
+            axis = rising[0][0] + len(count) - jnp.ndim(index)
+            indices.append(pl.Slice(ramp.start, count[axis], rising[0][1]))
+            order.append(axis)
+        arrays = [axis for axis, index in enumerate(indexer.indices) if not isinstance(index, pl.Slice)]
+        in_place = (np.diff(arrays) == 1).all() and order == [a for a, size in enumerate(count) if size > 1]
+        return tuple(indices) if in_place else None
+
+
+def _result(eqn: Equation, ramps: Sequence[Ramp]) -> Ramp | None:
+    name, shape = eqn.primitive.name, eqn.outvars[0].aval.shape
+    if name == "iota":
+        return Ramp(0, tuple(int(axis == eqn.params["dimension"]) for axis in range(len(shape))))
+    if name in ("convert_element_type", "max_contiguous", "multiple_of"):
+        return ramps[0]
+    if name == "broadcast_in_dim":
+        steps = dict(zip(eqn.params["broadcast_dimensions"], ramps[0].steps))
+        return Ramp(ramps[0].start, tuple(steps.get(axis, 0) for axis in range(len(shape))))
+    if name in ("add", "sub"):
+        (a, b), sign = ramps, 1 if name == "add" else -1
+        start = a.start + b.start if name == "add" else a.start - b.start
+        return Ramp(start, tuple(x + sign * y for x, y in zip(a.steps, b.steps)))
+    if name == "mul":
+        for a, b in (ramps, ramps[::-1]):
+            if isinstance(b.start, int) and not any(b.steps):
+                return Ramp(a.start * b.start, tuple(step * b.start for step in a.steps))
+    return None

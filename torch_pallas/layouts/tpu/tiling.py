@@ -1,0 +1,92 @@
+"""How a TPU tiles memory, and which blocks its compiler accepts. Measured against libtpu."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from torch_pallas.ir.record import Operand
+from torch_pallas.layouts.operands import round_up
+
+LANES, SUBLANES = 128, 8
+REGISTER = LANES * SUBLANES
+
+
+def is_plain(dtype: Any) -> bool:
+    """Whether a dtype holds numbers, unlike a semaphore or a random key."""
+    return isinstance(dtype, np.dtype) and not jax.dtypes.issubdtype(dtype, jax.dtypes.extended)
+
+
+def packing(dtype: Any) -> int:
+    """How many elements share a 32-bit word. Mosaic keeps a bool in a word of its own."""
+    if not is_plain(dtype) or dtype == np.bool_:
+        return 1
+    return max(1, 32 // (jnp.iinfo if jnp.issubdtype(dtype, jnp.integer) else jnp.finfo)(dtype).bits)
+
+
+def space_of(held: Any) -> str:
+    """Name the memory of an operand, a scratch or a ref type: `vmem`, `smem`, `hbm` or something rarer."""
+    name = str(held.memory_space).lower()
+    return {"none": "vmem", "default": "vmem", "any": "hbm"}.get(name, name)
+
+
+def _power_of_two(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()
+
+
+@dataclass(frozen=True)
+class Tiling:
+    generation: int
+    lenient: bool  # whether libtpu is recent enough to adopt XLA's vector tiling and to repack narrow types
+
+    def rows(self, dtype: Any) -> int:
+        """What the first row of a moving window must be a multiple of."""
+        packed = packing(dtype)
+        tall = self.generation >= 6 or packed > 4 or (self.lenient and packed == 4)
+        return SUBLANES * (packed if tall else 1)
+
+    def block_rows(self, dtype: Any) -> int:
+        return self.rows(dtype) if packing(dtype) > 2 and not self.lenient else SUBLANES
+
+    def least_rows(self, dtype: Any) -> int:
+        return packing(dtype) * (2 if self.generation < 4 else 1)
+
+    def vector_tile(self, length: int, dtype: Any) -> int:
+        """The n of XLA's T(n) for a vector."""
+        return min(max(_power_of_two(length), LANES * self.least_rows(dtype)), REGISTER)
+
+    def tiles(self, rank: int, dtype: Any) -> tuple[int, ...]:
+        """For each dimension of a ref, what the start of a moving window must be a multiple of."""
+        return (REGISTER,) if rank == 1 else (*[1] * (rank - 2), self.rows(dtype), LANES)[:rank]
+
+    def allows(self, operand: Operand) -> bool:
+        """Whether the block's shape is legal."""
+        shape, block, dtype = operand.shape, operand.block_shape, operand.dtype
+        if len(shape) != 1:
+            minor = zip(block[-2:], shape[-2:], (self.block_rows(dtype), LANES))
+            return bool(shape) and all(size == whole or size % tile == 0 for size, whole, tile in minor)
+        [size], [length] = block, shape
+        if size == length:
+            return True
+        if self.lenient:
+            return size % REGISTER == 0 or size == self.vector_tile(size, dtype)
+        tile = self.vector_tile(length, dtype)
+        return size % tile == 0 and self.vector_tile(size, dtype) == tile
+
+    def row_is_free(self, length: int, dtype: Any) -> bool:
+        """Whether a vector and the matrix of one row are the same bytes, so that XLA need not copy."""
+        same_padding = round_up(length, LANES) == round_up(length, self.vector_tile(length, dtype))
+        return self.least_rows(dtype) == 1 and same_padding
+
+    def bytes(self, shape: Sequence[int], dtype: Any) -> int:
+        """What a buffer takes in VMEM, with its padding."""
+        if len(shape) < 2:
+            length = math.prod(shape)
+            return round_up(length, self.vector_tile(length, dtype)) * 4 // packing(dtype)
+        *leading, rows, lanes = shape
+        tile = max(min(_power_of_two(rows), SUBLANES), self.least_rows(dtype))
+        return math.prod(leading) * round_up(rows, tile) * round_up(lanes, LANES) * 4 // packing(dtype)

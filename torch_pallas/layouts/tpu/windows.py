@@ -1,0 +1,103 @@
+"""The windows of a ref that Mosaic can load and store. Measured against libtpu."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch_pallas.layouts.tpu.alignment import Alignment
+from torch_pallas.layouts.tpu.tiling import LANES, REGISTER, Tiling, packing, space_of
+
+_VIEWS = "a view of a ref must be made of whole tiles"
+
+
+@dataclass(frozen=True)
+class Span:
+    """The part of one dimension of a ref that an access covers."""
+
+    extent: int  # of the dimension
+    size: int
+    stride: int = 1
+    squeezed: bool = False
+    start: Alignment = Alignment.constant(0)
+    terms: tuple[tuple[int, Any], ...] = ()  # the start is the sum of these products
+
+    @property
+    def moves(self) -> bool:
+        return self.start.value is None
+
+    @property
+    def reach(self) -> int:
+        return (self.size - 1) * self.stride + 1
+
+    @property
+    def is_whole(self) -> bool:
+        return self.start.value == 0 and self.size == self.extent and self.stride == 1
+
+    @property
+    def overruns(self) -> bool:
+        return self.start.value is not None and not 0 <= self.start.value <= self.extent - self.reach
+
+
+def why_refused(
+    windows: Sequence[Sequence[Span]], ref: Any, stores: bool, masked: bool, tiling: Tiling
+) -> str | None:
+    """Return why Mosaic would refuse an access, given the window after each of its indexers."""
+    *views, spans = windows
+    scalar, space, packed = all(span.squeezed for span in spans), space_of(ref), packing(ref.dtype) > 1
+    if space == "smem" and (masked or not scalar):
+        return "SMEM is read and written one scalar at a time"
+    if space == "smem":
+        return _VIEWS if views else None
+    if space == "hbm":
+        return "HBM is reached only by copies"
+    if space != "vmem" or any(span.size == 0 for span in spans):
+        return None
+    if scalar and (stores or packed or not spans):
+        return "VMEM stores no scalars" if stores else "VMEM gives only 32-bit scalars"
+    strided = any(span.stride != 1 for span in spans)
+    if masked and (not stores or packed or strided or any(s.overruns or s.moves for s in spans)):
+        return "Mosaic masks only stores of 32-bit values to a fixed window"
+    if strided and (packed or len(spans) < 2 or spans[-1].extent != LANES or not spans[-1].is_whole):
+        return "Mosaic takes strides only over 32-bit rows of 128"
+    tiles = tiling.tiles(len(spans), ref.dtype)
+    if not all(_is_viewable(span, tile) for view in views for span, tile in zip(view, tiles)):
+        return _VIEWS
+    return (_vector if len(spans) == 1 else _matrix)(spans, ref.dtype, tiling)
+
+
+def _is_viewable(span: Span, tile: int) -> bool:
+    aligned = span.start.proven % tile == 0 and span.size % tile == 0
+    return span.stride == 1 and (aligned or (span.is_whole and tile < LANES and span.size in (1, 2, 4)))
+
+
+def _unproven(tile: int) -> str:
+    return f"Mosaic cannot prove that the window starts at a multiple of {tile}"
+
+
+def _vector(spans: Sequence[Span], dtype: Any, tiling: Tiling) -> str | None:
+    [span], word = spans, LANES * packing(dtype)
+    tile = tiling.vector_tile(1 if tiling.lenient else REGISTER, dtype)
+    if span.moves and span.start.proven % tile:
+        return _unproven(tile)
+    repacks = tiling.lenient and tiling.generation >= 5
+    if packing(dtype) > 1 and not repacks and (span.start.proven % word or span.size % word):
+        return f"a vector of {dtype} is read and written {word} elements at a time"
+    return None
+
+
+def _matrix(spans: Sequence[Span], dtype: Any, tiling: Tiling) -> str | None:
+    *_, rows, lanes = spans
+    tile, packed = tiling.rows(dtype), packing(dtype) > 1
+    if lanes.moves and lanes.start.proven % LANES:
+        return _unproven(LANES)
+    any_row = not packed and lanes.is_whole and (rows.size == 1 or lanes.extent == LANES)
+    if rows.moves and rows.start.proven % tile and not any_row:
+        return _unproven(tile)
+    if not packed or (tiling.lenient and tiling.generation >= 5):
+        return None
+    if lanes.squeezed or (rows.squeezed and (tiling.generation < 5 or packing(dtype) > 2 or rows.extent < 8)):
+        return f"rows of {dtype} are packed together"
+    whole_words = rows.is_whole or (rows.start.proven % tile == 0 and rows.size % packing(dtype) == 0)
+    if tiling.generation < 5 and not (whole_words and lanes.start.proven % LANES == 0):
+        return f"rows of {dtype} are packed together"
+    return None
