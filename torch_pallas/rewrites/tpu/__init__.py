@@ -1,10 +1,63 @@
 """Rewrite the operations in a kernel's body that Mosaic or libtpu would reject."""
 
+from typing import Any
+
+from torch_pallas._private import mosaic_rules, refs
 from torch_pallas.ir.record import Call
+from torch_pallas.rewrites.engine import Table, apply_rules, refuse
+from torch_pallas.rewrites.tpu import (
+    columns,
+    dots,
+    dtypes,
+    elementwise,
+    gathers,
+    loops,
+    reductions,
+    scatters,
+    shapes,
+    slices,
+    sorting,
+    stencils,
+    windows,
+)
+from torch_pallas.rewrites.tpu.chip import NO_RULE, Chip, lacks_rule
+from torch_pallas.rewrites.tpu.float16 import without_float16
+from torch_pallas.rewrites.values import Site
 from torch_pallas.targets import TpuTarget
 
 __all__ = ["rewrite"]
 
+_LAST = Table()
+
+
+# The layout repairs see to accesses, and an operation with a high-level form is expanded before Mosaic sees it.
+@_LAST.rule(None, "refused", NO_RULE, lambda site: lacks_rule(site) and site.name not in refs.ACCESSES)
+def _refuse(site: Site, *args: Any) -> Any:
+    raise refuse(site, f"{NO_RULE}, and there is no rewrite")
+
+
+# Operations that vanish as a whole come first, then types, then layouts.
+RULES = [
+    *slices.EMPTY,
+    *loops.RULES,
+    *gathers.RULES,
+    *scatters.RULES,
+    *stencils.RULES,
+    *dots.RULES,
+    *columns.RULES,
+    *windows.RULES,
+    *sorting.RULES,
+    *dtypes.RULES,
+    *elementwise.RULES,
+    *reductions.RULES,
+    *slices.RULES,
+    *shapes.RULES,
+    *_LAST,
+]
+
 
 def rewrite(call: Call, target: TpuTarget) -> Call:
-    return call
+    """Return `call` with operations that `target` has, or `call` itself if it needs no rewrite."""
+    if not mosaic_rules.runs_on_tensor_core(call.compiler_params):
+        return call
+    return apply_rules(without_float16(call), RULES, Chip(target, mosaic_rules.is_early_stack()))

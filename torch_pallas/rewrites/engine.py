@@ -1,0 +1,150 @@
+"""Apply a table of rules to a kernel's body. What a rule writes goes through the table in its turn."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from torch_pallas._private import jaxprs
+from torch_pallas._private.jaxprs import Equation
+from torch_pallas.errors import UnsupportedError
+from torch_pallas.ir.interpret import HIGHER_ORDER, evaluate
+from torch_pallas.ir.record import Call, describe
+from torch_pallas.rewrites.values import Site, Value, read_body
+
+Condition = Callable[[Site], Any]
+Expansion = Callable[..., Any]
+
+_DEEPEST = 48
+
+
+@dataclass(frozen=True)
+class Rule:
+    primitives: frozenset[str] | None  # None: any
+    what: str  # completes "cumsum of f32[8, 128] ..."
+    why: str
+    applies: Condition
+    expand: Expansion  # of the site and the operands; returns a list where the primitive has several results
+
+
+class Table(list[Rule]):
+    """Rules in order: the first that applies to an operation rewrites it."""
+
+    def rule(
+        self, primitives: str | Iterable[str] | None, what: str, why: str, when: Condition = lambda site: True
+    ) -> Callable[[Expansion], Expansion]:
+        """Return a decorator that adds a rule. A string holds the primitives' names, with spaces between."""
+        names = primitives.split() if isinstance(primitives, str) else primitives
+
+        def add(expand: Expansion) -> Expansion:
+            self.append(Rule(None if names is None else frozenset(names), what, why, when, expand))
+            return expand
+
+        return add
+
+
+def describe_site(site: Site) -> str:
+    """Write an operation as `cumsum of f32[8, 128]`."""
+    avals = [value.aval for value in site.inputs] or [var.aval for var in site.eqn.outvars]
+    if site.name in HIGHER_ORDER or not avals or not hasattr(avals[0], "dtype"):
+        return site.name
+    return f"{site.name} of {describe(avals[0])}"
+
+
+def refuse(site: Site, reason: str, remedy: str | None = None) -> UnsupportedError:
+    """Return the error for an operation that cannot be rewritten."""
+    return UnsupportedError(
+        f"The kernel's {describe_site(site)} cannot run on {site.chip}: {reason}.",
+        location=jaxprs.location_of(site.eqn),
+        remedy=remedy or "Write it with other operations, or compute it outside the pallas_call.",
+    )
+
+
+def apply_rules(call: Call, rules: Sequence[Rule], chip: Any) -> Call:
+    """Return `call` with its body rewritten, or `call` itself, with no trace, if no rule applies.
+
+    Rules see `chip` as `site.chip`. Its `str` names the target in errors.
+    """
+    find = _finder(rules)
+    found = [(site, rule) for site in read_body(call.jaxpr, chip).sites if (rule := find(site))]
+    if not found:
+        return call
+    original = call.jaxpr
+    rewritten = with_traced_body(call, lambda *refs: _Rewriter(find, chip).run(original, refs))
+    for site, rule in found:
+        what = f"{describe_site(site)} {rule.what}"
+        rewritten = rewritten.noting(what, rule.why, jaxprs.location_of(site.eqn))
+    return rewritten
+
+
+def with_traced_body(call: Call, body: Callable[..., Any]) -> Call:
+    """Give `call` a new body, which runs once. Later repairs replay its trace, on views if they like."""
+    traced = call.replace(body=body)
+    jaxpr = traced.jaxpr
+    replayed = traced.replace(body=lambda *refs: evaluate(jaxpr, refs))
+    vars(replayed)["equation"] = traced.equation
+    return replayed
+
+
+def _finder(rules: Sequence[Rule]) -> Callable[[Site], Rule | None]:
+    by_name: dict[str, list[Rule]] = {}
+
+    def find(site: Site) -> Rule | None:
+        if site.name not in by_name:
+            by_name[site.name] = [r for r in rules if r.primitives is None or site.name in r.primitives]
+        return next((rule for rule in by_name[site.name] if rule.applies(site)), None)
+
+    return find
+
+
+class _Rewriter:
+    def __init__(self, find: Callable[[Site], Rule | None], chip: Any) -> None:
+        self.find, self.chip, self.depth = find, chip, 0
+        self.values: dict[int, Value] = {}  # by the id of a tracer, which its Value keeps alive
+
+    def run(self, jaxpr: Any, args: Sequence[Any]) -> list[Any]:
+        return evaluate(jaxpr, args, {"*": self.visit})
+
+    def visit(self, eqn: Equation, *args: Any) -> Any:
+        inputs = tuple(self.value_of(arg, atom) for arg, atom in zip(args, eqn.invars))
+        site = Site(eqn, inputs, self.chip)
+        rule = self.find(site)
+        if rule is None and site.name in HIGHER_ORDER:
+            return NotImplemented
+        results = jaxprs.bind(eqn, *args) if rule is None else self.expand(rule, site)
+        for result, var in zip(results, eqn.outvars, strict=True):
+            if id(result) not in self.values:
+                self.values[id(result)] = Value(var.aval, None if rule else site, site, result)
+            elif not any(result is arg for arg in args):
+                known = self.values[id(result)]
+                self.values[id(result)] = Value(var.aval, known.maker, site, result)
+        return results if eqn.primitive.multiple_results else results[0]
+
+    def value_of(self, arg: Any, atom: Any) -> Value:
+        if id(arg) not in self.values:
+            self.values[id(arg)] = Value(atom.aval, array=arg)
+        return self.values[id(arg)]
+
+    def expand(self, rule: Rule, site: Site) -> list[Any]:
+        if self.depth >= _DEEPEST:
+            raise refuse(site, "no sequence of rewrites ends in operations that it has")
+        args = [_typed(value) for value in site.inputs]
+        several = site.eqn.primitive.multiple_results
+        written = jaxprs.trace(
+            lambda: rule.expand(site, *args) if several else [rule.expand(site, *args)], []
+        )
+        expected = [(var.aval.shape, var.aval.dtype) for var in site.eqn.outvars]
+        assert [(aval.shape, aval.dtype) for aval in written.out_avals] == expected, (rule.what, site.eqn)
+        self.depth += 1
+        try:
+            return self.run(written, [])
+        finally:
+            self.depth -= 1
+
+
+def _typed(value: Value) -> Any:
+    """Return a value's array. A literal, which may be a Python number, becomes a NumPy scalar."""
+    is_traced = isinstance(value.array, jax.core.Tracer)
+    return value.array if is_traced else np.asarray(value.array, value.dtype)[()]

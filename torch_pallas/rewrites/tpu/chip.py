@@ -1,0 +1,88 @@
+"""What the rules know about the chip and the installed stack, and the kinds of primitive."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from torch_pallas._private import mosaic_rules
+from torch_pallas.rewrites.special import FUNCTIONS
+from torch_pallas.rewrites.values import Site
+from torch_pallas.targets import TpuTarget
+
+SUBLANES, LANES = 8, 128
+NO_RULE = "Mosaic has no rule for it"
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+COMPARISONS = _names("eq ne lt le gt ge")
+BITWISE = _names("and or xor not")
+SHIFTS = _names("shift_left shift_right_logical shift_right_arithmetic")
+ARITHMETIC = frozenset(FUNCTIONS) | _names(
+    "add add_any sub mul div rem neg abs sign max min clamp pow integer_pow square one_minus_square "
+    "exp exp2 log log2 log1p sqrt rsqrt logistic tanh sin cos tan erf_inv round floor ceil is_finite "
+    "clz population_count reciprocal"
+)
+ELEMENTWISE = ARITHMETIC | COMPARISONS | BITWISE | SHIFTS
+ELEMENTWISE |= _names("select_n convert_element_type bitcast_convert_type stop_gradient nextafter stage")
+REDUCTIONS = _names("reduce_sum reduce_max reduce_min reduce_prod reduce_and reduce_or reduce_xor")
+RESHAPES = _names("reshape squeeze broadcast_in_dim")
+
+
+@dataclass(frozen=True)
+class Chip:
+    target: TpuTarget
+    early: bool  # the limits of jax 0.7.1 and libtpu 0.0.21 apply
+
+    @property
+    def generation(self) -> int:
+        return self.target.generation
+
+    @property
+    def gathers_sublanes(self) -> bool:
+        return self.generation >= 5
+
+    def masks(self, dtype: Any) -> bool:
+        """Whether it can select single elements of a type that packs several into a word."""
+        return bits(dtype) >= {3: 32, 4: 16}.get(self.generation, 8)
+
+    def __str__(self) -> str:
+        return self.target.name
+
+
+def lacks_rule(site: Site) -> bool:
+    return site.name not in mosaic_rules.lowered_primitives()
+
+
+def is_float(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.floating))
+
+
+def is_integer(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.integer))
+
+
+def is_unsigned(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.unsignedinteger))
+
+
+def bits(dtype: Any) -> int:
+    """Return the width of a number. Booleans, keys and semaphores count as 32 bits."""
+    if not isinstance(dtype, np.dtype | type):
+        return 32
+    return int(
+        jnp.finfo(dtype).bits if is_float(dtype) else jnp.iinfo(dtype).bits if is_integer(dtype) else 32
+    )
+
+
+def is_packed(dtype: Any) -> bool:
+    return bits(dtype) < 32
+
+
+def is_word(dtype: Any) -> bool:
+    """Whether each element fills a 32-bit word of a vector register."""
+    return not is_packed(dtype) and dtype != jnp.bool_

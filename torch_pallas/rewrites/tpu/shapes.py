@@ -1,0 +1,207 @@
+"""Reshapes, transposes and broadcasts."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from torch_pallas.rewrites.engine import Table
+from torch_pallas.rewrites.tpu.chip import ELEMENTWISE, LANES, RESHAPES, SUBLANES, Chip
+from torch_pallas.rewrites.tpu.layout import (
+    Form,
+    Shape,
+    expanded_shape,
+    forms,
+    layout,
+    only_reshapes,
+    reshaped,
+    source,
+)
+from torch_pallas.rewrites.tpu.moves import extend, lay_flat, narrow, part, settle, swap_minor, widen
+from torch_pallas.rewrites.values import Site, Value
+
+RULES = Table()
+_MOST_PIECES = 16
+
+
+def _broadcast_rest(site: Site, x: Any) -> Any:
+    return jnp.broadcast_to(x, site.out.shape)
+
+
+def is_free_reshape(value: Value, shape: Shape) -> bool:
+    """Whether the reshape leaves every element where it is in its register."""
+    value = source(value)
+    return layout(value).form.sides(value.shape) in [form.sides(shape) for form in forms(shape)]
+
+
+def _moves_across_lanes(old: Shape, new: Shape, chip: Chip) -> bool:
+    """Whether Mosaic can give a matrix another number of lanes."""
+    before, after = old[-1], new[-1]
+    if after == 1 and new[-2:-1] == (before,):
+        return True
+    if before % LANES == 0 and after % LANES == 0:
+        if not chip.early or (len(old) > 1 and len(new) > 1):
+            return True
+        return after == LANES if len(old) == 1 else before == LANES and old[-2] % SUBLANES == 0
+    if chip.early:
+        return False
+    splits = len(new) > 2 and new[-2] * after == before
+    merges = len(old) > 2 and old[-2] * before == after
+    is_small = max(before, after) <= LANES and max(before, after) % min(before, after) == 0
+    return is_small or merges or (splits and chip.gathers_sublanes)
+
+
+def reshape_fails(value: Value, shape: Shape, chip: Chip) -> bool:
+    value = source(value)
+    if not value.shape or not shape or is_free_reshape(value, shape):
+        return False
+    old = layout(value)
+    rows, lanes = old.form.sides(value.shape)
+    kept = [form.sides(shape)[0] for form in forms(shape) if form.sides(shape)[1] == lanes]
+    if kept:
+        is_aligned = rows % SUBLANES == 0 and kept[0] % SUBLANES == 0
+        return chip.early and not is_aligned and (old.offsets[0] not in (0, None) or old.offsets[1] != 0)
+    if old.form is Form.COLUMN and (chip.early or not chip.gathers_sublanes):
+        return True
+    if chip.early and old.form is Form.ROW and len(value.shape) > 1 and shape[-1] != 1:
+        return True
+    return not _moves_across_lanes(value.shape, shape, chip)
+
+
+def _split_lanes(x: Any, count: int) -> Any:
+    """[rows, count * width] to [rows, count, width]."""
+    rows, width = x.shape[0], x.shape[1] // count
+    if count == 1 or width == 1:
+        return x.reshape(rows, count, width)
+    if count <= _MOST_PIECES or width >= LANES // 4:
+        pieces = [settle(part(x, 1, i * width, (i + 1) * width)) for i in range(count)]
+        if rows == 1:
+            return lax.concatenate(pieces, 0).reshape(1, count, width)
+        return lax.concatenate([piece[None] for piece in pieces], 0).transpose(1, 0, 2)
+    return swap_minor(swap_minor(x).reshape(count, width, rows)).transpose(1, 0, 2)
+
+
+def _merge_lanes(x: Any) -> Any:
+    """[rows, count, width] to [rows, count * width]."""
+    rows, count, width = x.shape
+    if count == 1 or width == 1:
+        return (x if count == 1 else swap_minor(x)).reshape(rows, count * width)
+    if count <= _MOST_PIECES or width >= LANES // 4:
+        if rows == 1:
+            return lax.concatenate([settle(part(x[0], 0, i, i + 1)) for i in range(count)], 1)
+        slabs = x.transpose(1, 0, 2)
+        return lax.concatenate([slabs[i] for i in range(count)], 1)
+    return swap_minor(swap_minor(x.transpose(1, 0, 2)).reshape(count * width, rows))
+
+
+def _reshape(value: Value, shape: Shape) -> Any:
+    x, is_column = widen(value.array), layout(value).form is Form.COLUMN
+    if is_column:
+        x = x.reshape(*x.shape, 1) if 1 in (shape[-1], x.shape[-1]) else lay_flat(x)
+    x = settle(x if x.ndim > 1 else x[None])
+    before, after = x.shape[-1], shape[-1]
+    if before != after:
+        width = math.gcd(before, after)
+        x = settle(_split_lanes(settle(x.reshape(-1, before)), before // width))
+        x = settle(_merge_lanes(settle(x.reshape(-1, after // width, width))))
+    return narrow(x.reshape(shape), value.dtype)
+
+
+@RULES.rule("reshape", "as a transpose and a reshape", "Mosaic lacks it", lambda s: s.params["dimensions"])
+def _permuted_reshape(site: Site, x: Any) -> Any:
+    return x.transpose(site.params["dimensions"]).reshape(site.out.shape)
+
+
+def _follows_rewrite(site: Site) -> bool:
+    written = site.first.meaning
+    return written is not site.first.maker and only_reshapes(written) and bool(site.out.shape)
+
+
+@RULES.rule(RESHAPES, "from its source", "two reshapes in a row need one rewrite or none", _follows_rewrite)
+def _second_reshape(site: Site, x: Any) -> Any:
+    assert site.first.meaning is not None
+    return _broadcast_rest(site, site.first.meaning.first.array.reshape(expanded_shape(site)))
+
+
+@RULES.rule(
+    RESHAPES,
+    "as slices and transposes",
+    "Mosaic cannot move elements between sublanes and lanes that way",
+    lambda site: reshape_fails(site.first, expanded_shape(site), site.chip),
+)
+def _general_reshape(site: Site, x: Any) -> Any:
+    return _broadcast_rest(site, _reshape(source(site.first), expanded_shape(site)))
+
+
+def _spreads_both_ways(value: Value, before: Shape, after: Shape) -> bool:
+    if len(after) < 2 or not value.shape or before[-2:] != (1, 1) or 1 in after[-2:]:
+        return False
+    return None not in reshaped(value, before).offsets
+
+
+def _spread(x: Any, shape: Shape) -> Any:
+    row = jnp.broadcast_to(settle(widen(x)), (*x.shape[:-1], shape[-1]))
+    return narrow(jnp.broadcast_to(settle(row), shape), x.dtype)
+
+
+def _needs_two_steps(site: Site) -> bool:
+    if not site.chip.early:
+        return False
+    if site.name == "broadcast_in_dim":
+        return _spreads_both_ways(site.first, expanded_shape(site), site.out.shape)
+    return any(_spreads_both_ways(value, value.shape, site.out.shape) for value in site.inputs)
+
+
+@RULES.rule(
+    ELEMENTWISE | {"broadcast_in_dim"},
+    "with a broadcast in two steps",
+    "this libtpu cannot broadcast over sublanes and lanes at once",
+    _needs_two_steps,
+)
+def _two_step_broadcast(site: Site, *args: Any) -> Any:
+    shape = site.out.shape
+    if site.name == "broadcast_in_dim":
+        return _spread(args[0].reshape(expanded_shape(site)), shape)
+    return site.bind(*(_spread(x, shape) if x.shape[-2:] == (1, 1) else x for x in args))
+
+
+def _transpose_fails(site: Site) -> bool:
+    order, shape = tuple(site.params["permutation"]), site.first.shape
+    rank = len(shape)
+    if not site.chip.early or rank < 3 or set(order[-2:]) == {rank - 2, rank - 1}:
+        return False
+    return order != (1, 0, 2) or bool(shape[0] % SUBLANES or shape[1] % SUBLANES)
+
+
+def _swap_major(x: Any) -> Any:
+    """Swap the second and third axes from the end."""
+    *outer, first, second, lanes = x.shape
+    if 1 in (first, second):
+        return x.reshape(*outer, second, first, lanes)
+    x = extend(extend(settle(x), -3, 0, -first % SUBLANES), -2, 0, -second % SUBLANES)
+    swapped = x.reshape(-1, *x.shape[-2:]).transpose(1, 0, 2)
+    swapped = jnp.moveaxis(swapped.reshape(-1, *x.shape[:-2], lanes), 0, -3)
+    return part(part(swapped, -3, 0, second), -2, 0, first)
+
+
+@RULES.rule(
+    "transpose", "as swaps of neighbouring axes", "this libtpu lacks the permutation", _transpose_fails
+)
+def _transpose(site: Site, x: Any) -> Any:
+    wanted, now = list(site.params["permutation"]), list(range(x.ndim))
+
+    def to_sublanes(x: Any, axis: int) -> Any:
+        if now[-2] == axis:
+            return x
+        x = jnp.moveaxis(x, now.index(axis), -3)
+        now.remove(axis)
+        now.insert(-1, axis)
+        return _swap_major(x)
+
+    x = widen(x)
+    if now[-1] != wanted[-1]:
+        x = swap_minor(to_sublanes(x, wanted[-1]))
+        now[-2:] = now[-1], now[-2]
+    x = to_sublanes(x, wanted[-2])
+    return narrow(x.transpose([now.index(axis) for axis in wanted]), site.out.dtype)

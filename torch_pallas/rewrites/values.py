@@ -1,0 +1,132 @@
+"""What a rule may ask about an operation: its operands, and the operations that made them."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from torch_pallas._private import jaxprs
+from torch_pallas._private.jaxprs import Equation, Jaxpr
+from torch_pallas.ir.interpret import CALLS, HIGHER_ORDER
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class Value:
+    aval: Any
+    maker: "Site | None" = None  # the operation that the back end sees
+    meaning: "Site | None" = None  # the operation as it was written, before any rewrite
+    array: Any = None  # a literal, or the tracer once the body is being rewritten
+    facts: dict[Any, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(getattr(self.aval, "shape", ()))
+
+    @property
+    def dtype(self) -> Any:
+        return getattr(self.aval, "dtype", None)
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """One operation in a kernel's body."""
+
+    eqn: Equation
+    inputs: tuple[Value, ...]
+    chip: Any  # what the rules know about the target
+
+    @property
+    def name(self) -> str:
+        return str(self.eqn.primitive.name)
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self.eqn.params
+
+    @property
+    def first(self) -> Value:
+        return self.inputs[0]
+
+    @property
+    def out(self) -> Any:
+        """The type of the first result."""
+        return self.eqn.outvars[0].aval
+
+    def bind(self, *args: Any, **changed: Any) -> Any:
+        """Apply the same primitive to other operands."""
+        results = jaxprs.bind(self.eqn, *args, **changed)
+        return results if self.eqn.primitive.multiple_results else results[0]
+
+    @functools.cached_property
+    def bodies(self) -> list["Body"]:
+        """The jaxprs that the operation holds. A loop's carries are values of unknown origin."""
+        known = dict(zip(map(id, self.eqn.invars), self.inputs))
+        bodies = []
+        for jaxpr, operands in jaxprs.bindings(self.eqn):
+            fixed = list(operands)[: _fixed_count(self.eqn, jaxpr)]
+            bodies.append(read_body(jaxpr, self.chip, {var: known[id(operands[var])] for var in fixed}))
+        return bodies
+
+
+@dataclass(frozen=True)
+class Body:
+    """A jaxpr's operations in order, each followed by those nested in it, and its results."""
+
+    sites: Sequence[Site]
+    results: Sequence[Value]
+
+
+def read_body(jaxpr: Jaxpr, chip: Any, given: dict[Any, Value] | None = None) -> Body:
+    """Read `jaxpr` without tracing it. `given` holds what is known of its parameters."""
+    inner, env = jaxprs.opened(jaxpr), dict(given or {})
+
+    def read(atom: Any) -> Value:
+        if jaxprs.is_literal(atom):
+            return Value(atom.aval, array=atom.val)
+        return env.get(atom) or env.setdefault(atom, Value(atom.aval))
+
+    sites: list[Site] = []
+    for eqn in inner.eqns:
+        site = Site(eqn, tuple(map(read, eqn.invars)), chip)
+        sites.append(site)
+        bodies = site.bodies if site.name in HIGHER_ORDER else ()
+        for body in bodies:
+            sites.extend(body.sites)
+        if site.name in CALLS or site.name == "run_scoped":
+            env.update(zip(eqn.outvars, bodies[0].results))
+        else:
+            env.update((var, Value(var.aval, site, site)) for var in eqn.outvars)
+    return Body(sites, [read(atom) for atom in inner.outvars])
+
+
+def _fixed_count(eqn: Equation, jaxpr: Jaxpr) -> int | None:
+    """Return how many of an inner jaxpr's parameters are operands of `eqn` throughout. None: all."""
+    name = eqn.primitive.name
+    if name == "scan":
+        return jaxprs.scan_counts(eqn)[0]
+    if name == "while":
+        is_test = jaxpr is jaxprs.opened(eqn.params["cond_jaxpr"])
+        return int(eqn.params["cond_nconsts" if is_test else "body_nconsts"])
+    return None if name in CALLS or name in ("cond", "run_scoped") else 0
+
+
+def fact(compute: Callable[[Value], T]) -> Callable[[Value], T]:
+    """Cache a property that a value derives from its operands, without recursing down a long chain."""
+
+    @functools.wraps(compute)
+    def cached(value: Value) -> T:
+        stack = [value]
+        while compute not in value.facts:
+            top = stack[-1]
+            operands = [v for site in (top.maker, top.meaning) if site for v in site.inputs]
+            missing = [v for v in operands if compute not in v.facts]
+            if missing:
+                stack.extend(missing)
+            elif compute not in stack.pop().facts:
+                top.facts[compute] = compute(top)
+        result: T = value.facts[compute]
+        return result
+
+    return cached
