@@ -10,6 +10,7 @@ from torch_pallas.bridge.check import check_backward
 from torch_pallas.bridge.kernel import Kernel, kernel
 from torch_pallas.bridge.lowered import Lowered, lower
 from torch_pallas.bridge.simulation import simulate
+from torch_pallas.bridge.step import LoweredStep, lower_step
 from torch_pallas.errors import (
     CompileError,
     GradientError,
@@ -28,6 +29,7 @@ __all__ = [
     "KernelError",
     "KernelWarning",
     "Lowered",
+    "LoweredStep",
     "MissingPackageError",
     "Payload",
     "Report",
@@ -36,5 +38,6 @@ __all__ = [
     "check_backward",
     "kernel",
     "lower",
+    "lower_step",
     "simulate",
 ]

@@ -24,7 +24,7 @@ def lower_for(
 
 def custom_calls(module: Any) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield the target and the attributes of each custom call in an MLIR module. Strings are unwrapped."""
-    for operation in _operations(module.operation):
+    for operation in operations(module.operation):
         if operation.name == "stablehlo.custom_call":
             names = [getattr(entry, "name", entry) for entry in operation.attributes]
             attributes = {name: operation.attributes[name] for name in names}
@@ -32,12 +32,12 @@ def custom_calls(module: Any) -> Iterator[tuple[str, dict[str, Any]]]:
             yield plain["call_target_name"], plain
 
 
-def _operations(operation: Any) -> Iterator[Any]:
+def operations(operation: Any) -> Iterator[Any]:
     for region in operation.regions:
         for block in region.blocks:
             for inner in block.operations:
                 yield inner.operation
-                yield from _operations(inner.operation)
+                yield from operations(inner.operation)
 
 
 def parse(text: str | bytes) -> Any:

@@ -1,7 +1,9 @@
 """torch_xla's lazy graph. Nothing here imports torch_xla until it is called."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -35,3 +37,49 @@ def computation_caller(name: str, proto: bytes) -> Callable[[Sequence[torch.Tens
 
 def _call(function: Any, name: str, computation: Any, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return function(name, tensors, computation)
+
+
+def live_tensors() -> list[torch.Tensor]:
+    """Return the `xla` tensors that Python can still reach, and their gradients."""
+    found = [
+        item
+        for item in gc.get_objects()
+        if issubclass(type(item), torch.Tensor) and item.device.type == "xla"
+    ]
+    plain = [tensor for tensor in found if type(tensor) in (torch.Tensor, torch.nn.Parameter)]
+    grads = [tensor.grad for tensor in plain if tensor.is_leaf and tensor.grad is not None]
+    return list({id(tensor): tensor for tensor in (*plain, *grads)}.values())
+
+
+def tensor_id(tensor: torch.Tensor) -> int:
+    """Identifies the tensor's present value. An update in place gives it another."""
+    return int(_native()._xla_get_tensor_id(tensor))
+
+
+def pending(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Return those that the lazy graph has yet to compute."""
+    flags = _native()._check_tensor_need_materialization(list(tensors))
+    return list({tensor_id(tensor): tensor for tensor, flag in zip(tensors, flags) if flag}.values())
+
+
+def graph_of(outputs: Sequence[torch.Tensor]) -> tuple[str, list[int]]:
+    """Return the StableHLO that computes `outputs`, and the `tensor_id` of each of its arguments."""
+    from torch_xla.core import xla_model
+
+    return xla_model.get_stablehlo(list(outputs)), list(
+        _native()._get_tensors_xla_device_data_node(list(outputs))[0]
+    )
+
+
+@contextlib.contextmanager
+def only_tracing() -> Iterator[None]:
+    """In this context the graph only grows: whatever would run it raises a `RuntimeError`."""
+    native = _native()
+    allowed, eager = native._get_allow_execution(), native._get_use_eager_mode()
+    native._set_allow_execution(False)
+    native._set_use_eager_mode(False)
+    try:
+        yield
+    finally:
+        native._set_allow_execution(allowed)
+        native._set_use_eager_mode(eager)

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
-from torch_pallas.backends.family import Family
+from torch_pallas.backends.family import Family, Module
 from torch_pallas.errors import KernelError
 from torch_pallas.ir.program import Program
 from torch_pallas.targets import Target
@@ -55,3 +55,4 @@ class Job:
     device: torch.device
     repaired: Callable[[], Program]
     cache_key: Callable[[], str | None]  # None where the program may not be kept on disk
+    lower_for: Callable[[Target], Module]  # the same computation, traced and repaired for another target

@@ -119,13 +119,7 @@ def resolve(handle: str, tensors: Sequence[torch.Tensor]) -> Plan:
     wanted = replace(
         signature_of(signature.definition, signature.tree, tensors, simulated), settings=signature.settings
     )
-    return _derived(plan_of(wanted), plan.steps)
-
-
-def _derived(plan: Plan, steps: Sequence[Any]) -> Plan:
-    for step in steps:
-        plan = plan.derived(*(tuple(part) if isinstance(part, list) else part for part in step))
-    return plan
+    return plan_of(wanted).following(plan.steps)
 
 
 def _find(stored: dict[str, Any], tensors: Sequence[torch.Tensor]) -> Plan:
@@ -150,9 +144,8 @@ def _find(stored: dict[str, Any], tensors: Sequence[torch.Tensor]) -> Plan:
             place = signature_of(
                 definition, tree, tensors, stored["simulate"] and find_target(stored["simulate"])
             )
-            return _derived(
-                plan_of(replace(example, device=place.device, target=place.target)), stored["steps"]
-            )
+            steps = [tuple(tuple(p) if isinstance(p, list) else p for p in step) for step in stored["steps"]]
+            return plan_of(replace(example, device=place.device, target=place.target)).following(steps)
     raise KernelError(
         f"The kernel {name} has changed since this program was exported."
         if definitions

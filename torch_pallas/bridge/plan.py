@@ -1,11 +1,13 @@
 """A program for one signature, and the programs derived from it. Each part is made once, on demand."""
 
 import contextlib
+import functools
 import logging
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -13,17 +15,19 @@ import torch
 from torch_pallas import autograd
 from torch_pallas._private import jaxprs, torch_state
 from torch_pallas.backends.dtypes import TO_TORCH
+from torch_pallas.backends.family import Module
 from torch_pallas.backends.place import Job, Runner, family_of, runtime_of
 from torch_pallas.bridge import narrowing
 from torch_pallas.bridge.mistakes import explained
 from torch_pallas.bridge.rule import with_rule
 from torch_pallas.bridge.signature import Signature, Spec
-from torch_pallas.bridge.tracing import Traced
+from torch_pallas.bridge.tracing import Traced, trace
 from torch_pallas.caches.memory import Once
 from torch_pallas.errors import GradientError, KernelError, KernelWarning, UnsupportedError
 from torch_pallas.ir import validate
 from torch_pallas.ir.fingerprint import Fingerprint, fingerprint
 from torch_pallas.ir.program import Program
+from torch_pallas.targets import Target
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -42,6 +46,11 @@ class Plan:
         self._parts: dict[Any, Once[Any]] = {}
         self._lock = threading.Lock()
 
+    @staticmethod
+    def traced_for(signature: Signature) -> "Plan":
+        with _tracing(signature, signature.settings[0]), torch_state.unobserved():
+            return Plan(signature, trace(signature))
+
     def part(self, key: Any, make: Callable[[], T]) -> T:
         cell = self._parts.get(key)
         if cell is None:
@@ -52,12 +61,12 @@ class Plan:
     def derived(self, *step: Any) -> "Plan":
         return self.part(step, lambda: Plan(self.signature, self.traced, self, step))
 
-    @contextlib.contextmanager
-    def tracing(self) -> Iterator[None]:
-        target = self.signature.target
-        precision = jaxprs.matmul_precision(self.signature.settings[1])
-        with family_of(target).tracing(target), jaxprs.x64(self.traced.program.x64), precision:
-            yield
+    def following(self, steps: Sequence[Step]) -> "Plan":
+        return functools.reduce(lambda plan, step: plan.derived(*step), steps, self)
+
+    def tracing(self) -> contextlib.AbstractContextManager[None]:
+        """The context in which this plan's program is transformed and lowered."""
+        return _tracing(self.signature, self.traced.program.x64)
 
     @property
     def program(self) -> Program:
@@ -146,7 +155,14 @@ class Plan:
             return lambda tensors: [
                 torch.empty(s.shape, dtype=s.dtype, device=signature.device) for s in outputs
             ]
-        job = Job(program, signature.target, signature.device, lambda: self.repaired, self._cache_key)
+        job = Job(
+            program,
+            signature.target,
+            signature.device,
+            lambda: self.repaired,
+            self._cache_key,
+            self._lower_for,
+        )
         doing = f"Compiling {program.name} for {signature.target}"
         with (
             self.tracing(),
@@ -160,6 +176,11 @@ class Plan:
             return run
         dtypes = [spec.dtype for spec in outputs]
         return narrowing.adapt(run, signature, dtypes, limit if self._takes_users_tensors else None)
+
+    def _lower_for(self, target: Target) -> Module:
+        plan = Plan.traced_for(replace(self.signature, target=target)).following(self.steps)
+        with plan.tracing():
+            return family_of(target).lower(plan.repaired, target)
 
     def _cache_key(self) -> str | None:
         signature, program = self.signature, self.program
@@ -176,6 +197,13 @@ class Plan:
         except KernelError as error:
             return error
         return None
+
+
+@contextlib.contextmanager
+def _tracing(signature: Signature, x64: bool) -> Iterator[None]:
+    target, (_, precision) = signature.target, signature.settings
+    with family_of(target).tracing(target), jaxprs.x64(x64), jaxprs.matmul_precision(precision):
+        yield
 
 
 _DERIVATIONS: dict[str, Callable[..., Program]] = {

@@ -8,14 +8,11 @@ from dataclasses import dataclass, field
 
 import torch
 
-from torch_pallas._private import torch_state
-from torch_pallas.backends.place import family_of
 from torch_pallas.bridge import in_place, trees
 from torch_pallas.bridge.definition import Definition
 from torch_pallas.bridge.plan import Plan
 from torch_pallas.bridge.signature import Signature, caller, signature_of
 from torch_pallas.bridge.simulation import SIMULATION
-from torch_pallas.bridge.tracing import trace
 from torch_pallas.caches.memory import Memo
 from torch_pallas.errors import KernelWarning
 from torch_pallas.ir import validate
@@ -47,13 +44,13 @@ def plan_of(signature: Signature) -> Plan:
 
 
 def _new_plan(signature: Signature) -> Plan:
-    with family_of(signature.target).tracing(signature.target), torch_state.unobserved():
-        traced = trace(signature)
-        in_place.check_results(signature, traced)
-        validate.check_index_maps(traced.program)
-        validate.warn_of_unwritten_blocks(traced.program)
+    plan = Plan.traced_for(signature)
+    in_place.check_results(signature, plan.traced)
+    with plan.tracing():
+        validate.check_index_maps(plan.program)
+        validate.warn_of_unwritten_blocks(plan.program)
     _warn_of_changing_statics(signature)
-    return Plan(signature, traced)
+    return plan
 
 
 def _warn_of_changing_statics(signature: Signature) -> None:

@@ -1,0 +1,122 @@
+import jax
+import jax.numpy as jnp
+import pytest
+import torch
+from corpus.small import apply
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+import torch_pallas as tp
+
+
+@tp.kernel(mutates=("cache",))
+def write_pages(new, cache, pages):
+    def body(pages, new, old, out):
+        out[...] = new[...]
+
+    return pl.pallas_call(
+        body,
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=1,
+            grid=(len(pages),),
+            in_specs=[
+                pl.BlockSpec((None, 8, 128), lambda i, pages: (i, 0, 0)),
+                pl.BlockSpec(memory_space=pl.ANY),
+            ],
+            out_specs=pl.BlockSpec((None, 8, 128), lambda i, pages: (pages[i], 0, 0)),
+        ),
+        out_shape=jax.ShapeDtypeStruct(cache.shape, cache.dtype),
+        input_output_aliases={2: 0},
+    )(pages, new, cache)
+
+
+@tp.kernel(mutates=("b", "a"))
+def swap_and_add(a, b):
+    return a, b, apply(jnp.add, a, b), a - b
+
+
+@pytest.mark.parametrize(
+    "view", [lambda base: base[1], lambda base: base[:, 2], lambda base: base[0].flip(0)[:4]][:2]
+)
+@pytest.mark.parametrize("mode", ["eager", "compiled"])
+def test_views_are_updated_and_the_version_is_bumped(device, mode, view, compiled):
+    expected, new = torch.randn(4, 4, 8, 128), torch.randn(2, 8, 128)
+    base, pages = expected.clone().to(device), torch.tensor([3, 1], dtype=torch.int32)
+    function = write_pages if mode == "eager" else compiled(write_pages, device)
+    for step in range(2):
+        version = base._version
+        assert function(new.to(device) + step, view(base), pages.to(device)) is None
+        view(expected)[pages.long()] = new + step
+        assert base._version > version
+        torch.testing.assert_close(base.cpu(), expected)
+
+
+@pytest.mark.parametrize("mode", ["eager", "compiled"])
+def test_new_values_come_first_in_the_order_named(device, mode, compiled):
+    a, b = torch.full((4,), 5.0, device=device), torch.full((4,), 2.0, device=device)
+    total, difference = (swap_and_add if mode == "eager" else compiled(swap_and_add, device))(a, b)
+    assert [tensor[0].item() for tensor in (a, b, total, difference)] == [2, 5, 7, 3]
+
+
+def test_a_pytree_argument_is_updated():
+    kernel = tp.kernel(lambda kv, x: ((kv[0] + x, kv[1] - x), x * 2), mutates=("kv",))
+    kv = torch.zeros(2), torch.zeros(2)
+    assert [tensor[0].item() for tensor in (kernel(kv, torch.ones(2)), *kv)] == [2, 1, -1]
+
+
+@pytest.mark.parametrize("mode", ["eager", "compiled"])
+def test_gradients_pass_through_an_update(mode, compiled):
+    square = tp.kernel(lambda state: apply(jnp.square, state), mutates=("state",))
+
+    def function(x):
+        state = x + 1
+        square(state)
+        return state.sum()
+
+    x = torch.randn(8, requires_grad=True)
+    (function if mode == "eager" else compiled(function))(x).backward()
+    torch.testing.assert_close(x.grad, 2 * (x + 1))
+
+
+def test_an_update_invalidates_a_saved_tensor():
+    weight, a = torch.ones(4, requires_grad=True), torch.ones(4)
+    loss = (weight * a).sum()
+    swap_and_add(a, torch.zeros(4))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_an_aliased_update_copies_no_cache_on_a_v5e():
+    cache = torch.empty(4096, 8, 128, device="meta")
+    arguments = cache[:2], cache, torch.empty(2, dtype=torch.int32, device="meta")
+    report = tp.lower(write_pages, arguments, target="v5e").compile()
+    assert report.alias_bytes == cache.nbytes and report.temp_bytes < cache.nbytes / 100
+
+
+def test_an_aliased_update_copies_no_cache_in_a_whole_v5e_step(xla):
+    cache, new = torch.zeros(4096, 8, 128).to("xla"), torch.ones(2, 8, 128).to("xla")
+    pages = torch.tensor([3, 1], dtype=torch.int32).to("xla")
+    report = tp.lower_step(lambda: write_pages(new * 2, cache, pages), target="v5e").compile()
+    assert report.alias_bytes == cache.nbytes and report.temp_bytes < cache.nbytes / 100
+    assert cache.sum().item() == 4096
+
+
+@pytest.mark.parametrize(
+    "a, message",
+    [
+        (torch.ones(4, requires_grad=True), "leaf that requires grad"),
+        (torch.ones(1).expand(4), "is expanded"),
+    ],
+)
+def test_a_tensor_that_cannot_be_written_is_refused_before_any_is(a, message):
+    b = torch.zeros(4)
+    with pytest.raises(tp.KernelError, match=f"`a` in place, but it .*{message}"):
+        swap_and_add(a, b)
+    assert not b.any()
+
+
+def test_wrong_names_and_wrong_new_values_are_refused():
+    with pytest.raises(tp.KernelError, match="'cahce'"):
+        tp.kernel(lambda cache: cache, mutates=("cahce",))
+    with pytest.raises(tp.KernelError, match=r"`cache` is float32\[4\] and its new value is float32\[2\]"):
+        tp.kernel(lambda cache: cache[:2], mutates=("cache",))(torch.ones(4))

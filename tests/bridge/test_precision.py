@@ -1,0 +1,67 @@
+import jax
+import jax.numpy as jnp
+import pytest
+import torch
+from corpus.small import apply
+from jax.experimental import pallas as pl
+
+import torch_pallas as tp
+
+increment = tp.kernel(lambda x: apply(lambda v: v + 1, x))
+
+
+@tp.kernel
+def only_in_32_bits(ids):
+    def body(ids, out):
+        out[...] = jnp.ones(ids.shape) * (ids[...] > 2)
+
+    return pl.pallas_call(body, out_shape=jax.ShapeDtypeStruct(ids.shape, jnp.float32))(ids)
+
+
+@pytest.mark.parametrize(
+    "x", [torch.tensor([2**40, -(2**62)]), torch.tensor([1e-12, 2.0**40], dtype=torch.float64)]
+)
+def test_64_bits_are_kept(device, x):
+    assert torch.equal(increment(x.to(device)).cpu(), x + 1)
+    assert not jax.config.jax_enable_x64
+
+
+def test_a_64_bit_dtype_that_the_function_names_is_honoured():
+    kernel = tp.kernel(lambda x: apply(lambda v: v.astype(jnp.int64) << 40, x))
+    assert kernel(torch.tensor([3], dtype=torch.int32)).tolist() == [3 << 40]
+
+
+def test_int64_operands_do_not_widen_float_results():
+    y = tp.kernel(lambda ids: apply(lambda v: v / 2, ids))(torch.tensor([2**40]))
+    assert y.dtype == torch.float32 and y.item() == 2**39
+
+
+def test_a_kernel_that_traces_only_in_32_bits_runs_and_checks_its_values(device):
+    assert only_in_32_bits(torch.arange(5, device=device)).tolist() == [0, 0, 0, 1, 1]
+    too_big = torch.tensor([2**32] * 5, device=device)
+    if device == "xla":
+        assert only_in_32_bits(too_big).isnan().all()
+    else:
+        with pytest.raises(tp.KernelError, match="`ids` .* would wrap"):
+            only_in_32_bits(too_big)
+
+
+def test_int64_works_on_a_tpu_while_it_cannot_wrap():
+    x = torch.arange(1024).view(8, 128) - 500
+    lowered = tp.lower(increment, (x,), target="v5e")
+    assert "narrowed `x`" in lowered.rewrites[0].what and lowered.compile().output_bytes == 4096
+    with tp.simulate("v5e"):
+        y = increment(x)
+        assert y.dtype == torch.int64 and torch.equal(y, x + 1)
+        with pytest.raises(tp.KernelError, match="would wrap"):
+            increment(x * 0 + 2**31 - 1)
+        with pytest.raises(tp.KernelError, match="`mul` could wrap"):
+            tp.kernel(lambda x: apply(lambda v: v * v, x))(x)
+
+
+def test_float64_is_refused_on_a_tpu():
+    with pytest.raises(tp.KernelError, match="`x` is float64"):
+        tp.lower(increment, (torch.ones(8, 128, dtype=torch.float64),), target="v5e")
+    summed = tp.kernel(lambda x: apply(lambda v: v.astype(jnp.float64).sum(0).astype(v.dtype), x))
+    with pytest.raises(tp.KernelError, match="float64"):
+        tp.lower(summed, (torch.ones(8, 128),), target="v5e")

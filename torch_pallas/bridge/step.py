@@ -1,0 +1,110 @@
+"""`tp.lower_step`."""
+
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch_pallas._private import splice, torch_xla_api
+from torch_pallas.backends import tpu, xla
+from torch_pallas.backends.family import Module, Payload, Report
+from torch_pallas.backends.tpu.lowering import payloads_in
+from torch_pallas.bridge.definition import location_of
+from torch_pallas.bridge.signature import caller
+from torch_pallas.errors import KernelError, MissingPackageError
+from torch_pallas.ir.program import Program
+from torch_pallas.ir.record import Rewrite
+from torch_pallas.targets import Target, TpuTarget, find_target
+
+
+@dataclass(frozen=True)
+class LoweredStep:
+    """A whole torch_xla graph as a TPU would be handed it."""
+
+    target: TpuTarget
+    module: Module = field(repr=False)
+    result: Any = field(repr=False)  # what the step returned
+
+    @property
+    def stablehlo(self) -> str:
+        return self.module.stablehlo
+
+    @property
+    def payloads(self) -> list[Payload]:
+        return list(self.module.payloads)
+
+    @property
+    def rewrites(self) -> list[Rewrite]:
+        return list(self.module.program.rewrites)
+
+    def compile(self) -> Report:
+        """Run libtpu's compiler, with no device. Raises `KernelError` if it refuses."""
+        return tpu.compile(self.module, self.target)
+
+
+def lower_step(
+    step: Callable[..., Any], /, *args: Any, target: str | Target = "v5e", **kwargs: Any
+) -> LoweredStep:
+    """Call `step(*args, **kwargs)` on `xla` tensors, and lower all that it does for a TPU that you need not have.
+
+        tp.lower_step(train_step, batch, target="v5e").compile()
+
+    The step takes effect as any other does: its graph runs on your own device at the next `torch_xla.sync()`.
+    It must stay lazy, so it may not sync, read values or be compiled with `torch.compile`.
+    """
+    chip = find_target(target)
+    if not isinstance(chip, TpuTarget):
+        raise KernelError(f"tp.lower_step takes a TPU target, and {chip} is not one.", location=caller())
+    if importlib.util.find_spec("torch_xla") is None:
+        raise MissingPackageError(
+            "tp.lower_step needs the torch_xla package, which is not installed.",
+            location=caller(),
+            remedy='Install the `xla` extra, as in `pip install ".[xla]"`.',
+        )
+    result, text, aliases = _record(step, args, kwargs)
+    rewrites: list[Rewrite] = []
+
+    def for_chip(marker: str) -> str:
+        module = xla.LOADED[marker].lower_for(chip)
+        rewrites.extend(module.program.rewrites)
+        return module.stablehlo
+
+    graph = splice.splice(text, xla.MARKER, for_chip, aliases)
+    name = getattr(step, "__name__", "the step")
+    program = Program.trace(lambda: [], [], name).replace(
+        location=location_of(step), rewrites=tuple(dict.fromkeys(rewrites))
+    )
+    return LoweredStep(chip, Module(program, str(graph), payloads_in(graph)), result)
+
+
+def _record(step: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, str, dict[int, int]]:
+    """Return the step's result, its graph, and the result that reuses the memory of each updated argument."""
+    import torch_xla
+
+    torch_xla.sync(wait=True)
+    before = {
+        id(tensor): (tensor, torch_xla_api.tensor_id(tensor)) for tensor in torch_xla_api.live_tensors()
+    }
+    try:
+        with torch_xla_api.only_tracing():
+            result = step(*args, **kwargs)
+    except RuntimeError as error:
+        if "nexpected execution" not in str(error):
+            raise
+        raise KernelError(
+            "The step ran its graph before it ended, so there is no whole graph to lower.",
+            location=location_of(step),
+            remedy="Keep torch_xla.sync(), .item(), .cpu(), printing and torch.compile outside the step.",
+        ) from error
+    outputs = torch_xla_api.pending(torch_xla_api.live_tensors())
+    if not outputs:
+        raise KernelError(
+            "The step left nothing to compute on xla tensors.",
+            location=location_of(step),
+            remedy='Move its tensors with .to("xla"), and return its result.',
+        )
+    text, arguments = torch_xla_api.graph_of(outputs)
+    updated = {
+        before[id(tensor)][1]: position for position, tensor in enumerate(outputs) if id(tensor) in before
+    }
+    return result, text, {position: updated[old] for position, old in enumerate(arguments) if old in updated}
