@@ -160,17 +160,10 @@ class Analysis:
         steps = steps[np.argsort(numbers[steps], kind="stable")]
         linked = np.diff(numbers[steps]) == 0
         if not is_output:
-            linked &= _live(self.per_step(usage.reads_old)[steps], self.per_step(usage.overwrites)[steps])[1:]
-        return self._axes_between(steps[:-1][linked], steps[1:][linked])
-
-    def _axes_between(self, earlier: np.ndarray, later: np.ndarray) -> frozenset[int]:
-        grid: Sequence[int] = self._static_grid
-        strides = [math.prod(grid[axis + 1 :]) for axis in range(len(grid))]
-        return frozenset(
-            axis
-            for axis, (size, stride) in enumerate(zip(grid, strides))
-            if len(earlier) and (earlier // stride % size != later // stride % size).any()
-        )
+            linked &= live_visits(
+                self.per_step(usage.reads_old)[steps], self.per_step(usage.overwrites)[steps]
+            )[1:]
+        return axes_between(self._static_grid, steps[:-1][linked], steps[1:][linked])
 
     @functools.cached_property
     def independent_axes(self) -> tuple[int, ...]:
@@ -182,7 +175,17 @@ class Analysis:
         return tuple(axis for axis in range(len(self._call.grid)) if axis not in carried)
 
 
-def _live(reads_old: np.ndarray, overwrites: np.ndarray) -> np.ndarray:
+def axes_between(grid: Sequence[int], earlier: np.ndarray, later: np.ndarray) -> frozenset[int]:
+    """The axes along which some pair of steps, given by their numbers, differ."""
+    strides = [math.prod(grid[axis + 1 :]) for axis in range(len(grid))]
+    return frozenset(
+        axis
+        for axis, (size, stride) in enumerate(zip(grid, strides))
+        if len(earlier) and (earlier // stride % size != later // stride % size).any()
+    )
+
+
+def live_visits(reads_old: np.ndarray, overwrites: np.ndarray) -> np.ndarray:
     """For each visit, whether it or a later one reads what the ref held before it."""
     deciding = np.flatnonzero(reads_old | overwrites)
     return np.append(reads_old[deciding], False)[np.searchsorted(deciding, np.arange(len(reads_old)))]

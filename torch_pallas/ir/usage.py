@@ -1,7 +1,7 @@
 """What each step of the grid does to each of the body's refs."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,12 @@ from jax.experimental import pallas as pl
 
 from torch_pallas._private import jaxprs, refs
 from torch_pallas._private.jaxprs import Equation, Jaxpr, Var
+from torch_pallas.ir.boxes import Box, boxes_of, covered, swept_by
 from torch_pallas.ir.interpret import CALLS
 from torch_pallas.ir.scalars import Known, apply_known, lookup
 
 _NEVER, _ALWAYS = np.asarray(False), np.asarray(True)
+NESTING = CALLS | {"cond", "scan", "while", "run_scoped"}
 
 
 @dataclass
@@ -30,6 +32,19 @@ def usage_of(body: Jaxpr, ids: Sequence[Known]) -> list[Usage]:
     walk = _Walk([Usage(_NEVER, _NEVER, _NEVER, _NEVER) for _ in body.invars], ids)
     walk.run(body, {var: position for position, var in enumerate(body.invars)}, {}, _ALWAYS)
     return walk.usages
+
+
+def uses_of(jaxpr: Jaxpr, var: Var) -> Iterator[Equation]:
+    """Yield each equation that takes the ref `var`, looking through control flow and calls."""
+    for eqn in jaxprs.opened(jaxpr).eqns:
+        if not any(atom is var for atom in eqn.invars):
+            continue
+        if eqn.primitive.name not in NESTING:
+            yield eqn
+            continue
+        for inner, operands in jaxprs.bindings(eqn):
+            for inner_var in (inner_var for inner_var, atom in operands.items() if atom is var):
+                yield from uses_of(inner, inner_var)
 
 
 def covers(transforms: Sequence[Any]) -> bool:
@@ -53,6 +68,8 @@ class _Walk:
 
     usages: list[Usage]
     ids: Sequence[Known]
+    # Stores to parts of refs so far: the ref, the part, and the steps that surely make the store.
+    parts: list[tuple[int, Box, np.ndarray]] = field(default_factory=list)
 
     def run(self, jaxpr: Jaxpr, held: dict[Var, int], env: dict[Var, Known], reached: np.ndarray) -> None:
         needed = {a for eqn in jaxpr.eqns for a in eqn.invars if not jaxprs.is_literal(a)}
@@ -68,17 +85,27 @@ class _Walk:
                 self._access(eqn, touched[0], any(var in needed for var in eqn.outvars), reached)
             elif name == "dma_start":
                 self._copy(eqn, held, reached)
-            elif name in CALLS or name in ("cond", "scan", "while", "run_scoped"):
+            elif name in NESTING:
                 self._nested(eqn, held, env, reached)
             elif name != "dma_wait":
                 for ref in touched:
                     self._read(ref, reached)
                     self._write(ref, reached, whole=False)
 
-    def _read(self, ref: int, reached: np.ndarray) -> None:
+    def _read(self, ref: int, reached: np.ndarray, part: Sequence[Box] = ()) -> None:
         usage = self.usages[ref]
         usage.reads = usage.reads | reached
-        usage.reads_old = usage.reads_old | (reached & ~usage.overwrites)
+        if len(part) != 1 or not self._stored(ref, part[0], reached):
+            usage.reads_old = usage.reads_old | (reached & ~usage.overwrites)
+
+    def _stored(self, ref: int, box: Box, reached: np.ndarray) -> bool:
+        """Whether every step in `reached` has by now stored to all of `box`."""
+        sure = lambda steps: steps is reached or (steps | ~reached).all()
+        return covered(box, [part for stored, part, steps in self.parts if stored == ref and sure(steps)])
+
+    def _write_parts(self, ref: int, shape: Sequence[int], parts: Sequence[Box], reached: np.ndarray) -> None:
+        self.parts.extend((ref, part, reached) for part in parts)
+        self._write(ref, reached, whole=self._stored(ref, tuple((0, size) for size in shape), reached))
 
     def _write(self, ref: int, reached: np.ndarray, whole: bool) -> None:
         usage = self.usages[ref]
@@ -88,10 +115,14 @@ class _Walk:
 
     def _access(self, eqn: Equation, ref: int, result_used: bool, reached: np.ndarray) -> None:
         name, access = eqn.primitive.name, refs.decode_access(eqn, eqn.invars)
+        whole = covers(access.transforms)
+        part = [] if whole else boxes_of(access.transforms, {})
         if name not in refs.WRITES or result_used:
-            self._read(ref, reached)
-        if name not in refs.READS:
-            self._write(ref, reached, whole=access.mask is None and covers(access.transforms))
+            self._read(ref, reached, part)
+        if name in refs.WRITES and access.mask is None and len(part) == 1:
+            self._write_parts(ref, access.ref.aval.shape, part, reached)
+        elif name not in refs.READS:
+            self._write(ref, reached, whole=access.mask is None and whole)
 
     def _copy(self, eqn: Equation, held: dict[Var, int], reached: np.ndarray) -> None:
         copy = refs.decode_copy(eqn, eqn.invars)
@@ -113,6 +144,7 @@ class _Walk:
         # A store in a branch that may not run, or in a loop that may not start, overwrites nothing for sure.
         unsure = (name == "cond" and index is None) or name == "while" or eqn.params.get("length") == 0
         start, ends = [usage.overwrites for usage in self.usages], []
+        known_parts = len(self.parts)
         for branch, (inner, operands) in enumerate(jaxprs.bindings(eqn)):
             self.run(
                 inner,
@@ -121,9 +153,14 @@ class _Walk:
                 reached if index is None else reached & (index == branch),
             )
             if unsure:
+                del self.parts[known_parts:]
                 ends.append([usage.overwrites for usage in self.usages])
                 for usage, overwrites in zip(self.usages, start):
                     usage.overwrites = overwrites
+        if name == "scan" and not unsure:
+            for atom, parts in swept_by(eqn):
+                if parts and atom in held:
+                    self._write_parts(held[atom], atom.aval.shape, parts, reached)
         if unsure and name == "cond":
             for usage, branches in zip(self.usages, zip(*ends)):
                 usage.overwrites = np.logical_and.reduce(np.broadcast_arrays(*branches))

@@ -1,0 +1,116 @@
+"""Turn a call into a Triton kernel that fits the target."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from torch_pallas._private import kernels
+from torch_pallas.backends.gpu import compiler, resources
+from torch_pallas.backends.gpu.kernel import Argument, Kernel
+from torch_pallas.backends.gpu.translation import WORKSPACE, Settings, Translation, translate
+from torch_pallas.backends.gpu.ttir import text
+from torch_pallas.errors import UnsupportedError
+from torch_pallas.ir.record import Call, describe
+from torch_pallas.layouts.gpu import blocks, buffers, tidying
+from torch_pallas.layouts.gpu.schedule import Schedule, schedule
+from torch_pallas.targets import MIB, GpuTarget
+
+_MOST_PROGRAMS = 2**31 - 1
+_FULL_CARD = 1024  # programs that keep the largest card busy
+_WORKSPACE_BYTES = 256 * MIB  # past this, fewer programs take turns with the grid
+_LEAST_BUDGET = 1024
+
+
+@dataclass(frozen=True)
+class Built:
+    call: Call  # with its repairs listed
+    kernel: Kernel
+    sources: tuple[
+        int | None, ...
+    ]  # for each operand of the kernel: an argument of the call, or None for zeros
+    shapes: tuple[tuple[int, ...], ...]  # of the call's outputs, which the kernel's results start with
+
+
+def build(call: Call, target: GpuTarget, *, in_place: bool) -> Built:
+    """Try ever fewer stages and smaller tiles until the kernel fits the target's shared memory."""
+    _require_types(call, target)
+    unused = [
+        n for n, var in enumerate(call.original.outvars if call.original else ()) if kernels.is_unused(var)
+    ]
+    call = tidying.dropping_outputs(tidying.without_for_loops(call), frozenset(unused))
+    call, watching = buffers.merge_aliases(call, in_place=in_place)
+    arrays = tuple(Argument(o.name, o.shape, np.dtype(o.dtype)) for o in call.operands)
+    budget, shared = resources.register_budget(target), target.shared_bytes
+    while True:
+        scheduled, plan = schedule(
+            call if watching else blocks.split_blocks(call, budget), in_order=bool(watching)
+        )
+        settings = Settings(target, budget, shared, _programs(scheduled, plan), arrays, tuple(watching))
+        found = _translated(scheduled, plan, settings)
+        for kernel in resources.with_fewer_stages(found.kernel):
+            if resources.surely_fits(kernel, target) or compiler.fits(kernel, target):
+                return Built(
+                    _noting_stages(found.call, kernel, target),
+                    kernel,
+                    found.sources,
+                    tuple(o.shape for o in call.outputs),
+                )
+        if budget <= _LEAST_BUDGET:
+            raise UnsupportedError(
+                f"{call.name} cannot run on {target}: it needs more than {target.shared_bytes} bytes of shared memory.",
+                location=call.location,
+                remedy="Use smaller blocks.",
+            )
+        budget, shared = budget if shared == target.shared_bytes else budget // 2, shared // 2
+
+
+def _require_types(call: Call, target: GpuTarget) -> None:
+    for operand in call.operands:
+        if not text.has_type(operand.dtype) or max(operand.shape, default=0) >= 2**31:
+            raise UnsupportedError(
+                f"{call.name} cannot run on {target}: Triton cannot address {operand.name}, {describe(operand)}.",
+                location=call.location,
+                remedy="Use a real type of at least 8 bits, and dimensions below 2**31.",
+            )
+
+
+def _programs(call: Call, plan: Schedule) -> int:
+    sizes = [call.grid[axis] for axis in plan.parallel]
+    steps = math.prod(1 if size is None else size for size in sizes)
+    if steps > _MOST_PROGRAMS:
+        raise UnsupportedError(
+            f"{call.name} has {steps} parallel steps, and a GPU takes at most {_MOST_PROGRAMS}.",
+            location=call.location,
+            remedy="Use larger blocks.",
+        )
+    return _FULL_CARD if None in sizes else max(steps, 1)
+
+
+def _translated(call: Call, plan: Schedule, settings: Settings) -> Translation:
+    """A first translation shows which arrays need room for their padding, and how large the workspace is."""
+    found, arrays = translate(call, plan, settings), list(settings.arrays)
+    spent = sum(math.prod(a.shape) * a.dtype.itemsize for a in found.kernel.results if a.name == WORKSPACE)
+    programs = min(settings.programs, max(settings.programs * _WORKSPACE_BYTES // max(spent, 1), 1))
+    if programs == settings.programs and not found.needs_padding:
+        return found
+    for ref in found.needs_padding:
+        operand, why = (
+            blocks.rounded(call.operands[ref]),
+            "the kernel reads back what it stores in the padding",
+        )
+        arrays[ref] = dataclasses.replace(arrays[ref], shape=operand.shape)
+        call = call.noting(
+            f"padded {operand.name} to whole blocks", why, argument=operand.name, cost="a copy of it"
+        )
+    return translate(call, plan, dataclasses.replace(settings, programs=programs, arrays=tuple(arrays)))
+
+
+def _noting_stages(call: Call, kernel: Kernel, target: GpuTarget) -> Call:
+    asked = getattr(call.compiler_params, "num_stages", None)
+    if asked is None or asked <= kernel.num_stages:
+        return call
+    return call.noting(
+        f"lowered num_stages to {kernel.num_stages}", f"{asked} need more shared memory than {target} has"
+    )

@@ -1,0 +1,121 @@
+"""Translate a jaxpr, equation by equation."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch_pallas._private import jaxprs, refs
+from torch_pallas._private.jaxprs import Equation, Jaxpr, Var
+from torch_pallas.backends.gpu.codegen import (
+    accesses,
+    arrays,
+    dots,
+    elementwise,
+    flow,
+    gathers,
+    hints,
+    reductions,
+    shapes,
+    tiles,
+)
+from torch_pallas.backends.gpu.codegen.unit import Rule, unit
+from torch_pallas.backends.gpu.ttir import ops, text
+from torch_pallas.ir.record import describe
+from torch_pallas.ir.usage import NESTING
+from torch_pallas.rewrites.gpu import EXPANSIONS
+
+_RULES: dict[str, Rule] = {
+    name: rule
+    for family in (accesses, dots, elementwise, flow, gathers, hints, reductions, shapes)
+    for name, rule in family.RULES.items()
+}
+_PART_OF_A_VALUE = (
+    "slice",
+    "dynamic_slice",
+    "dynamic_update_slice",
+    "concatenate",
+    "pad",
+    "rev",
+    "roll",
+    "gather",
+)
+_MOST_CONSTANTS = 1024
+
+
+def run(jaxpr: Jaxpr, args: Sequence[Any]) -> list[Any]:
+    inner = jaxprs.opened(jaxpr)
+    variables = [*inner.constvars, *inner.invars]
+    constants = (
+        [] if len(args) == len(variables) else map(_constant, jaxprs.constants(jaxpr), inner.constvars)
+    )
+    env = dict(zip(variables, [*constants, *args], strict=True))
+    run_equations(needed(inner.eqns, inner.outvars), env)
+    return [_read(env, atom) for atom in inner.outvars]
+
+
+def needed(
+    eqns: Sequence[Equation], results: Sequence[Any] = (), wanted: Sequence[Equation] | None = None
+) -> list[Equation]:
+    """The equations that `results` and those in `wanted` rest on. By default, all with effects are wanted."""
+    used, kept = {atom for atom in results if not jaxprs.is_literal(atom)}, []
+    for eqn in reversed(eqns):
+        acts = _acts(eqn) if wanted is None else any(eqn is other for other in wanted)
+        if acts or not used.isdisjoint(eqn.outvars):
+            used.update(atom for atom in eqn.invars if not jaxprs.is_literal(atom))
+            kept.append(eqn)
+    unit().used.update(used)
+    return kept[::-1]
+
+
+def _acts(eqn: Equation) -> bool:
+    if eqn.primitive.name in refs.READS:
+        return False
+    return bool(eqn.effects) or not eqn.outvars or any(refs.is_ref(atom.aval) for atom in eqn.invars)
+
+
+def run_equations(eqns: Sequence[Equation], env: dict[Var, Any]) -> None:
+    for eqn in eqns:
+        with ops.located(jaxprs.location_of(eqn)):
+            env.update(zip(eqn.outvars, _apply(eqn, [_read(env, atom) for atom in eqn.invars]), strict=True))
+
+
+def _read(env: dict[Var, Any], atom: Any) -> Any:
+    return _constant(atom.val, atom) if jaxprs.is_literal(atom) else env[atom]
+
+
+def _constant(value: Any, atom: Any) -> Any:
+    _require_type(atom.aval)
+    if math.prod(atom.aval.shape) > _MOST_CONSTANTS:
+        raise unit().refusal(f"it holds a constant {describe(atom.aval)}", "Pass the array as an input.")
+    return arrays.literal(value, atom.aval)
+
+
+def _require_type(aval: Any) -> None:
+    if not text.has_type(getattr(aval, "dtype", None)):
+        raise unit().refusal(f"Triton has no type for a value of {aval.str_short()}")
+
+
+def _apply(eqn: Equation, args: list[Any]) -> list[Any]:
+    name, current = eqn.primitive.name, unit()
+    for var in eqn.outvars:
+        _require_type(var.aval)
+        if (
+            var in current.used
+            and tiles.padded(var.aval.shape) != tuple(var.aval.shape)
+            and name not in NESTING
+        ):
+            current.note(
+                "padded values to powers of two, and masked the padding",
+                f"Triton has no tensor of {describe(var.aval)}",
+            )
+    if name in _PART_OF_A_VALUE or name.startswith("scatter"):
+        current.note(f"turned `{name}` on a value into indexing", "Triton has no such operation")
+    result = _RULES[name](eqn, *args) if name in _RULES else NotImplemented
+    if result is not NotImplemented:
+        return list(result) if eqn.primitive.multiple_results else [result]
+    if name not in EXPANSIONS:
+        raise current.refusal(f"Triton has nothing for its `{name}` operation")
+    if name not in ("argmax", "argmin"):
+        current.note(f"wrote `{name}` with simpler operations", "Triton has no such operation")
+    return current.apply(functools.partial(EXPANSIONS[name], eqn), *args)

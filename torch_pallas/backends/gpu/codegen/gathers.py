@@ -1,0 +1,79 @@
+"""Gathers from values and scatters into them."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from torch_pallas._private.jaxprs import Equation
+from torch_pallas.backends.gpu.codegen import arrays, memory, tiles
+from torch_pallas.backends.gpu.codegen.arrays import Array
+from torch_pallas.backends.gpu.codegen.reductions import working_dtype
+from torch_pallas.backends.gpu.codegen.tiles import Window
+from torch_pallas.backends.gpu.codegen.unit import Rule
+from torch_pallas.backends.gpu.ttir import arith, casts, tensors
+from torch_pallas.backends.gpu.ttir.ops import I32, Shape, Value
+
+
+def _place(
+    numbers: Sequence[Sequence[int]], shape: Shape, indices: Array, window: Window, sides: Shape
+) -> tuple[Window, Value]:
+    """Where a window of a gather's result, or of a scatter's updates, lies in the operand of `shape`.
+
+    `numbers` are the dimension numbers of either, and `sides` is the shape that `window` looks at. Also
+    return whether the slice lay inside the operand before it was clamped.
+    """
+    offset_axes, collapsed, index_map, batched, index_batched = numbers
+    batch = [index for axis, index in enumerate(window) if axis not in offset_axes]
+    kept = [axis for axis in range(len(shape)) if axis not in (*collapsed, *batched)]
+    place, lengths, valid = [tensors.constant(0, I32)] * len(shape), [1] * len(shape), []
+    for axis, source in zip(kept, offset_axes):
+        place[axis], lengths[axis] = window[source], sides[source]
+    for axis, source in zip(batched, index_batched):
+        place[axis] = batch[source]
+    for position, axis in enumerate(index_map):
+        start = arrays.as_index(indices.at([*batch, tensors.constant(position, I32)]))
+        valid.append(arith.within(start, shape[axis] - lengths[axis] + 1))
+        place[axis] = arith.add(place[axis], arith.clamp(start, 0, shape[axis] - lengths[axis]))
+    return place, arith.all_of(*valid)
+
+
+def _gather(eqn: Equation, x: Array, indices: Array) -> Array:
+    aval, params = eqn.outvars[0].aval, eqn.params
+
+    def formula(window: Window) -> Value:
+        place, valid = _place(params["dimension_numbers"], x.shape, indices, window, aval.shape)
+        if params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
+            return x.at(place)
+        return arith.select(valid, x.at(place), tensors.constant(params["fill_value"], x.dtype))
+
+    return arrays.computed(aval, formula, [x, indices])
+
+
+def _scatter(kind: str | None, eqn: Equation, x: Array, indices: Array, updates: Array) -> Any:
+    """Go through global memory, where atomics deal with indices that come twice."""
+    dtype = x.dtype if kind is None else working_dtype(x.dtype)
+    result = memory.allocate(x.shape, dtype)
+    tiles.each_window(x.shape, lambda window: result.store(window, casts.convert(x.at(window), dtype)))
+    clips = eqn.params["mode"] == lax.GatherScatterMode.CLIP
+
+    def scatter(window: Window) -> None:
+        place, valid = _place(eqn.params["dimension_numbers"], x.shape, indices, window, updates.shape)
+        mask = arith.all_of(tiles.inside(window, updates.shape), *([] if clips else [valid]))
+        value = tensors.aligned(casts.convert(updates.at(window), dtype), *window)[0]
+        if kind is None:
+            result.store(place, value, mask)
+        else:
+            result.update(kind, place, value, mask)
+
+    tiles.each_window(updates.shape, scatter, disjoint=kind is not None)
+    return arrays.computed(x, lambda window: casts.convert(result.load(window), np.dtype(x.dtype)))
+
+
+RULES: dict[str, Rule] = {
+    "gather": _gather,
+    "scatter": functools.partial(_scatter, None),
+    **{f"scatter{s}{k}": functools.partial(_scatter, k) for s in "-_" for k in ("add", "max", "min")},
+}

@@ -1,0 +1,73 @@
+"""What every rule shares while one kernel is translated."""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from torch_pallas._private import jaxprs
+from torch_pallas._private.jaxprs import Jaxpr
+from torch_pallas.backends.gpu.ttir import ops
+from torch_pallas.backends.gpu.ttir.ops import Value
+from torch_pallas.errors import UnsupportedError
+from torch_pallas.ir.record import Call
+from torch_pallas.targets import GpuTarget
+
+Rule = Callable[..., Any]  # of an equation and its operands
+
+
+@dataclass
+class Unit:
+    call: Call  # which collects the notes
+    target: GpuTarget
+    budget: int  # the most elements of one value that registers may hold
+    shared_budget: int  # the most bytes that the operands of one dot may take
+    programs: int  # how many are launched
+    written_for_triton: bool
+    run: Callable[[Jaxpr, Sequence[Any]], list[Any]]
+    ids: list[Value] = field(default_factory=list)  # the index along each grid axis
+    sizes: list[Value] = field(default_factory=list)  # of the grid
+    # Global memory that the kernel keeps for itself: for each dtype, a pointer and its number of elements.
+    workspaces: dict[np.dtype, tuple[Value, int]] = field(default_factory=dict)
+    first_workspace: int = 0  # its position among the arguments
+    used: set[Any] = field(default_factory=set)  # the variables that something reads
+    needs_padding: set[int] = field(default_factory=set)  # refs that may keep state past their array's end
+    _noted: set[str] = field(default_factory=set)
+
+    def note(self, what: str, why: str, **more: Any) -> None:
+        """List a repair at the current line, the first time that it is made."""
+        if what not in self._noted:
+            self._noted.add(what)
+            self.call = self.call.noting(what, why, ops.location(), **more)
+
+    def refusal(self, why: str, remedy: str | None = None) -> UnsupportedError:
+        return UnsupportedError(
+            f"{self.call.name} cannot run on {self.target}: {why}.",
+            location=ops.location() or self.call.location,
+            remedy=remedy or "Write it another way, or pass fallback=True to run this call as plain JAX.",
+        )
+
+    def apply(self, function: Callable[..., Any], *arrays: Any) -> list[Any]:
+        """Translate what a JAX function computes from `arrays`."""
+        avals = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
+        return self.run(jaxprs.trace(lambda *args: jax.tree.leaves(function(*args)), avals), arrays)
+
+
+_UNIT: contextvars.ContextVar[Unit] = contextvars.ContextVar("gpu_unit")
+
+
+def unit() -> Unit:
+    return _UNIT.get()
+
+
+@contextlib.contextmanager
+def translating(current: Unit) -> Iterator[None]:
+    token = _UNIT.set(current)
+    try:
+        yield
+    finally:
+        _UNIT.reset(token)

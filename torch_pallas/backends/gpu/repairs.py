@@ -1,0 +1,63 @@
+"""Replace each `pallas_call` of a program with the launch of a Triton kernel."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from torch_pallas import executor
+from torch_pallas._private import gpu
+from torch_pallas.backends.gpu.building import Built, build
+from torch_pallas.backends.gpu.kernel import LAUNCH, Argument
+from torch_pallas.errors import KernelWarning, UnsupportedError
+from torch_pallas.ir.emit import apply, emit
+from torch_pallas.ir.program import Program
+from torch_pallas.ir.record import Call, Rewrite
+from torch_pallas.targets import GpuTarget
+
+
+def repair(program: Program, target: GpuTarget, *, fallback: bool = False) -> Program:
+    built: dict[Call, Built | None] = {}
+    made: list[Rewrite] = []
+
+    def attempt(call: Call) -> Built | None:
+        try:
+            result = build(call, target, in_place=bool(program.donated))
+        except UnsupportedError as error:
+            if not fallback:
+                raise
+            warnings.warn(f"{call.name} runs as plain JAX: {error}", KernelWarning, stacklevel=1)
+            made.append(
+                Rewrite.at(error.location or call.location, f"ran {call.name} as plain JAX", error.summary)
+            )
+            return None
+        made.extend(result.call.rewrites)
+        return result
+
+    def handle(call: Call, args: Sequence[Any]) -> Sequence[Any]:
+        if gpu.back_end_of(call.compiler_params, call.options) == "mosaic_gpu":
+            return emit(call, args)
+        found = built[call] = built[call] if call in built else attempt(call)
+        if found is None:
+            return executor.execute(call, args, tuned=False)
+        return apply(found.call, args, lambda call, args: _launch(found, args))
+
+    repaired = program.map_calls(handle)
+    return repaired.replace(rewrites=tuple(dict.fromkeys([*program.rewrites, *made])))
+
+
+def _launch(built: Built, args: Sequence[Any]) -> Sequence[Any]:
+    """The kernel's arrays may be larger than the call's."""
+
+    def operand(source: int | None, wanted: Argument) -> Any:
+        if source is None:
+            return jnp.zeros(wanted.shape, wanted.dtype)
+        array = jnp.asarray(args[source], wanted.dtype)
+        extra = [(0, size - given, 0) for size, given in zip(wanted.shape, array.shape)]
+        return array if array.shape == wanted.shape else lax.pad(array, np.zeros((), wanted.dtype), extra)
+
+    results = LAUNCH.bind(*map(operand, built.sources, built.kernel.operands), kernel=built.kernel)
+    return [y if y.shape == s else lax.slice(y, [0] * len(s), s) for y, s in zip(results, built.shapes)]

@@ -1,0 +1,123 @@
+"""Run programs on CUDA tensors. This is the only code that needs a GPU."""
+
+import collections
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import torch
+
+from torch_pallas._private import jaxprs
+from torch_pallas.backends.gpu import compiler
+from torch_pallas.backends.gpu.kernel import Kernel
+from torch_pallas.backends.gpu.plugin import Exchange
+from torch_pallas.backends.gpu.running import Tensors, runner
+from torch_pallas.backends.gpu.torch_ops import torch_function
+from torch_pallas.backends.place import Job, Runner
+from torch_pallas.errors import MissingPackageError, UnsupportedError
+from torch_pallas.ir.program import Program
+from torch_pallas.targets import TARGETS, GpuTarget
+
+# Triton unloads a kernel that is collected, and a CUDA graph may outlive the program that launched it.
+_LOADED: dict[tuple[str, int, int, int], Any] = {}
+# Results in JAX's memory, each with the event after which torch's stream has finished copying them.
+_BORROWED: collections.deque[tuple[Any, Tensors]] = collections.deque()
+
+
+@functools.cache
+def _target_of(index: int) -> GpuTarget:
+    card = torch.cuda.get_device_properties(index)
+    if torch.version.hip:
+        name = card.gcnArchName.partition(":")[0]
+        found = GpuTarget(name, "gpu", "rocm", name, card.warp_size, card.shared_memory_per_block)
+    else:
+        arch = 10 * card.major + card.minor
+        found = GpuTarget(f"sm{arch}", "gpu", "cuda", arch, 32, card.shared_memory_per_block_optin)
+    known = TARGETS.get(found.name)
+    return known if isinstance(known, GpuTarget) else found
+
+
+def _index_of(device: torch.device) -> int:
+    return torch.cuda.current_device() if device.index is None else device.index
+
+
+def target_of(device: torch.device) -> GpuTarget:
+    return _target_of(_index_of(device))
+
+
+def load(job: Job) -> Runner:
+    return runner(job.repaired(), CudaCard(job.device))
+
+
+class CudaCard:
+    def __init__(self, device: torch.device) -> None:
+        self._index, self._target = _index_of(device), target_of(device)
+        self.device = torch.device(device.type, self._index)
+
+    def launcher(self, kernel: Kernel) -> Callable[[Tensors], None]:
+        # The worker compiles first, so that an abort is an error. Triton's cache then serves this process.
+        compiler.report_on(kernel, self._target)
+        from torch_pallas._private.triton_worker import compile_text
+
+        index, key = self._index, (kernel.text, kernel.num_warps, kernel.num_stages, self._index)
+        with torch.cuda.device(index):
+            if key not in _LOADED:
+                _LOADED[key] = compile_text(**compiler.request_for(kernel, self._target))
+            start = _LOADED[key][kernel.programs, 1, 1]
+
+        def launch(tensors: Tensors) -> None:
+            # Triton launches on the current stream of the current device.
+            if torch.cuda.current_device() == index:
+                start(*[tensor.data_ptr() for tensor in tensors])
+            else:
+                with torch.cuda.device(index):
+                    start(*[tensor.data_ptr() for tensor in tensors])
+
+        return launch
+
+    def through_jax(self, program: Program) -> Runner:
+        eqn = next(e for e in jaxprs.opened(program.jaxpr).eqns if torch_function(e, self.device) is None)
+        what, location = (
+            f"{program.name} has a `{eqn.primitive.name}`",
+            jaxprs.location_of(eqn) or program.location,
+        )
+        try:
+            devices = jax.local_devices(backend=self._target.platform)
+            device = next(device for device in devices if device.local_hardware_id == self._index)
+        except (RuntimeError, StopIteration) as error:
+            raise MissingPackageError(
+                f"{what} that needs JAX's own GPU plugin, and JAX does not see {self.device}.",
+                location=location,
+                details=[str(error)],
+                remedy=f"Install `jax[{self._target.platform}]` and do not leave it out of JAX_PLATFORMS, "
+                "or do that operation in torch.",
+            ) from None
+        exchange = Exchange(program, device)
+
+        def run(tensors: Tensors) -> list[torch.Tensor]:
+            with torch.cuda.device(self._index):
+                if torch.cuda.is_current_stream_capturing():
+                    raise UnsupportedError(
+                        f"{what} that runs on JAX's stream, which a CUDA graph cannot capture.",
+                        location=location,
+                        remedy="Do that operation in torch or inside the kernel.",
+                    )
+                return _taken_over(exchange.borrow(tensors))
+
+        return run
+
+
+def _taken_over(borrowed: Tensors) -> list[torch.Tensor]:
+    """Copy results into torch's memory. JAX reuses its own as soon as the last reference goes."""
+    copies, copied = [tensor.clone() for tensor in borrowed], torch.cuda.Event()
+    copied.record()
+    _BORROWED.append((copied, borrowed))
+    for _ in range(len(_BORROWED)):
+        try:
+            event, held = _BORROWED.popleft()
+        except IndexError:  # another thread took it
+            break
+        if not event.query():
+            _BORROWED.append((event, held))
+    return copies

@@ -1,0 +1,68 @@
+"""Run a repaired program on the CPU, with each payload's own IR interpreted by NumPy."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from torch_pallas import executor
+from torch_pallas._private import jaxprs
+from torch_pallas._private.jaxprs import Equation
+from torch_pallas.backends.gpu.codegen.memory import stored_as
+from torch_pallas.backends.gpu.kernel import LAUNCH, Argument, Kernel
+from torch_pallas.backends.gpu.ttir import machine, tensors
+from torch_pallas.errors import KernelError
+from torch_pallas.ir.interpret import evaluate
+from torch_pallas.ir.program import Program
+from torch_pallas.targets import GpuTarget
+
+
+def run_kernel(kernel: Kernel, arrays: Sequence[np.ndarray], seed: int = 0) -> None:
+    """Do what a launch does, given a contiguous array for each operand and result."""
+    pairs = zip((*kernel.operands, *kernel.results), arrays, strict=True)
+    machine.run(
+        kernel.body,
+        kernel.programs,
+        [(a.name, x.reshape(-1).view(stored_as(a.dtype))) for a, x in pairs],
+        seed,
+    )
+
+
+def _uninitialised(argument: Argument) -> np.ndarray:
+    dtype = argument.dtype
+    return np.full(
+        argument.shape,
+        np.nan if tensors.is_float(dtype) else True if dtype == bool else np.iinfo(dtype).max,
+        dtype,
+    )
+
+
+def simulate(repaired: Program, target: GpuTarget) -> Callable[..., Sequence[Any]]:
+    """The function takes concrete arrays. Each launch gets another order of programs, the same in every run."""
+    program = executor.run_program(repaired, tuned=False) if repaired.calls else repaired
+
+    def run(*args: Any) -> Sequence[Any]:
+        seeds = itertools.count()
+
+        def launch(eqn: Equation, *operands: Any) -> list[Any]:
+            kernel = eqn.params["kernel"]
+            if any(isinstance(operand, jax.core.Tracer) for operand in operands):
+                raise KernelError(
+                    f"{kernel.name} cannot be simulated for {target} under a JAX transformation.",
+                    location=kernel.location,
+                    remedy="Simulate the kernel on one shard, outside shard_map.",
+                )
+            given = [np.asarray(operand, a.dtype, order="C") for operand, a in zip(operands, kernel.operands)]
+            pairs = zip(kernel.results, kernel.starts)
+            results = [_uninitialised(a) if start is None else given[start].copy() for a, start in pairs]
+            run_kernel(kernel, [*given, *results], next(seeds))
+            return [jnp.asarray(result) for result in results]
+
+        # Without jit, loops and branches around a launch run in Python.
+        with jaxprs.x64(program.x64), jax.disable_jit():
+            return evaluate(program.jaxpr, args, {LAUNCH.name: launch})
+
+    return run

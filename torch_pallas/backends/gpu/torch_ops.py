@@ -1,0 +1,165 @@
+"""The JAX operations around kernels that torch does as well, on its own stream and allocator."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from torch_pallas._private import jaxprs
+from torch_pallas._private.jaxprs import Equation
+from torch_pallas.backends.dtypes import TO_TORCH
+
+Function = Callable[..., Any]
+Maker = Callable[[Equation, torch.device], Function | None]  # None where torch's meaning would differ
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_NUMBERS = (*_FLOATS, torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8)
+
+
+def _result(eqn: Equation) -> tuple[tuple[int, ...], torch.dtype]:
+    return tuple(eqn.outvars[0].aval.shape), TO_TORCH[eqn.outvars[0].aval.dtype]
+
+
+def _reshape(eqn: Equation, device: torch.device) -> Function | None:
+    shape, _ = _result(eqn)
+    reorders = eqn.primitive.name == "reshape" and eqn.params["dimensions"] is not None
+    return None if reorders else lambda x: x.reshape(shape)
+
+
+def fills(eqn: Equation) -> bool:
+    """Whether `eqn` makes an array of one known number, which gets memory of its own."""
+    if eqn.primitive.name != "broadcast_in_dim":
+        return False
+    return jaxprs.is_literal(eqn.invars[0]) and not eqn.invars[0].aval.shape and _result(eqn)[1] in _NUMBERS
+
+
+def _broadcast(eqn: Equation, device: torch.device) -> Function:
+    (shape, dtype), source = _result(eqn), eqn.invars[0]
+    if fills(eqn):
+        number = np.asarray(source.val, source.aval.dtype).item()
+        return lambda x: torch.full(shape, number, dtype=dtype, device=device)
+    sizes = dict(zip(eqn.params["broadcast_dimensions"], source.aval.shape))
+    spread = [sizes.get(axis, 1) for axis in range(len(shape))]
+    return lambda x: x.reshape(spread).expand(shape)
+
+
+def _slice(eqn: Equation, device: torch.device) -> Function:
+    starts, strides = eqn.params["start_indices"], eqn.params["strides"]
+    index = tuple(map(slice, starts, eqn.params["limit_indices"], strides or [1] * len(starts)))
+    return lambda x: x[index]
+
+
+def _bitcast(eqn: Equation, device: torch.device) -> Function | None:
+    shape, dtype = _result(eqn)
+    return (lambda x: x.view(dtype)) if shape == eqn.invars[0].aval.shape else None
+
+
+def _convert(eqn: Equation, device: torch.device) -> Function | None:
+    source, (_, dtype) = TO_TORCH[eqn.invars[0].aval.dtype], _result(eqn)
+    saturates = source.is_floating_point and not dtype.is_floating_point and dtype != torch.bool
+    return None if saturates or not {source, dtype} <= {*_NUMBERS, torch.bool} else lambda x: x.to(dtype)
+
+
+def _pad(eqn: Equation, device: torch.device) -> Function | None:
+    (shape, dtype), config = _result(eqn), eqn.params["padding_config"]
+    if any(min(low, high) < 0 for low, high, _ in config):
+        return None
+    index = tuple(slice(low, size - high, between + 1) for size, (low, high, between) in zip(shape, config))
+
+    def pad(x: torch.Tensor, filler: torch.Tensor) -> torch.Tensor:
+        padded = torch.empty(shape, dtype=dtype, device=device).copy_(filler)
+        padded[index].copy_(x)
+        return padded
+
+    return pad
+
+
+def _iota(eqn: Equation, device: torch.device) -> Function:
+    (shape, dtype), axis = _result(eqn), eqn.params["dimension"]
+    spread = [size if position == axis else 1 for position, size in enumerate(shape)]
+    return lambda: torch.arange(shape[axis], device=device).to(dtype).reshape(spread).expand(shape)
+
+
+def _on(dtypes: tuple[torch.dtype, ...], function: Function) -> Maker:
+    def make(eqn: Equation, device: torch.device) -> Function | None:
+        found = {TO_TORCH[atom.aval.dtype] for atom in eqn.invars}
+        return function if found <= set(dtypes) and eqn.params.get("out_dtype") is None else None
+
+    return make
+
+
+def _reduction(function: Function) -> Maker:
+    def make(eqn: Equation, device: torch.device) -> Function | None:
+        axes, (_, dtype) = list(eqn.params["axes"]), _result(eqn)
+        plain = axes and dtype in _NUMBERS and 0 not in eqn.invars[0].aval.shape
+        return (lambda x: function(x, axes).to(dtype)) if plain else None
+
+    return make
+
+
+def _select(eqn: Equation, device: torch.device) -> Function | None:
+    plain = (
+        len(eqn.invars) == 3
+        and eqn.invars[0].aval.dtype == bool
+        and _result(eqn)[1] in (*_NUMBERS, torch.bool)
+    )
+    return (lambda which, a, b: torch.where(which, b, a)) if plain else None
+
+
+# The result of one of these may share memory with its operand.
+VIEWS: dict[str, Maker] = {
+    **dict.fromkeys(("reshape", "squeeze", "copy", "stop_gradient", "name"), _reshape),
+    "transpose": lambda eqn, device: lambda x: x.permute(eqn.params["permutation"]),
+    "broadcast_in_dim": _broadcast,
+    "slice": _slice,
+    "split": lambda eqn, device: lambda x: x.split([int(n) for n in eqn.params["sizes"]], eqn.params["axis"]),
+    "unstack": lambda eqn, device: lambda x: x.unbind(eqn.params["axis"]),
+    "bitcast_convert_type": _bitcast,
+    "convert_element_type": _convert,
+}
+_ON_FLOATS = (
+    "div",
+    "exp",
+    "exp2",
+    "log",
+    "log1p",
+    "expm1",
+    "sqrt",
+    "rsqrt",
+    "tanh",
+    "sin",
+    "cos",
+    "erf",
+    "floor",
+    "ceil",
+)
+_ON_NUMBERS = ("add", "sub", "mul", "neg", "abs", "square", "eq", "ne", "lt", "le", "gt", "ge")
+_OTHERS: dict[str, Maker] = {
+    **{name: _on(_FLOATS, getattr(torch, name)) for name in _ON_FLOATS},
+    **{name: _on(_NUMBERS, getattr(torch, name)) for name in _ON_NUMBERS},
+    **{
+        name: _on((torch.bool, torch.int32, torch.int64), getattr(torch, f"bitwise_{name}"))
+        for name in ("and", "or", "not")
+    },
+    "add_any": _on(_NUMBERS, torch.add),
+    "max": _on(_NUMBERS, torch.maximum),
+    "min": _on(_NUMBERS, torch.minimum),
+    "logistic": _on(_FLOATS, torch.sigmoid),
+    "integer_pow": lambda eqn, device: _on(_FLOATS, lambda x: x ** eqn.params["y"])(eqn, device),
+    "select_n": _select,
+    "reduce_sum": _reduction(torch.sum),
+    "reduce_max": _reduction(torch.amax),
+    "reduce_min": _reduction(torch.amin),
+    "concatenate": lambda eqn, device: lambda *parts: torch.cat(parts, eqn.params["dimension"]),
+    "stack": lambda eqn, device: lambda *parts: torch.stack(parts, eqn.params["axis"]),
+    "pad": _pad,
+    "iota": _iota,
+}
+
+
+def torch_function(eqn: Equation, device: torch.device) -> Function | None:
+    """Return a function of tensors that does what `eqn` does, or None."""
+    make = VIEWS.get(eqn.primitive.name) or _OTHERS.get(eqn.primitive.name)
+    shared = all(getattr(atom.aval, "dtype", None) in TO_TORCH for atom in (*eqn.invars, *eqn.outvars))
+    return make(eqn, device) if make is not None and shared else None

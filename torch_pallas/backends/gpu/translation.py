@@ -1,0 +1,124 @@
+"""Translate a scheduled call into a kernel: its arguments, its body and the passes over that."""
+
+import re
+from dataclasses import dataclass
+
+from torch_pallas.backends.gpu import resources
+from torch_pallas.backends.gpu.codegen import body, grid
+from torch_pallas.backends.gpu.codegen.memory import Memory, stored_as
+from torch_pallas.backends.gpu.codegen.unit import Unit, translating
+from torch_pallas.backends.gpu.kernel import Argument, Kernel
+from torch_pallas.backends.gpu.ttir import barriers, ops, passes
+from torch_pallas.backends.gpu.ttir.ops import I32, Block, Value
+from torch_pallas.ir.analysis import analyse
+from torch_pallas.ir.record import Call
+from torch_pallas.layouts.gpu.buffers import fills_all
+from torch_pallas.layouts.gpu.schedule import Schedule, written_for_triton
+from torch_pallas.targets import GpuTarget
+
+WORKSPACE = "the workspace"
+
+
+@dataclass(frozen=True)
+class Settings:
+    target: GpuTarget
+    budget: int  # elements of one value in registers
+    shared: int  # bytes for the operands of one dot
+    programs: int
+    arrays: tuple[Argument, ...]  # what really lies in memory for each of the call's operands
+    watching: tuple[int, ...]  # inputs that read the memory of the output that they are aliased to
+
+
+@dataclass(frozen=True)
+class Translation:
+    call: Call
+    kernel: Kernel
+    sources: tuple[int | None, ...]
+    needs_padding: tuple[int, ...]
+
+
+def translate(call: Call, plan: Schedule, settings: Settings) -> Translation:
+    sizes, arrays, analysis = call.dynamic_sizes, settings.arrays, analyse(call)
+    written = [*range(call.first_output, len(arrays)), *filter(analysis.is_written, range(call.first_output))]
+    operands = [*[Argument("a size of the grid", (), I32)] * sizes, *arrays[: call.first_output]]
+    sources: list[int | None] = list(range(len(operands)))
+    starts: list[int | None] = []
+    donors = {call.first_output + result: source for source, result in call.aliases}
+    for ref in written:
+        donor = donors.get(ref, ref if ref < call.first_output else None)
+        if donor is None and fills_all(call, ref):
+            starts.append(None)
+        elif donor == ref or (
+            donor is not None
+            and _is_spare(call, donor, settings)
+            and arrays[donor].shape == arrays[ref].shape
+        ):
+            starts.append(sizes + donor)
+        else:
+            starts.append(len(operands))
+            operands.append(arrays[ref])
+            sources.append(None if donor is None else sizes + donor)
+
+    results = [arrays[ref] for ref in written]
+    pointers = [Value((), stored_as(a.dtype), argument=n) for n, a in enumerate([*operands, *results])]
+    read_only = [Memory(pointer, a.shape, a.dtype, None) for pointer, a in zip(pointers, operands)]
+    memories = dict(enumerate(read_only[sizes:]))
+    for ref, pointer in zip(written, pointers[len(operands) :]):
+        memories[ref] = Memory(pointer, arrays[ref].shape, arrays[ref].dtype, ref)
+    memories.update({source: memories[ref] for ref, source in donors.items() if source in settings.watching})
+
+    noted, triton = _noting_operands(call, written), written_for_triton(call)
+    unit = Unit(noted, settings.target, settings.budget, settings.shared, settings.programs, triton, body.run)
+    unit.first_workspace = len(pointers)
+    with ops.function(pointers) as block, translating(unit), ops.located(call.location):
+        grid.translate(call, plan, read_only[:sizes], [memories[ref] for ref in range(len(arrays))])
+    for dtype, (pointer, size) in unit.workspaces.items():
+        block.args.append(pointer)
+        results.append(Argument(WORKSPACE, (size,), dtype))
+        starts.append(None)
+    block = _finished(block)
+    name = re.sub(r"^(?=\d|$)", "_", re.sub(r"\W", "_", call.name, flags=re.ASCII))
+    options = resources.launch_options(block, call.compiler_params, settings.target)
+    kernel = Kernel(
+        name,
+        call.location,
+        tuple(operands),
+        tuple(results),
+        tuple(starts),
+        settings.programs,
+        *options,
+        block,
+    )
+    return Translation(unit.call, kernel, tuple(sources), tuple(sorted(unit.needs_padding)))
+
+
+def _is_spare(call: Call, source: int, settings: Settings) -> bool:
+    """Whether the kernel has no use for an aliased input's own memory."""
+    analysis = analyse(call)
+    in_index_maps = source < len(call.prefetch)
+    return source in settings.watching or not (
+        in_index_maps or analysis.is_read(source) or analysis.is_written(source)
+    )
+
+
+def _finished(block: Block) -> Block:
+    block = passes.pruned(block, checks=True)
+    passes.accumulate_in_dots(block)
+    block = passes.pruned(block, checks=True)
+    barriers.insert_barriers(block)
+    return block
+
+
+def _noting_operands(call: Call, written: list[int]) -> Call:
+    if call.prefetch:
+        call = call.noting(
+            "read the scalar prefetch arrays from global memory", "Triton has no scalar prefetch"
+        )
+    if call.dynamic_sizes:
+        call = call.noting("read the grid's size inside the kernel", "a launch would have to wait for it")
+    for name in (call.operands[ref].name for ref in written if ref < call.first_output):
+        why = "the kernel writes to it, and the caller's tensor must not change"
+        call = call.noting(
+            f"gave the kernel a copy of {name}", why, argument=name, cost="a copy of the array"
+        )
+    return call

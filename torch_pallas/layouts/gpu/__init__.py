@@ -1,0 +1,1 @@
+"""How a call's grid and blocks map onto a GPU's programs."""

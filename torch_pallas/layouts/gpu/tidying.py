@@ -1,0 +1,71 @@
+"""Bring a call into the form that the analysis and the translation understand best."""
+
+from typing import Any
+
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from torch_pallas._private import jaxprs, refs
+from torch_pallas._private.jaxprs import Equation
+from torch_pallas.ir.analysis import analyse
+from torch_pallas.ir.interpret import evaluate
+from torch_pallas.ir.record import Call
+
+
+def without_for_loops(call: Call) -> Call:
+    """Write the `for_loop` of jax 0.7.1, whose state is in refs of its own, as a `fori_loop`."""
+    body = call.jaxpr
+    if not any(eqn.primitive.name == "for" for eqn in jaxprs.equations(body)):
+        return call
+    return call.replace(body=lambda *held: evaluate(body, held, {"for": _for_loop}))
+
+
+def _for_loop(eqn: Equation, *args: Any) -> list[Any]:
+    body, count = eqn.params["jaxpr"], eqn.params["nsteps"]
+    values = [position for position, atom in enumerate(eqn.invars) if not refs.is_ref(atom.aval)]
+
+    def loop(*states: Any) -> list[Any]:
+        held = list(args)
+        for position, state in zip(values, states):
+            held[position], state[...] = state, args[position]
+
+        def turn(i: Any, _: None) -> None:
+            evaluate(body, [count - 1 - i if eqn.params["reverse"] else i, *held], {"for": _for_loop})
+
+        lax.fori_loop(0, count, turn, None)
+        return [state[...] for state in states]
+
+    ends = dict(zip(values, pl.run_scoped(loop, *(refs.Allocation(body.invars[1 + n].aval) for n in values))))
+    return [ends.get(position, arg) for position, arg in enumerate(args)]
+
+
+def dropping_outputs(call: Call, unused: frozenset[int]) -> Call:
+    """Make scratch of the outputs in `unused` that are one block, so that programs need not share them."""
+    aliased, body = {result for _, result in call.aliases}, call.jaxpr
+    dropped = [
+        result
+        for result in sorted(unused - aliased)
+        if not analyse(call).placements[call.first_output + result].all_axes
+        and analyse(call).is_read(call.first_output + result)
+        and call.outputs[result].shape == call.outputs[result].ref_shape
+    ]
+    kept = [result for result in range(len(call.outputs)) if result not in dropped]
+    if not dropped or not kept:
+        return call
+    order = [*range(call.first_output), *(call.first_output + n for n in (*kept, *dropped))]
+
+    def reordered(*held: Any) -> None:
+        by_ref = dict(zip(order, held))
+        evaluate(body, [by_ref.get(ref, held[ref]) for ref in range(len(held))])
+
+    def restored(*results: Any) -> list[Any]:
+        found = dict(zip(kept, results))
+        return [found[n] if n in found else lax.full(o.shape, 0, o.dtype) for n, o in enumerate(call.outputs)]
+
+    return call.replace(
+        outputs=tuple(call.outputs[result] for result in kept),
+        scratch=(*(pltpu.VMEM(call.outputs[n].shape, call.outputs[n].dtype) for n in dropped), *call.scratch),
+        aliases=tuple((source, kept.index(result)) for source, result in call.aliases),
+        body=reordered,
+    ).around(after=restored)
