@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from torch_pallas._private import derivatives, jaxprs
 from torch_pallas._private.jaxprs import Equation, Jaxpr
@@ -62,6 +63,14 @@ def vjp(function: Callable[..., Arrays], args: Arrays, moving: Flags, used: Flag
         lambda *some: pick(used, function(*merge(moving, some, args))), *pick(moving, args)
     )
     return lambda *cotangents: pull([c.astype(result.dtype) for c, result in zip(cotangents, results)])
+
+
+def repeat(count: Any, step: Callable[[Any, T], T], carry: T, unroll: bool = False) -> T:
+    """Like `fori_loop` from zero, with an index that is 32 bits wide even where 64-bit types are on."""
+    if not isinstance(count, int):
+        return lax.fori_loop(np.int32(0), count, step, carry)
+    advance = lambda state, _: ((state[0] + 1, step(*state)), None)
+    return lax.scan(advance, (np.int32(0), carry), length=count, unroll=unroll)[0][1]
 
 
 def reason(error: Exception) -> str:

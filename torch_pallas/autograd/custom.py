@@ -11,9 +11,10 @@ from torch_pallas._private import jaxprs
 from torch_pallas._private.jaxprs import Equation
 from torch_pallas.autograd.common import Arrays, Flags, is_inexact
 
-# Takes the arguments and marks for those that move. Returns the results and a function from their
-# cotangents to the arguments' gradients, which holds every array that it needs as an argument.
-Forward = Callable[[Arrays, Flags], tuple[Arrays, Partial]]
+# From the arguments to the results, and to a function from the results' cotangents to the arguments' gradients.
+# That function holds every array that it needs as an argument.
+Rule = Callable[[Arrays], tuple[Arrays, Partial]]
+Forward = Callable[[Arrays, Flags], tuple[Arrays, Partial]]  # the same, given which arguments move
 
 
 def with_rule(function: Callable[..., Arrays], forward: Forward, args: Arrays) -> list[Any]:
@@ -37,8 +38,8 @@ def with_rule(function: Callable[..., Arrays], forward: Forward, args: Arrays) -
 
 
 def is_ours(eqn: Equation) -> bool:
-    """Whether `eqn` is a call of `with_rule` that nothing differentiated."""
+    """Whether `eqn` is a call with a rule of ours that nothing differentiated."""
     return (
-        eqn.primitive.name == "custom_vjp_call"
+        eqn.primitive.name in ("custom_vjp_call", "custom_jvp_call")
         and jaxprs.opened(eqn.params["call_jaxpr"]).debug_info.func_name == "torch_pallas_rule"
     )

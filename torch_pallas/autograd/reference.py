@@ -21,6 +21,7 @@ from torch_pallas.autograd.common import (
     reason,
     vjp,
 )
+from torch_pallas.autograd.custom import Rule
 from torch_pallas.autograd.guard import guarded
 from torch_pallas.autograd.whiles import reversible_while
 from torch_pallas.errors import GradientError
@@ -36,7 +37,7 @@ def meaning(call: Call) -> Callable[..., list[Any]]:
     return lambda *args: execute(call, args, differentiable=True)
 
 
-def reference_rule(call: Call, moving: Flags) -> Callable[[Arrays], tuple[Arrays, Partial]]:
+def reference_rule(call: Call, moving: Flags) -> Rule:
     """Return a forward for `with_rule` that runs the kernel itself, and whose backward is plain JAX."""
 
     def pull(args: Arrays, cotangents: Arrays) -> list[Any]:

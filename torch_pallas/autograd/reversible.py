@@ -45,7 +45,7 @@ class Reversible:
             if self.reference:
                 return reference_rule(call, moving)(args)
             try:
-                return derive(call, moving).forward(args)
+                return derive(call, moving)(args)
             except Exception as error:  # the reference gradient raises in its turn if there is no derivative
                 import os
 

@@ -12,6 +12,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from torch_pallas._private import derivatives, jaxprs
 from torch_pallas.autograd.body.nodes import Block, Op, Ref, Span, Value, window_shape
+from torch_pallas.autograd.common import repeat
 
 
 class Env(dict[Value, Any]):
@@ -108,9 +109,9 @@ def _loop(op: Op, env: Env) -> list[Any]:
     count, *carry = (env[value] for value in op.ins)
     step = lambda iteration, carry: run(op.blocks[0], env, [iteration, *carry])
     if op.ins[0].literal is None:
-        return lax.fori_loop(np.int32(0), count, step, carry)
+        return repeat(count, step, carry)
     unroll = op.eqn is not None and op.eqn.params.get("unroll") in (0, op.eqn.params.get("length", -1))
-    return lax.fori_loop(np.int32(0), np.int32(count), step, carry, unroll=unroll)
+    return repeat(int(count), step, carry, unroll)
 
 
 def _count(op: Op, env: Env) -> list[Any]:

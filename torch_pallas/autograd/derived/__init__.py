@@ -2,5 +2,6 @@
 
 from torch_pallas.autograd.body.nodes import Underivable
 from torch_pallas.autograd.derived.derivation import derive
+from torch_pallas.autograd.derived.tangents import with_tangents
 
-__all__ = ["Underivable", "derive"]
+__all__ = ["Underivable", "derive", "with_tangents"]

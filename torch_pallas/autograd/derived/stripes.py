@@ -1,0 +1,124 @@
+"""Go backwards through a call one stripe of its grid at a time, where its checkpoints would be too big.
+
+Attention with its key blocks along the grid has a checkpoint for each pair of blocks. Those of one stripe of
+queries are made again in the backward and dropped before the next stripe, so memory stays linear.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+from jax.tree_util import Partial
+
+from torch_pallas.autograd.common import Arrays, Flags, repeat, wide
+from torch_pallas.autograd.custom import Rule
+from torch_pallas.autograd.derived.primal import Primal, Tiling
+from torch_pallas.ir.emit import emit
+from torch_pallas.ir.interpret import evaluate
+from torch_pallas.ir.record import Call, Operand
+
+
+def in_stripes(
+    primal: Primal, moving: Flags, excess: float, derive: Callable[[Call, Flags], Rule]
+) -> Rule | None:
+    """Return a rule whose checkpoints are about `excess` times smaller, or None where no axis can be cut."""
+    call, tilings = primal.kernel.call, list(primal.tilings.values())
+    outputs = tilings[call.first_output :]
+    axes = [
+        a for a in primal.independent if primal.grid[a] > 1 and all(_dim(t, a) is not None for t in outputs)
+    ]
+    if (
+        not axes
+        or call.aliases
+        or not primal.written.isdisjoint([*primal.kernel.prefetch, *primal.kernel.inputs])
+    ):
+        return None
+    axis = max(reversed(axes), key=primal.grid.__getitem__)
+    size, dims = primal.grid[axis], [_dim(tiling, axis) for tiling in tilings]
+    width = max(n for n in range(1, size) if size % n == 0 and (n == 1 or n * excess <= size))
+    stripe = _stripe(call, axis, width, dims)
+    rule = derive(stripe, (False, *moving))
+    given = list(zip(call.operands, dims))
+
+    def padded(array: Any, operand: Operand, dim: int | None) -> Any:
+        if dim is None or array is None:
+            return array
+        missing = size * operand.block_shape[dim] - operand.shape[dim]
+        return jnp.pad(array, [(0, missing * (d == dim)) for d in range(array.ndim)]) if missing else array
+
+    def pull(args: Arrays, cotangents: Arrays) -> list[Any]:
+        arrays = [padded(array, *where) for array, where in zip([*args, *cotangents], given)]
+
+        def step(number: Any, sums: dict[int, Any]) -> dict[int, Any]:
+            starts = [None if dim is None else number * width * o.block_shape[dim] for o, dim in given]
+            parts = [
+                array
+                if dim is None or array is None
+                else lax.dynamic_slice_in_dim(array, start, o.shape[dim], dim)
+                for array, start, o, dim in zip(arrays, starts, stripe.operands[1:], dims)
+            ]
+            _, back = rule([(number * width)[None], *parts[: len(args)]])
+            _, *grads = back(parts[len(args) :])
+
+            def added(n: int) -> Any:
+                if grads[n] is None or dims[n] is None:
+                    return sums[n] if grads[n] is None else sums[n] + grads[n]
+                return lax.dynamic_update_slice_in_dim(sums[n], grads[n], starts[n], dims[n])
+
+            return {n: added(n) for n in sums}
+
+        dtypes = {n: wide(a.dtype) if dims[n] is None else a.dtype for n, a in enumerate(args) if moving[n]}
+        sums = {n: jnp.zeros(arrays[n].shape, dtype) for n, dtype in dtypes.items()}
+        sums = repeat(size // width, step, sums)
+        return [
+            lax.slice(sums[n], [0] * arg.ndim, arg.shape).astype(arg.dtype) if moving[n] else None
+            for n, arg in enumerate(args)
+        ]
+
+    return lambda args: (emit(call, args), Partial(pull, args))
+
+
+def _dim(tiling: Tiling, axis: int) -> int | None:
+    """The dimension that `axis` walks along from end to end, if the axis moves the block in no other way."""
+    moved = [dim for dim, axes in enumerate(tiling.placement.axes) if axis in axes]
+    if len(moved) != 1 or tiling.placement.follows[moved[0]] != axis:
+        return None
+    (dim,), operand = moved, tiling.operand
+    blocks = pl.cdiv(operand.shape[dim], operand.block_shape[dim])
+    return dim if blocks == tiling.grid[axis] and not isinstance(operand.block[dim], pl.Element) else None
+
+
+def _stripe(call: Call, axis: int, width: int, dims: list[int | None]) -> Call:
+    """Return the call for `width` indices of `axis`. One more scalar prefetch array gives the first of them."""
+    rank = len(call.grid)
+
+    def operand(old: Operand, dim: int | None) -> Operand:
+        def index_map(*args: Any) -> tuple[Any, ...]:
+            ids = list(args[:rank])
+            if dim is None:
+                ids[axis] += args[rank][0]
+            return old.index_map(*ids, *args[rank + 1 :])
+
+        shape = tuple(width * old.block_shape[d] if d == dim else n for d, n in enumerate(old.shape))
+        return old.replace(shape=shape, index_map=index_map)
+
+    def body(first: Any, *refs: Any) -> None:
+        shifted = lambda eqn: pl.program_id(axis) + first[0] if eqn.params["axis"] == axis else NotImplemented
+        evaluate(call.jaxpr, refs, {"program_id": shifted})
+
+    blocked = [operand(old, dim) for old, dim in list(zip(call.operands, dims))[len(call.prefetch) :]]
+    return call.replace(
+        grid=tuple(width if a == axis else n for a, n in enumerate(call.grid)),
+        prefetch=(
+            Operand.whole("stripe", jax.ShapeDtypeStruct((1,), np.dtype(np.int32)), pltpu.SMEM),
+            *call.prefetch,
+        ),
+        inputs=tuple(blocked[: len(call.inputs)]),
+        outputs=tuple(blocked[len(call.inputs) :]),
+        body=body,
+    )
