@@ -1,8 +1,10 @@
 """Call JAX Pallas kernels on PyTorch tensors."""
 
 # ruff: noqa: E402
+from torch_pallas._private.offline import prepare_if_command as _prepare_if_command
 from torch_pallas._private.startup import leave_devices_to_torch as _leave_devices_to_torch
 
+_prepare_if_command()
 _leave_devices_to_torch()
 
 from torch_pallas.backends.family import Payload, Report

@@ -35,17 +35,20 @@ def swap_and_add(a, b):
     return a, b, apply(jnp.add, a, b), a - b
 
 
-@pytest.mark.parametrize(
-    "view", [lambda base: base[1], lambda base: base[:, 2], lambda base: base[0].flip(0)[:4]][:2]
-)
+@pytest.mark.parametrize("view", [lambda base: base[1], lambda base: base[:, 2]])
 @pytest.mark.parametrize("mode", ["eager", "compiled"])
 def test_views_are_updated_and_the_version_is_bumped(device, mode, view, compiled):
     expected, new = torch.randn(4, 4, 8, 128), torch.randn(2, 8, 128)
     base, pages = expected.clone().to(device), torch.tensor([3, 1], dtype=torch.int32)
-    function = write_pages if mode == "eager" else compiled(write_pages, device)
+
+    # openxla crashes on any graph that updates a view which was passed in, so the view is taken inside.
+    def update(new, base, pages):
+        return write_pages(new, view(base), pages)
+
+    function = update if mode == "eager" else compiled(update, device)
     for step in range(2):
         version = base._version
-        assert function(new.to(device) + step, view(base), pages.to(device)) is None
+        assert function(new.to(device) + step, base, pages.to(device)) is None
         view(expected)[pages.long()] = new + step
         assert base._version > version
         torch.testing.assert_close(base.cpu(), expected)

@@ -29,6 +29,8 @@ def test_64_bits_are_kept(device, x):
 def test_a_64_bit_dtype_that_the_function_names_is_honoured():
     kernel = tp.kernel(lambda x: apply(lambda v: v.astype(jnp.int64) << 40, x))
     assert kernel(torch.tensor([3], dtype=torch.int32)).tolist() == [3 << 40]
+    with pytest.raises(tp.KernelError, match="`shift_left` could wrap"):
+        tp.lower(kernel, (torch.ones(8, 128, dtype=torch.int32),), target="v5e")
 
 
 def test_int64_operands_do_not_widen_float_results():

@@ -3,12 +3,14 @@
 import types
 from typing import Any
 
+import numpy as np
 from torch._dynamo import variables
 from torch._dynamo.comptime import comptime
 from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import NumpyTensorSource
 from torch._dynamo.variables.builder import SourcelessBuilder
 
-__all__ = ["NotConstant", "comptime", "local_value", "set_local"]
+__all__ = ["NotConstant", "comptime", "local_type", "local_value", "set_local"]
 
 
 class NotConstant(Exception):
@@ -17,17 +19,54 @@ class NotConstant(Exception):
 
 def local_value(context: Any, name: str) -> Any:
     """In a `comptime` callback, return a local of the traced frame, and guard on it. Tensors are fake."""
-    return _value(context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker())
+    return _value(_variable(context, name), _translator(context))
 
 
-def _value(variable: Any) -> Any:
+def local_type(context: Any, name: str) -> type:
+    try:
+        return _variable(context, name).python_type()
+    except NotImplementedError:
+        return object
+
+
+def _variable(context: Any, name: str) -> Any:
+    return context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
+
+
+def _translator(context: Any) -> Any:
+    return context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+
+
+def _numpy_scalar(variable: Any, translator: Any) -> Any:
+    """Dynamo treats NumPy's scalars as data, but a scale such as `1 / np.sqrt(depth)` is a static."""
+    node, output = variable.as_proxy().node, translator.output
+    if node.meta["example_value"].ndim == 0:
+        if variable.source is not None:
+            source = (
+                variable.source.base if isinstance(variable.source, NumpyTensorSource) else variable.source
+            )
+            name = source.name() if callable(source.name) else source.name
+            value = eval(name, {"L": output.local_scope, "G": output.global_scope})
+            if isinstance(value, np.generic):
+                install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
+                return value
+        elif _needs_no_input(node):
+            return variable.get_real_value().numpy()[()]
+    raise NotConstant("a NumPy value, which torch.compile treats as data")
+
+
+def _needs_no_input(node: Any) -> bool:
+    return node.op.startswith("call") and all(map(_needs_no_input, node.all_input_nodes))
+
+
+def _value(variable: Any, translator: Any) -> Any:
     variable = variable.realize()
     if isinstance(variable, variables.TupleVariable) and variable.python_type() is tuple:
-        return tuple(_value(item) for item in variable.items)
+        return tuple(_value(item, translator) for item in variable.items)
     if isinstance(variable, variables.SymNodeVariable):
         return variable.evaluate_expr()
     if isinstance(variable, variables.NumpyNdarrayVariable):
-        raise NotConstant("a NumPy value, which torch.compile treats as data")
+        return _numpy_scalar(variable, translator)
     if isinstance(variable, variables.TensorVariable):
         return variable.as_proxy().node.meta["example_value"]
     try:
@@ -44,7 +83,7 @@ def _value(variable: Any) -> Any:
 
 def set_local(context: Any, name: str, value: Any) -> None:
     """In a `comptime` callback, set a local of the traced frame to nested tuples of constants."""
-    translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    translator = _translator(context)
 
     def variable(part: Any) -> Any:
         if type(part) is tuple:

@@ -1,6 +1,6 @@
 """A call of a kernel, as Dynamo traces it: the statics become a handle, and the graph gets one op.
 
-Dynamo interprets `call` and what it calls. `_plan` runs for real, in the middle of that.
+Dynamo interprets `call` and what it calls. `_classify` and `_plan` run for real, in the middle of that.
 """
 
 import functools
@@ -20,7 +20,7 @@ from torch_pallas.errors import KernelError
 
 def call(definition: Definition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     tensors: list[torch.Tensor] = []
-    arguments = _take_apart((args, kwargs), tensors)  # noqa: F841 (read by _plan)
+    arguments = take_apart((args, kwargs), tensors)  # noqa: F841 (read by _plan)
     simulated = SIMULATION.target  # noqa: F841 (read by _plan, so that Dynamo guards on it)
     planned: Any = None  # set by _plan
     dynamo.comptime(_plan)
@@ -38,54 +38,60 @@ def call(definition: Definition, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         for position, result in zip(mutated, results):
             tensors[position].copy_(result)
         results = results[len(mutated) :]
-    return _put_together(structure, iter(results))
+    return put_together(structure, iter(results))
 
 
-def _take_apart(value: Any, tensors: list[torch.Tensor]) -> tuple[Any, ...]:
+def take_apart(value: Any, tensors: list[torch.Tensor]) -> tuple[Any, ...]:
     """Return nested tuples of (kind, context, children), which Dynamo can hand to `_plan` as they are."""
-    kind = type(value)
-    if isinstance(value, torch.Tensor):
+    node: Any = None  # set by _classify
+    dynamo.comptime(_classify)
+    name, context = node
+    if name == "tensor":
         tensors.append(value)
+    if name in ("tensor", "static"):
         return "static", value, ()
-    if isinstance(value, torch.Size):
-        name, context, items = "size", None, list(value)
-    elif kind is tuple or kind is list:
-        name, context, items = kind.__name__, None, value
-    elif kind is dict:
-        name, context, items = "dict", tuple(value.keys()), list(value.values())
-    elif isinstance(value, functools.partial):
-        name, context, items = "partial", None, [value.func, tuple(value.args), dict(value.keywords)]
+    if name in ("tuple", "list", "size"):
+        items = list(value)
+    elif name == "dict":
+        context, items = tuple(value.keys()), list(value.values())
+    elif name == "partial":
+        items = [value.func, tuple(value.args), dict(value.keywords)]
     else:
-        node = trees.open_node(value)
-        if node is None:
-            return "static", value, ()
-        name, context, items = node
+        context, children = trees.open_node(value, name, context)
+        items = list(children)
         if name == "torch":
-            context = (context[0], _take_apart(context[1], []))
-    return name, context, tuple([_take_apart(item, tensors) for item in items])
+            context = (context[0], take_apart(context[1], []))
+    return name, context, tuple([take_apart(item, tensors) for item in items])
 
 
+def _classify(context: Any) -> None:
+    kind = dynamo.local_type(context, "value")
+    name = "tensor" if issubclass(kind, torch.Tensor) else _CONTAINERS.get(kind)
+    dynamo.set_local(context, "node", (name, None) if name else trees.classify(kind) or ("static", None))
+
+
+_CONTAINERS = {tuple: "tuple", list: "list", dict: "dict", torch.Size: "size", functools.partial: "partial"}
 _BUILDERS: dict[str, Callable[[Any, list[Any]], Any]] = {
     **trees.BUILDERS,
     "static": lambda context, items: context,
     "size": lambda context, items: torch.Size(items),
     "partial": lambda context, items: functools.partial(items[0], *items[1], **items[2]),
-    "torch": lambda context, items: trees.BUILDERS["torch"]((context[0], _put_together(context[1])), items),
+    "torch": lambda context, items: trees.BUILDERS["torch"]((context[0], put_together(context[1])), items),
 }
 
 
-def _put_together(parts: tuple[Any, ...], leaves: Any = None) -> Any:
+def put_together(parts: tuple[Any, ...], leaves: Any = None) -> Any:
     kind, context, children = parts
     if kind == "leaf":
         return next(leaves)
-    return _BUILDERS[kind](context, [_put_together(child, leaves) for child in children])
+    return _BUILDERS[kind](context, [put_together(child, leaves) for child in children])
 
 
 def _plan(context: Any) -> None:
     definition = dynamo.local_value(context, "definition")
     dynamo.local_value(context, "simulated")
     try:
-        planned = _route(definition, *_put_together(dynamo.local_value(context, "arguments")))
+        planned = _route(definition, *put_together(dynamo.local_value(context, "arguments")))
     except dynamo.NotConstant as error:
         planned = "error", f"A static argument of {definition.name} is {error}.", *[None] * 4
     except KernelError as error:
@@ -110,15 +116,15 @@ def _route(definition: Definition, args: tuple[Any, ...], kwargs: dict[str, Any]
         op,
         signature.mutated,
         others,
-        _as_tuples(in_place.returned_tree(signature, plan.traced.results)),
+        as_tuples(in_place.returned_tree(signature, plan.traced.results)),
     )
 
 
-def _as_tuples(tree: trees.Tree) -> tuple[Any, ...]:
+def as_tuples(tree: trees.Tree) -> tuple[Any, ...]:
     context = None if tree.context is None else tree.context.value
     if tree.kind == "torch" and context is not None:
-        context = (context[0], _take_apart(context[1], []))
-    return tree.kind, context, tuple(map(_as_tuples, tree.children))
+        context = (context[0], as_tuples(trees.flatten(context[1], (), [])))
+    return tree.kind, context, tuple(map(as_tuples, tree.children))
 
 
 @torch.compiler.allow_in_graph

@@ -54,7 +54,7 @@ def check_backward(
     if faults:
         definition = plan.signature.definition
         raise GradientError(
-            f"The backward of {definition.name} gives a wrong gradient for {', '.join(f'`{name}`' for name in faults)}.",
+            f"The backward of {definition.name} gives a wrong gradient for `{'`, `'.join(faults)}`.",
             location=location_of(definition.rule or definition.function),
             details=[f"{name}: {fault}" for name, fault in faults.items()],
             remedy="Correct it, or remove it to get the derived backward.",

@@ -43,7 +43,8 @@ def handle_of(plan: Plan, wanted: Mask = (), *, captured: bool = False) -> str:
     if captured and torch.compiler.is_exporting() and '["lost",' in handle:
         warnings.warn(
             f"{caller()}: a static argument of {plan.signature.definition.name} cannot be stored, so the exported "
-            "program will run only in this process. Use numbers, strings, frozen dataclasses or module-level functions.",
+            "program will run only in this process. Use numbers, strings, frozen dataclasses or "
+            "module-level functions.",
             KernelWarning,
             stacklevel=2,
         )

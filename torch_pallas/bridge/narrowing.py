@@ -1,7 +1,7 @@
 """64-bit operands in a 32-bit program: floats are refused, and integers are checked to fit."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,6 @@ import torch
 
 from torch_pallas._private import jaxprs
 from torch_pallas._private.jaxprs import Equation
-from torch_pallas.backends.dtypes import TO_JAX
 from torch_pallas.backends.place import Runner
 from torch_pallas.bridge.signature import Signature, caller
 from torch_pallas.errors import KernelError, UnsupportedError
@@ -51,27 +50,22 @@ def refuse_wide_floats(signature: Signature, wide: Program) -> None:
             )
 
 
-def rewrites(signature: Signature, limit: int) -> tuple[Rewrite, ...]:
-    why = (
-        f"{signature.target} has no 64-bit integers"
-        if signature.target.family == "tpu"
-        else "it traces only so"
-    )
+def rewrites(signature: Signature, limits: Mapping[int, int]) -> tuple[Rewrite, ...]:
+    target = signature.target
     return tuple(
         Rewrite.at(
             signature.definition.location,
-            f"narrowed `{name}` from {TO_JAX[spec.dtype]} to 32 bits, checking that it is below {limit} in size",
-            why,
-            argument=name,
+            f"narrowed `{signature.names[position]}` to 32 bits, checking that it is below {limit} in size",
+            f"{target} has no 64-bit integers" if target.family == "tpu" else "it does not trace in 64 bits",
+            argument=signature.names[position],
             cost="one cast and one comparison",
         )
-        for name, spec in zip(signature.names, signature.specs)
-        if spec.dtype in _NARROWED
+        for position, limit in limits.items()
     )
 
 
-def integer_limit(signature: Signature, narrow: Program) -> int:
-    """Return the magnitude below which the 64-bit operands cannot make `narrow` wrap."""
+def integer_limits(signature: Signature, narrow: Program, checked: Sequence[bool]) -> dict[int, int]:
+    """Return, for each `checked` operand, the size below which it cannot make `narrow` wrap."""
     most = 0
 
     # A label is the number of bits by which a value may have outgrown the operands.
@@ -86,19 +80,13 @@ def integer_limit(signature: Signature, narrow: Program) -> int:
                 f"{narrow.name} cannot run on {signature.target} with 64-bit integers: they would be computed in "
                 f"32 bits, where this `{eqn.primitive.name}` could wrap.",
                 location=jaxprs.location_of(eqn) or narrow.location,
-                details=[
-                    f"`{n}` is {s.dtype}"
-                    for n, s in zip(signature.names, signature.specs)
-                    if s.dtype in _NARROWED
-                ],
-                remedy="If 32-bit arithmetic is what you want, pass the tensors as .int().",
+                remedy="If 32-bit arithmetic is what you want, use int32: pass the tensors as .int().",
             )
         most = max(most, grown)
         return frozenset({grown})
 
-    labels = [frozenset({0}) if spec.dtype in _NARROWED else flow.NONE for spec in signature.specs]
-    flow.propagate(narrow.jaxpr, labels, transfer)
-    return 2 ** (31 - most)
+    flow.propagate(narrow.jaxpr, [frozenset({0}) if flag else flow.NONE for flag in checked], transfer)
+    return {position: 2 ** (31 - most) for position, flag in enumerate(checked) if flag}
 
 
 def _growth(eqn: Equation) -> int:
@@ -120,29 +108,40 @@ def _growth(eqn: Equation) -> int:
     return 32 if name in ("mul", "shift_left", *_UNBOUNDED) else 0
 
 
-def adapt(run: Runner, signature: Signature, dtypes: Sequence[torch.dtype], limit: int | None) -> Runner:
-    """Cast around a 32-bit program. With a `limit`, the tensors are the user's own and are checked."""
+def adapt(
+    run: Runner, signature: Signature, dtypes: Sequence[torch.dtype], limits: Mapping[int, int]
+) -> Runner:
+    """Cast around a 32-bit program, and check that the tensors are within their `limits`."""
 
     def adapted(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        unfit = {position: _exceeds(tensors[position], limit) for position, limit in limits.items()}
+        if signature.device.type == "cpu":
+            _raise_if_any(signature, limits, unfit)
         results = run([tensor.to(_NARROWED.get(tensor.dtype, tensor.dtype)) for tensor in tensors])
         results = [result.to(dtype) for result, dtype in zip(results, dtypes)]
-        for name, tensor in zip(signature.names, tensors):
-            if limit is not None and tensor.dtype in _NARROWED:
-                values = tensor.to(torch.int64)
-                unfit = ((values >= limit) | (values < (-limit if tensor.dtype.is_signed else 0))).any()
-                if tensor.device.type != "cpu":
-                    # Asking a lazy tensor would stall the device, so the results say it instead.
-                    results = [result.masked_fill(unfit, _poison(result.dtype)) for result in results]
-                elif unfit:
-                    raise KernelError(
-                        f"Argument `{name}` of {signature.definition.name} holds int64 values of {limit} or more in "
-                        f"size. They would wrap, since the kernel runs in 32 bits on {signature.target}.",
-                        location=caller(),
-                        remedy="Keep the values in range, or split them into 32-bit halves with .view(torch.int32).",
-                    )
+        for flag in () if signature.device.type == "cpu" else unfit.values():
+            # Asking a lazy tensor would stall the device, so the results say it instead.
+            results = [result.masked_fill(flag, _poison(result.dtype)) for result in results]
         return results
 
     return adapted
+
+
+def _exceeds(tensor: torch.Tensor, limit: int) -> torch.Tensor:
+    values = tensor.to(torch.int64)
+    return ((values >= limit) | (values < (-limit if tensor.dtype.is_signed else 0))).any()
+
+
+def _raise_if_any(signature: Signature, limits: Mapping[int, int], unfit: Mapping[int, torch.Tensor]) -> None:
+    for position, flag in unfit.items():
+        if flag:
+            raise KernelError(
+                f"Argument `{signature.names[position]}` of {signature.definition.name} holds values of "
+                f"{limits[position]} or more in size. They would wrap, since the kernel's int64 runs in 32 bits "
+                f"on {signature.target}.",
+                location=caller(),
+                remedy="Keep the values in range, or split them into 32-bit halves with .view(torch.int32).",
+            )
 
 
 def _poison(dtype: torch.dtype) -> float:

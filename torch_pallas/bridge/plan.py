@@ -171,11 +171,11 @@ class Plan:
         ):
             run = runtime_of(signature.device).load(job)
         logger.debug("%s took %.3f s", doing, time.perf_counter() - start)
-        limit = self.traced.integer_limit
-        if limit is None:
+        limits = self.traced.integer_limits
+        if limits is None:
             return run
         dtypes = [spec.dtype for spec in outputs]
-        return narrowing.adapt(run, signature, dtypes, limit if self._takes_users_tensors else None)
+        return narrowing.adapt(run, signature, dtypes, limits if self._takes_users_tensors else {})
 
     def _lower_for(self, target: Target) -> Module:
         plan = Plan.traced_for(replace(self.signature, target=target)).following(self.steps)

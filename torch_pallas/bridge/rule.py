@@ -58,7 +58,7 @@ def _for_each_tensor(signature: Signature, returned: Any) -> list[Any]:
         f"returned {len(entries)} {'entry' if len(entries) == 1 else 'entries'}, which "
         f"{'does' if len(entries) == 1 else 'do'} not match its {len(holding)} tensor arguments "
         f"({', '.join(signature.names)})",
-        "Return one entry for each tensor argument, with that argument's structure, and None where there is no gradient.",
+        "Return one entry for each tensor argument, with that argument's structure, or None for no gradient.",
     )
 
 
@@ -108,7 +108,7 @@ def _checked(signature: Signature, name: str, array: Any, grad: Any) -> Any:
         raise _wrong(
             signature,
             f"returned {describe(grad)} as the gradient of `{name}`, which is {describe(array)}",
-            "A gradient has its argument's shape: sum over any axes that were broadcast, and keep the arguments' order.",
+            "A gradient has its argument's shape: sum over any broadcast axes, and keep the arguments' order.",
         )
     return grad.astype(array.dtype)
 

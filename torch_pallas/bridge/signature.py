@@ -66,6 +66,14 @@ def signature_of(
     definition: Definition, tree: Tree, tensors: Sequence[torch.Tensor], simulated: Target | None
 ) -> Signature:
     device = _common_device(definition, tree, tensors)
+    for position, tensor in enumerate(tensors):
+        if type(tensor).__name__ == "DTensor":
+            raise KernelError(
+                f"Argument `{_tensor_names(definition, tree)[position]}` of {definition.name} is a DTensor.",
+                location=caller(),
+                remedy="Run the kernel on each shard with tp.sharded(kernel, mesh, in_specs=..., out_specs=...), "
+                "or pass .full_tensor().",
+            )
     if simulated is not None and device.type not in ("cpu", "meta"):
         raise KernelError(
             f"{definition.name} was called on {device.type} tensors under tp.simulate, which takes CPU tensors.",

@@ -1,7 +1,9 @@
 """Trace the user's function to a program, in 64 bits where its operands ask for that."""
 
+import re
 import threading
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,13 +17,14 @@ from torch_pallas.bridge import narrowing, trees
 from torch_pallas.bridge.mistakes import explained
 from torch_pallas.bridge.signature import Signature
 from torch_pallas.bridge.trees import Tree
-from torch_pallas.errors import KernelError
+from torch_pallas.errors import KernelError, UnsupportedError
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.record import describe
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic)
 # Warning filters belong to the process, so only one thread at a time may change them.
 _FILTERS = threading.RLock()
+_TRUNCATED = "Explicitly requested dtype"
 
 
 @dataclass(frozen=True)
@@ -29,42 +32,46 @@ class Traced:
     program: Program
     results: Tree
     dtypes: tuple[torch.dtype, ...]  # of the results, as the caller gets them
-    # Where 64-bit integers are computed in 32 bits: the magnitude below which nothing can wrap.
-    integer_limit: int | None = None
+    # Where 64-bit integers are computed in 32 bits: the size below which each operand cannot make them wrap.
+    integer_limits: Mapping[int, int] | None = None
 
 
-class _Needs64Bits(KernelError):
-    """The function names a 64-bit dtype."""
+class _Named64Bits(KernelError):
+    """The function names a dtype that a 32-bit trace would truncate. `summary` is that dtype."""
 
 
 def trace(signature: Signature) -> Traced:
     """Call this in the target's tracing context."""
     dtypes = [TO_JAX[spec.dtype] for spec in signature.specs]
-    wide_floats = jaxprs.x64_enabled() or any(narrowing.is_wide_float(dtype) for dtype in dtypes)
-    if not wide_floats and not any(narrowing.is_wide_integer(dtype) for dtype in dtypes):
+    has_wide_floats = any(map(narrowing.is_wide_float, dtypes))
+    keeps_wide_floats = has_wide_floats or jaxprs.x64_enabled()
+    if not keeps_wide_floats and not any(map(narrowing.is_wide_integer, dtypes)):
         try:
-            return _trace_unless_64_bits_are_named(signature)
-        except _Needs64Bits:
-            wide_floats = True
+            return _trace_in_32_bits(signature, refused="int64|float64|complex128")
+        except _Named64Bits as named:
+            keeps_wide_floats = "int" not in named.summary
     try:
-        wide = _trace(signature, x64=True)
+        wide = trace_once(signature, x64=True)
     except KernelError:
-        if any(narrowing.is_wide_float(dtype) for dtype in dtypes):
+        if has_wide_floats:
             raise
         # Most kernels were written with JAX's 32-bit defaults, and some trace only with those.
         return _narrowed(signature, None)
-    wide = wide if wide_floats else _with_float32_results(wide)
+    wide = wide if keeps_wide_floats else _with_float32_results(wide)
     return _narrowed(signature, wide) if signature.target.family == "tpu" else wide
 
 
-def _trace_unless_64_bits_are_named(signature: Signature) -> Traced:
+def _trace_in_32_bits(signature: Signature, refused: str, ignored: str = "$^") -> Traced:
+    """JAX only warns when it truncates a dtype that the code asked for by name."""
     with _FILTERS, warnings.catch_warnings():
-        warnings.filterwarnings("error", "Explicitly requested dtype.*(64|128)")
+        warnings.filterwarnings("error", f"{_TRUNCATED}.*({refused})")
+        warnings.filterwarnings("ignore", f"{_TRUNCATED}.*({ignored})")
         try:
-            return _trace(signature, x64=False)
+            return trace_once(signature, x64=False)
         except KernelError as error:
-            if isinstance(error.__cause__, UserWarning) and "Explicitly requested" in str(error.__cause__):
-                raise _Needs64Bits("") from None
+            found = re.match(f"{_TRUNCATED}.*?({refused})", str(error.__cause__))
+            if found:
+                raise _Named64Bits(found[1], location=error.location) from None
             raise
 
 
@@ -81,15 +88,28 @@ def _with_float32_results(traced: Traced) -> Traced:
 def _narrowed(signature: Signature, wide: Traced | None) -> Traced:
     if wide is not None:
         narrowing.refuse_wide_floats(signature, wide.program)
-    with _FILTERS, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Explicitly requested dtype.*int64")
-        narrow = _trace(signature, x64=False)
-    limit = narrowing.integer_limit(signature, narrow.program)
-    program = narrow.program.replace(rewrites=narrowing.rewrites(signature, limit))
-    return Traced(program, narrow.results, narrow.dtypes if wide is None else wide.dtypes, limit)
+    checked = [narrowing.is_wide_integer(TO_JAX[spec.dtype]) for spec in signature.specs]
+    try:
+        try:
+            narrow = _trace_in_32_bits(signature, refused="int64|float64|complex128")
+        except _Named64Bits as named:
+            if "int" not in named.summary:
+                raise
+            # Any integer may have been widened on purpose, so none may wrap.
+            checked = [TO_JAX[spec.dtype].kind in "iu" for spec in signature.specs]
+            narrow = _trace_in_32_bits(signature, refused="float64|complex128", ignored="int64")
+    except _Named64Bits as named:
+        raise UnsupportedError(
+            f"{signature.definition.name} asks for {named.summary}, and runs in 32 bits on {signature.target}.",
+            location=named.location,
+            remedy="If float32 is precise enough, ask for that.",
+        ) from None
+    limits = narrowing.integer_limits(signature, narrow.program, checked)
+    program = narrow.program.replace(rewrites=narrowing.rewrites(signature, limits))
+    return Traced(program, narrow.results, narrow.dtypes if wide is None else wide.dtypes, limits)
 
 
-def _trace(signature: Signature, x64: bool) -> Traced:
+def trace_once(signature: Signature, x64: bool) -> Traced:
     definition, found = signature.definition, []
 
     def flat(*arrays: Any) -> list[Any]:

@@ -38,11 +38,7 @@ def flatten(value: Any, leaf_types: Any, leaves: list[Any]) -> Tree:
         return Tree(
             "dict", Static(tuple(value)), tuple([flatten(v, leaf_types, leaves) for v in value.values()])
         )
-    node = (
-        None
-        if value is None or kind in (bool, int, float, str)
-        else open_node(value) or _open_jax_node(value)
-    )
+    node = None if value is None or kind in (bool, int, float, str) else _open(value)
     if node is not None:
         name, context, items = node
         before = len(leaves)
@@ -59,21 +55,26 @@ def flatten(value: Any, leaf_types: Any, leaves: list[Any]) -> Tree:
     return Tree("static", Static(value))
 
 
-def open_node(value: Any) -> tuple[str, Any, Sequence[Any]] | None:
-    """Return the kind, context and children of a pytree that is not a built-in. Dynamo traces this too."""
-    kind = type(value)
-    if isinstance(value, tuple) and hasattr(kind, "_fields"):
-        return "namedtuple", kind, value
-    if hasattr(kind, "__dataclass_fields__"):
-        names = tuple([field.name for field in dataclasses.fields(kind)])
-        return "dataclass", (kind, names), [getattr(value, name) for name in names]
-    if (node := torch_state.pytree_node(kind)) is not None:
-        items, context = node.flatten_fn(value)
-        return "torch", (kind, context), items
-    return None
+def classify(kind: type) -> tuple[str, Any] | None:
+    """Return the kind of node that a type which is not a built-in makes, and what is needed to open it."""
+    if issubclass(kind, tuple) and hasattr(kind, "_fields"):
+        return "namedtuple", kind
+    if dataclasses.is_dataclass(kind):
+        return "dataclass", (kind, tuple(field.name for field in dataclasses.fields(kind)))
+    return None if torch_state.pytree_node(kind) is None else ("torch", kind)
 
 
-def _open_jax_node(value: Any) -> tuple[str, Any, Sequence[Any]] | None:
+def open_node(value: Any, name: str, context: Any) -> tuple[Any, Sequence[Any]]:
+    """Return the context and children of a node, given what `classify` said. Dynamo traces this too."""
+    if name == "torch":
+        items, own = torch_state.pytree_node(context).flatten_fn(value)
+        return (context, own), items
+    return context, value if name == "namedtuple" else [getattr(value, field) for field in context[1]]
+
+
+def _open(value: Any) -> tuple[str, Any, Sequence[Any]] | None:
+    if (node := classify(type(value))) is not None:
+        return node[0], *open_node(value, *node)
     items, treedef = jax.tree.flatten(value, is_leaf=lambda item: item is not value)
     return None if treedef.num_nodes == treedef.num_leaves else ("jax", treedef, items)
 

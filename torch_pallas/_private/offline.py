@@ -1,0 +1,40 @@
+"""Keep the `torch-pallas` command away from every device. This file imports neither torch nor JAX."""
+
+import os
+import sys
+
+# Without the first four, libtpu asks a cloud metadata server about the machine and takes a machine-wide lock.
+ENVIRONMENT = {
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+    "PJRT_DEVICE": "CPU",
+    "JAX_PLATFORMS": "cpu",
+    "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
+    "CUDA_VISIBLE_DEVICES": "",
+    "HIP_VISIBLE_DEVICES": "",
+}
+
+
+def prepare() -> None:
+    os.environ.update(ENVIRONMENT)
+
+
+def prepare_if_command() -> None:
+    """Python imports the package before the command's `main`, and importing torch loads its device plugins."""
+    program, *arguments = getattr(sys, "argv", None) or [""]
+    if program == "-m":
+        # While `python -m` imports a module's package, only the original arguments name the module.
+        program = sys.orig_argv[-len(arguments) - 1].removeprefix("-m")
+        is_command = program == "torch_pallas"
+    else:
+        is_command = os.path.basename(program) == "torch-pallas"
+    if is_command:
+        prepare()
+
+
+def can_fork() -> bool:
+    """Whether a copy of this process would work. JAX's threads, which start with its backend, are not copied."""
+    bridge = sys.modules.get("jax._src.xla_bridge")
+    return sys.platform == "linux" and not getattr(bridge, "_backends", None)
