@@ -7,6 +7,7 @@ from torch_pallas._private.startup import leave_devices_to_torch as _leave_devic
 _prepare_if_command()
 _leave_devices_to_torch()
 
+from torch_pallas import testing
 from torch_pallas.backends.family import Payload, Report
 from torch_pallas.bridge.check import check_backward
 from torch_pallas.bridge.kernel import Kernel, kernel
@@ -42,4 +43,5 @@ __all__ = [
     "lower",
     "lower_step",
     "simulate",
+    "testing",
 ]

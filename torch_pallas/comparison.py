@@ -5,45 +5,76 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 
-_TOLERANCES = {8: 1e-9, 4: 1e-4, 2: 3e-2, 1: 0.25}  # by bytes in the narrowest float
+TOLERANCES = {8: 1e-9, 4: 1e-4, 2: 3e-2, 1: 0.25}  # by bytes in the narrowest float
+_MASK = -9e3  # the values that mask logits start at about -1e4
+
+
+def has_fractions(tensor: torch.Tensor) -> bool:
+    return bool(tensor.is_floating_point() or tensor.is_complex())
 
 
 def tolerance_for(tensors: Iterable[torch.Tensor]) -> float:
     """Return the error to allow, relative to the largest magnitude, in results computed from `tensors`."""
-    sizes = [
-        t.element_size() // (1 + t.is_complex()) for t in tensors if t.is_floating_point() or t.is_complex()
-    ]
-    return _TOLERANCES[min(sizes, default=4)]
+    sizes = [t.element_size() // (1 + t.is_complex()) for t in tensors if has_fractions(t)]
+    return TOLERANCES[min(sizes, default=4)]
+
+
+def differing(found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> torch.Tensor:
+    """Return which elements `mismatch` objects to."""
+    errors, allowed = _errors(*_widened(found, expected), tolerance)
+    return errors > allowed
 
 
 def mismatch(found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> str | None:
     """Describe the worst element, or return None where all are within `tolerance`.
 
-    That is relative to the largest finite magnitude in `expected`. Integers, NaNs and infinities must be equal.
+    That is relative to the largest finite magnitude in `expected`, apart from mask values such as -1e30.
+    Integers, NaNs and infinities must be equal.
     """
     if found.shape != expected.shape:
         return f"the shape is {list(found.shape)} and the reference's is {list(expected.shape)}"
     if not expected.numel():
         return None
-    found, expected = found.detach().cpu(), expected.detach().cpu()
-    if expected.is_floating_point() or expected.is_complex() or found.is_floating_point():
-        wide = torch.complex128 if expected.is_complex() or found.is_complex() else torch.float64
-        found, expected = found.to(wide), expected.to(wide)
-        same = (found == expected) | (found.isnan() & expected.isnan())
-        errors = (found - expected).abs().nan_to_num(torch.inf, torch.inf).masked_fill(same, 0)
-        allowed = tolerance * expected.abs().nan_to_num(0, 0).max().item()
-    else:
-        found, expected = found.to(torch.int64), expected.to(torch.int64)
-        errors, allowed = (
-            (found.double() - expected.double()).abs().clamp(min=1).masked_fill(found == expected, 0),
-            0.0,
-        )
-    wrong = int((errors > allowed).sum())
-    if not wrong:
+    found, expected = _widened(found, expected)
+    errors, allowed = _errors(found, expected, tolerance)
+    wrong = errors > allowed
+    if not wrong.any():
         return None
-    worst = tuple(int(i) for i in np.unravel_index(int(errors.argmax()), tuple(errors.shape)))
+    worst = tuple(int(i) for i in np.unravel_index(int(errors.where(wrong, 0).argmax()), tuple(errors.shape)))
+    ours, theirs = (format(t[worst].item(), ".6g" if has_fractions(t) else "d") for t in (found, expected))
     return (
-        f"the worst element, at {worst}, is {found[worst].item():.6g} and the reference has "
-        f"{expected[worst].item():.6g}: an error of {errors[worst].item():.3g} where {allowed:.3g} is allowed "
-        f"({wrong} of {errors.numel()} elements differ)"
+        f"the worst element, at {worst}, is {ours} and the reference has {theirs}: an error of "
+        f"{errors[worst].item():.3g} where {allowed[worst].item():.3g} is allowed "
+        f"({int(wrong.sum())} of {errors.numel()} elements differ)"
     )
+
+
+def _widened(*pair: torch.Tensor) -> list[torch.Tensor]:
+    dtype = torch.int64
+    if any(map(has_fractions, pair)):
+        is_double = any(t.dtype in (torch.float64, torch.complex128) or not has_fractions(t) for t in pair)
+        dtype = torch.float64 if is_double else torch.float32
+        dtype = dtype.to_complex() if any(t.is_complex() for t in pair) else dtype
+    return [tensor.detach().cpu().to(dtype) for tensor in pair]
+
+
+def _errors(
+    found: torch.Tensor, expected: torch.Tensor, tolerance: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return each element's error, and what it may be."""
+    if not has_fractions(expected):
+        errors = (found.double() - expected.double()).abs().clamp(min=1).masked_fill(found == expected, 0)
+        return errors, torch.zeros_like(errors)
+    same = (found == expected) | (found.isnan() & expected.isnan())
+    errors = (found - expected).abs().nan_to_num(torch.inf, torch.inf).masked_fill(same, 0)
+    sizes = expected.abs().nan_to_num(0, 0)
+    return errors, tolerance * sizes.clamp(min=_scale(expected.real, sizes))
+
+
+def _scale(values: torch.Tensor, sizes: torch.Tensor) -> float:
+    """Return the largest magnitude. One mask value would hide any error elsewhere, so those do not count."""
+    largest = float(sizes.max()) if sizes.numel() else 0.0
+    if largest < -_MASK:
+        return largest
+    rest = float(sizes.masked_fill(values < min(_MASK, -largest / 4), 0).max())
+    return rest if 0 < rest < largest / 100 else largest

@@ -1,11 +1,12 @@
 """`tp.lower`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from torch_pallas import reports
 from torch_pallas.backends.dtypes import is_inexact
 from torch_pallas.backends.family import Module, Payload, Report
 from torch_pallas.backends.place import family_of
@@ -19,14 +20,14 @@ from torch_pallas.ir.record import Rewrite
 from torch_pallas.targets import Target, find_target
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Lowered:
-    """A kernel as a target would be handed it."""
+    """A kernel as a target would be handed it. Printed or shown in a notebook, it explains its repairs."""
 
     target: Target
-    program: Program = field(repr=False)  # before any repair
-    module: Module = field(repr=False)
-    plan: Plan = field(repr=False)
+    program: Program  # before any repair
+    module: Module
+    plan: Plan
 
     @property
     def stablehlo(self) -> str:
@@ -46,6 +47,22 @@ class Lowered:
         """Run the target's real compiler, with no device. Raises `KernelError` if it refuses."""
         with self.plan.tracing():
             return family_of(self.target).compile(self.module, self.target)
+
+    @property
+    def explanation(self) -> reports.Explanation:
+        with self.plan.tracing():
+            return reports.explain(self.program, self.target, self.rewrites, self.module.program)
+
+    @property
+    def svg(self) -> str:
+        """A picture of how blocks and hardware tiles cover each operand."""
+        return reports.as_svg(self.explanation)
+
+    def __repr__(self) -> str:
+        return reports.as_text(self.explanation)
+
+    def _repr_html_(self) -> str:
+        return reports.as_html(self.explanation)
 
 
 def lower(

@@ -2,42 +2,23 @@
 
 import contextlib
 import functools
+import os
 import re
 import traceback
 from collections.abc import Iterator, Sequence
 
-from torch_pallas._private import jaxprs
+import numpy as np
+
+from torch_pallas._private import jaxprs, torch_state
+from torch_pallas.bridge.remedies import remedy_for
 from torch_pallas.errors import KernelError, Location
 
-_REMEDIES = {
-    r"Invalid dtype for `?(swap|addupdate)": "Cast the value before storing it: `out[...] = value.astype(out.dtype)`.",
-    r"Invalid shape for `?(swap|addupdate)": "The value must have the shape of the block that it is stored to. "
-    "Check the BlockSpec, keepdims= and any reshape.",
-    r"'function' object is not iterable|object of type 'function' has no len|'tuple' object is not callable"
-    r"|Expected a callable|is not a callable": "If this is a BlockSpec, the order is "
-    "`pl.BlockSpec(block_shape, index_map)`; older JAX had it the other way round.",
-    r"captures constants": "Pallas does not let a body close over an array. Pass it to pallas_call as an input.",
-    r"must not capture constants": "Pass the array through pltpu.PrefetchScalarGridSpec, so that index maps get it.",
-    r"should return None": "Store results in the output ref, as in `out[...] = value`, and return nothing.",
-    r"must return \d+ values|same number of dimensions": "A BlockSpec's block shape and index map each have one "
-    "entry for each dimension of the array.",
-    r"<lambda>\(\) (takes|missing)": "An index map takes one argument for each grid axis, then one for each "
-    "scalar prefetch array.",
-    r"\(\) (takes|missing) .*positional argument": "If this is the kernel's body, it takes a ref for each scalar "
-    "prefetch array, input, output and scratch buffer, in that order.",
-    r"Pytree for `?(in|out)_specs": "Give one BlockSpec for each input, and one for each entry of out_shape.",
-    r"boolean conversion of traced|TracerBoolConversionError": "Python's `if` cannot see a tensor's values. Use "
-    "pl.when, jnp.where or lax.cond, or pass the value as a Python number.",
-    r"Shapes must be 1D sequences of concrete|__index__\(\) method was called|Abstract tracer value": "Shapes and "
-    "grids must be known when tracing. Pass this value as a Python number, not as a tensor.",
-    r"Slice entries must be static|Array slice indices must have static": "Use `ref[pl.ds(start, size)]` for a "
-    "slice whose start is computed in the kernel.",
-    r"torch\.Tensor|'Tensor'|must be Tensor|torch\.[a-z]*(float|int)\d+|torch\.dtype": "Inside the function, arrays "
-    "and dtypes are JAX's. Use jax.numpy, and pass every torch tensor as an argument.",
-    r"Ref\b.*(not a valid JAX type|requires ndarray)|unsupported operand.*(Ref|Tracer)|got Ref|AbstractRef": "A ref is "
-    "not an array: read it first, as in `x[...]`.",
-    r"does not support item assignment|immutable": "Only refs can be stored to. For a value, use `x.at[i].set(y)`.",
-}
+_LIBRARIES = (torch_state.TORCH_FOLDER, os.path.dirname(np.__file__) + os.sep, "<frozen")
+# JAX's accounts of its own tracing, which name our wrappers and add nothing to the user's line.
+_NOISE = re.compile(
+    r"\s+(The error occurred while tracing|If using `jit`|This typically means|Transforms:|See https:).*",
+    re.DOTALL,
+)
 
 
 @contextlib.contextmanager
@@ -50,20 +31,23 @@ def explained(
     except KernelError:
         raise
     except Exception as error:
-        text = str(error).strip()
-        searched = f"{type(error).__name__} {text}"
-        remedy = next((remedy for pattern, remedy in _REMEDIES.items() if re.search(pattern, searched)), None)
+        failure = f"{type(error).__name__}: {_NOISE.sub('', str(error).strip())}".removesuffix(": ")
+        line = deepest_user_line(error)
+        # Past tracing, a failure with none of the user's code under it is not one of their mistakes.
+        is_users = line is not None or doing.startswith("Tracing")
         raise _also(kind, type(error))(
-            f"{doing} failed with {type(error).__name__}: {text}",
-            location=_deepest_user_line(error) or fallback,
+            f"{doing} failed with {failure}",
+            location=line or fallback,
             details=details,
-            remedy=remedy,
+            remedy=remedy_for(doing, failure, line.source if line else "") if is_users else None,
         ) from error
 
 
-def _deepest_user_line(error: BaseException) -> Location | None:
-    frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    return next((Location(*frame) for frame in reversed(frames) if jaxprs.is_user_file(frame[0])), None)
+def deepest_user_line(error: BaseException) -> Location | None:
+    frames = [Location(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
+    own = [at for at in frames if jaxprs.is_user_file(at.file) and not at.file.startswith(_LIBRARIES)]
+    # Code that was generated, as a dataclass's __init__ is, has no source to show.
+    return next((at for at in reversed(own) if at.source), own[-1] if own else None)
 
 
 @functools.cache

@@ -1,0 +1,84 @@
+"""The installed packages, and the combinations of them that are known not to work."""
+
+import importlib.metadata
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+PACKAGES = ("torch", "jax", "jaxlib", "libtpu", "triton", "torch-xla", "torch-tpu")
+_OTHER_NAMES = ("libtpu-nightly", "triton-rocm", "pytorch-triton", "pytorch-triton-rocm")
+_OLDEST = {"torch": "2.9", "jax": "0.7.1", "libtpu": "0.0.21", "triton": "3.5"}
+# The extras under which torch_xla pins the libtpu and the JAX that it was built with.
+_EXTRAS = ("", "tpu", "pallas")
+
+
+@dataclass(frozen=True)
+class Package:
+    version: Version
+    requirements: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Problem:
+    what: str
+    fix: str  # a command
+
+
+def installed() -> dict[str, Package]:
+    found = {}
+    for name in (*PACKAGES, *_OTHER_NAMES):
+        try:
+            distribution = importlib.metadata.distribution(name)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+        found[name] = Package(Version(distribution.version), distribution.requires or ())
+    return found
+
+
+def problems(packages: Mapping[str, Package]) -> Iterator[Problem]:
+    versions = {name: package.version for name, package in packages.items()}
+    for name, oldest in _OLDEST.items():
+        if name in versions and versions[name].release < Version(oldest).release:
+            yield Problem(f"{name} {versions[name]} is too old.", f'pip install "{name}>={oldest}"')
+    if {"torch-xla", "torch-tpu"} <= versions.keys():
+        yield Problem(
+            "torch-xla and torch-tpu are both installed, and a TPU has one owner.", "pip uninstall torch-xla"
+        )
+    if {"libtpu", "libtpu-nightly"} <= versions.keys():
+        yield Problem(
+            "libtpu and libtpu-nightly overwrite each other's files.",
+            "pip uninstall libtpu-nightly libtpu && pip install libtpu",
+        )
+    if {"torch", "torch-xla"} <= versions.keys() and versions["torch"].release[:2] != versions[
+        "torch-xla"
+    ].release[:2]:
+        series = ".".join(map(str, versions["torch-xla"].release[:2]))
+        yield Problem(
+            f"torch-xla {versions['torch-xla']} was built for torch {series}, and fails to import with {versions['torch']}.",
+            f'pip install "torch=={series}.*"',
+        )
+    if (
+        versions.get("torch-tpu") == Version("0.2.0")
+        and len(versions.get("libtpu", Version("0")).release) > 3
+    ):
+        yield Problem(
+            f"torch-tpu 0.2.0 rejects the four-part version of libtpu {versions['libtpu']} when it registers its device.",
+            'pip install "libtpu==0.0.54"',
+        )
+    for name in ("torch", "torch-xla", "torch-tpu"):
+        yield from _unmet(name, packages)
+
+
+def _unmet(name: str, packages: Mapping[str, Package]) -> Iterator[Problem]:
+    for requirement in map(Requirement, packages[name].requirements if name in packages else ()):
+        other, marker = packages.get(canonicalize_name(requirement.name)), requirement.marker
+        applies = marker is None or any(marker.evaluate({"extra": extra}) for extra in _EXTRAS)
+        if other and applies and not requirement.specifier.contains(other.version, prereleases=True):
+            wanted = f"{requirement.name}{requirement.specifier}"
+            yield Problem(
+                f"{name} {packages[name].version} needs {wanted}, and {other.version} is installed.",
+                f'pip install "{wanted}"',
+            )

@@ -1,0 +1,157 @@
+"""Read a kernel's arguments from the command line. Nothing that is typed is run as code."""
+
+import ast
+import functools
+import math
+import operator
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+from torch_pallas.backends.dtypes import TO_JAX
+from torch_pallas.bridge import trees
+from torch_pallas.bridge.kernel import Kernel
+from torch_pallas.bridge.signature import arguments_of
+from torch_pallas.cli import tensors
+from torch_pallas.cli.loading import load
+from torch_pallas.cli.request import WrongCall
+from torch_pallas.cli.tensors import Described
+from torch_pallas.errors import KernelError
+
+_TENSOR = r"([A-Za-z_][\w.]*)\s*\[([^\[\]]*)\]"
+_ALONE = re.compile(_TENSOR + r"(?:\s*[=:](.*))?", re.DOTALL)
+# Strings are matched first, so that their text is left alone.
+_NESTED = re.compile(r"""('[^']*'|"[^"]*")|""" + _TENSOR + r"(?:\s*=\s*(\[[^\]]*\]|[\w.+-]+))?")
+_WORDS = {"true": True, "false": False, "none": None, "null": None, "inf": math.inf, "nan": math.nan}
+_MODULES = {"jax": jax, "jnp": jax.numpy, "lax": jax.lax, "np": np, "math": math, "torch": torch}
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.Pow: lambda base, power: base**power if abs(power) < 1000 else math.pow(base, power),
+}
+_CONTAINERS: dict[type, type] = {ast.Tuple: tuple, ast.List: list}
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """A kernel with its arguments, whose tensors have no values yet."""
+
+    kernel: Kernel[Any]
+    tree: trees.Tree
+    tensors: list[Described]
+
+    def given(self, values: Sequence[torch.Tensor]) -> tuple[Kernel[Any], tuple[Any, ...], dict[str, Any]]:
+        """Return the first three arguments of `tp.lower` or `tp.check_backward`."""
+        return self.kernel, *trees.rebuild(self.tree, iter(values))
+
+    @property
+    def abstract(self) -> tuple[Kernel[Any], tuple[Any, ...], dict[str, Any]]:
+        return self.given([tensor.meta for tensor in self.tensors])
+
+
+def invocation(reference: str, words: Sequence[str]) -> Invocation:
+    kernel, module = load(reference)
+    args, kwargs = parse(words, vars(module))
+    found: list[Described] = []
+    try:
+        tree = trees.flatten((tuple(args), kwargs), Described, found)
+        arguments_of(kernel.definition, tree)
+    except trees.Unhashable as error:
+        raise WrongCall(f"A {type(error.args[0]).__name__} cannot be a static argument.") from None
+    except KernelError as error:
+        remedy = 'Give each tensor as one quoted word, such as "f32[8, 128]", and each keyword as name=value.'
+        raise WrongCall(error.summary, location=kernel.definition.location, remedy=remedy) from None
+    if not found and any(isinstance(arg, str | tuple | list | int) for arg in args):
+        raise WrongCall(f"None of {' '.join(words)} is a tensor.", remedy='Write a tensor as "f32[8, 128]".')
+    return Invocation(kernel, tree, found)
+
+
+def parse(words: Sequence[str], namespace: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """`namespace` is the kernel's module, where dotted names such as `Mode.FAST` are looked up."""
+    args, kwargs = [], {}
+    for word in _rejoined(words):
+        keyword = re.fullmatch(r"([^\W\d]\w*)\s*=(.*)", word, re.DOTALL)
+        if keyword is None:
+            args.append(_value(word, namespace))
+        elif keyword[1] in kwargs:
+            raise WrongCall(f"`{keyword[1]}` is given twice.")
+        else:
+            kwargs[keyword[1]] = _value(keyword[2].strip(), namespace)
+    return args, kwargs
+
+
+def _rejoined(words: Sequence[str]) -> list[str]:
+    """The shell splits an unquoted `f32[8, 128]` at its space."""
+    joined: list[str] = []
+    for word in words:
+        if joined and joined[-1].count("[") > joined[-1].count("]"):
+            word = f"{joined.pop()} {word}"
+        joined.append(word.strip())
+    return joined
+
+
+def _value(text: str, namespace: Mapping[str, Any]) -> Any:
+    if text.startswith("@"):
+        return tensors.from_file(text[1:])
+    if alone := _ALONE.fullmatch(text):
+        return tensors.described(*alone.groups())
+    if re.fullmatch(r"[1-9]\d*(x\d+)+", text):
+        return tuple(map(int, text.split("x")))
+    held: dict[str, Described] = {}
+
+    def hold(found: re.Match[str]) -> str:
+        if found[1] is not None:
+            return found[1]
+        held[name := f"_tensor_{len(held)}"] = tensors.described(*found.groups()[1:])
+        return name
+
+    try:
+        return _evaluate(ast.parse(_NESTED.sub(hold, text), mode="eval").body, held, namespace)
+    except (SyntaxError, ValueError, TypeError, ArithmeticError):
+        if re.fullmatch(r"(?!\d)[\w./-]*", text):
+            return text
+    raise WrongCall(
+        f"Cannot read the argument {text!r}.",
+        remedy='Write a tensor as "f32[8, 128]", and anything else as a Python literal, such as 1e-6 or (8, 128).',
+    )
+
+
+def _evaluate(node: ast.AST | None, held: Mapping[str, Described], namespace: Mapping[str, Any]) -> Any:
+    inner = functools.partial(_evaluate, held=held, namespace=namespace)
+    if isinstance(node, ast.Constant):
+        return node.value
+    if isinstance(node, ast.Tuple | ast.List):
+        return _CONTAINERS[type(node)](map(inner, node.elts))
+    if isinstance(node, ast.Dict):
+        return {inner(key): inner(value) for key, value in zip(node.keys, node.values)}
+    if isinstance(node, ast.UnaryOp | ast.BinOp) and type(node.op) in _OPERATORS:
+        operands = [*map(inner, [node.operand] if isinstance(node, ast.UnaryOp) else [node.left, node.right])]
+        if all(isinstance(operand, int | float) for operand in operands):
+            return _OPERATORS[type(node.op)](*operands)
+    if isinstance(node, ast.Name | ast.Attribute):
+        name = ast.unparse(node)
+        return held[name] if name in held else _named(name, namespace)
+    raise ValueError
+
+
+def _named(name: str, namespace: Mapping[str, Any]) -> Any:
+    root, *attributes = name.split(".")
+    # A bare `half` or `long` is more likely a mode than a dtype.
+    if (dtype := tensors.dtype_called(name)) is not None and (attributes or re.search(r"\d", name)):
+        return TO_JAX[dtype]
+    owner = namespace.get(root, _MODULES.get(root))
+    if not attributes or owner is None:
+        return _WORDS.get(name.lower(), name)
+    try:
+        return functools.reduce(getattr, attributes, owner)
+    except AttributeError as error:
+        raise WrongCall(f"Cannot read the argument {name}: {error}.") from None

@@ -1,0 +1,91 @@
+"""Find the kernel that `file.py:name` or `package.module:name` means."""
+
+import difflib
+import functools
+import importlib
+import importlib.machinery
+import importlib.util
+import inspect
+import os
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from torch_pallas.bridge.kernel import Kernel, kernel
+from torch_pallas.bridge.mistakes import deepest_user_line
+from torch_pallas.cli.request import WrongCall
+from torch_pallas.errors import KernelError, Location
+
+
+def load(reference: str) -> tuple[Kernel[Any], ModuleType]:
+    place, _, name = reference.rpartition(":") if ":" in reference else (reference, "", "")
+    module = _imported(place.removesuffix(":"))
+    members = vars(module)
+    kernels = [key for key, value in members.items() if isinstance(value, Kernel)]
+    if not name and len(kernels) == 1:
+        [name] = kernels
+    try:
+        found = functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        functions = [
+            k for k, v in members.items() if callable(v) and getattr(v, "__module__", "") == module.__name__
+        ]
+        known = difflib.get_close_matches(name, [*kernels, *functions], 1) or kernels or functions
+        raise WrongCall(
+            f"{place} has nothing called {name!r}." if name else f"Say which function of {place} to use.",
+            remedy=f"Try {' or '.join(f'{place}:{key}' for key in known[:6])}." if known else None,
+        ) from None
+    if not callable(found) or inspect.isclass(found):
+        raise WrongCall(f"{reference} is a {type(found).__name__}, not a kernel or a JAX function.")
+    try:
+        return found if isinstance(found, Kernel) else kernel(found), module
+    except KernelError as error:
+        raise WrongCall(error.summary, location=error.location, remedy=error.remedy) from None
+
+
+def _imported(place: str) -> ModuleType:
+    is_file = place.endswith(".py") or os.sep in place
+    if is_file and not os.path.isfile(place):
+        raise WrongCall(f"There is no file {place}.")
+    if not is_file and not all(part.isidentifier() for part in place.split(".")):
+        raise WrongCall(
+            f"{place!r} is not a file or a module.", remedy="Name the kernel first, as file.py:name."
+        )
+    sys.path.insert(0, os.getcwd())
+    sys.argv = [place]
+    try:
+        return _from_file(Path(os.path.abspath(place))) if is_file else importlib.import_module(place)
+    except (Exception, SystemExit) as error:
+        location = deepest_user_line(error)
+        if isinstance(error, SyntaxError) and error.filename and error.lineno:
+            location = Location(error.filename, error.lineno)
+        raise WrongCall(
+            f"Importing {place} failed with {type(error).__name__}: {error}",
+            location=location,
+            remedy='Put what should not run on import under `if __name__ == "__main__":`.'
+            if isinstance(error, SystemExit)
+            else None,
+        ) from None
+
+
+def _from_file(path: Path) -> ModuleType:
+    """Import a file so that both its relative imports and those of its siblings work."""
+    root, parts = path.parent, [path.stem]
+    while (root / "__init__.py").is_file() and root.name.isidentifier():
+        root, parts = root.parent, [root.name, *parts]
+    if len(parts) > 1:
+        sys.path.insert(0, str(root))
+        # Last, so that a package's own `types.py` does not hide the standard one.
+        sys.path.append(str(path.parent))
+        if parts[0] not in sys.modules and "." not in path.stem:
+            return importlib.import_module(".".join(parts).removesuffix(".__init__"))
+    else:
+        sys.path.insert(0, str(root))
+    name = f"{path.stem}_kernels" if path.stem in sys.modules else path.stem
+    loader = importlib.machinery.SourceFileLoader(name, str(path))
+    spec = importlib.util.spec_from_file_location(name, path, loader=loader)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    loader.exec_module(module)
+    return module

@@ -1,0 +1,39 @@
+"""What the user asked about: how it can be wrong, and for which targets."""
+
+from collections.abc import Sequence
+
+from torch_pallas.backends.place import family_of
+from torch_pallas.errors import KernelError
+from torch_pallas.targets import TARGETS, Target, find_target
+
+
+class WrongCall(KernelError):
+    """The command line is at fault, not the kernel."""
+
+
+def unavailable(name: str) -> str | None:
+    """Why nothing compiles here for the target called `name`, or None."""
+    target = find_target(name)
+    return family_of(target).unavailable(target)  # type: ignore[attr-defined]
+
+
+def chosen_targets(words: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Return the targets that were asked for, and why each other member of a group such as `tpu` is left out."""
+    chosen, skipped = [], {}
+    for word in (part.strip().lower() for whole in words for part in whole.split(",")):
+        group = [target.name for target in TARGETS.values() if word in ("all", target.family)]
+        reasons = {name: reason for name in group if (reason := unavailable(name))}
+        usable = [name for name in group if name not in reasons]
+        skipped.update(reasons)
+        # A group with nothing installed must fail, and not pass by checking nothing.
+        chosen += usable or group or [_spelling(word)]
+    return list(dict.fromkeys(chosen)), {name: why for name, why in skipped.items() if name not in chosen}
+
+
+def _spelling(word: str) -> str:
+    name = word.replace("sm_", "sm")
+    try:
+        target: Target = find_target(name)
+    except KernelError as error:
+        raise WrongCall(error.summary, remedy=error.remedy) from None
+    return name if ":" in name else target.name

@@ -1,0 +1,127 @@
+"""What `check` finds out, and the work that finds it. This runs in the supervised process."""
+
+import argparse
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch_pallas.bridge.check import check_backward
+from torch_pallas.bridge.lowered import lower, plan_on
+from torch_pallas.bridge.simulation import simulate
+from torch_pallas.cli.arguments import Invocation, invocation
+from torch_pallas.cli.reference import Reference, reference_for, refuse_if_meaningless
+from torch_pallas.cli.request import unavailable
+from torch_pallas.cli.supervisor import Note, Stage, text_of
+from torch_pallas.errors import KernelError, MissingPackageError
+from torch_pallas.ir.record import Rewrite
+from torch_pallas.targets import CPU, find_target
+
+TRACING, REFERENCE = Stage("tracing the kernel"), Stage("computing the reference")
+
+
+@dataclass
+class Row:
+    """One target's forward or backward. None means not reached, or not known."""
+
+    target: str
+    backward: bool = False
+    compiles: bool | None = None
+    values_match: bool | None = None
+    repairs: list[Rewrite] | None = None
+    on_chip_bytes: int | None = None
+    temp_bytes: int | None = None
+    error: str | None = None
+    seconds: float | None = None  # set last
+
+    @property
+    def label(self) -> str:
+        return f"{self.target} backward" if self.backward else self.target
+
+    def fail(self, error: str) -> None:
+        self.error = error
+        self.values_match = False if self.compiles else None
+        self.compiles = bool(self.compiles)
+
+
+@dataclass
+class Setup:
+    """What is known before any target is tried."""
+
+    inputs: list[dict[str, Any]] = field(default_factory=list)
+    tolerance: float | None = None
+    failure: str | None = None  # why there is no reference
+
+
+def work(options: argparse.Namespace, rows: Sequence[Row], setup: Setup) -> Iterator[Any]:
+    """Yield each stage, the setup, and each row whenever more of it is known."""
+    yield Stage(f"importing {options.kernel}", is_import=True)
+    call, reference = invocation(options.kernel, options.arguments), None
+    if setup.failure is None:
+        try:
+            reference = yield from _prepare(options, call, setup)
+        except Exception as error:
+            setup.failure = text_of(error)
+        yield setup
+    for row in rows:
+        start = time.monotonic()
+        try:
+            yield from _compile(call, row)
+            if reference is not None:
+                yield Stage(f"simulating {row.label}")
+                _simulate(options, call, reference, row)
+            elif not options.compile_only:
+                row.error = setup.failure
+        except Exception as error:
+            row.fail(text_of(error))
+        row.seconds = round(time.monotonic() - start, 2)
+        yield row
+
+
+def _prepare(options: argparse.Namespace, call: Invocation, setup: Setup) -> Any:
+    yield TRACING
+    plan, _ = plan_on(*call.abstract, CPU, "check")
+    setup.inputs = [{"name": name, "type": str(t)} for name, t in zip(plan.signature.names, call.tensors)]
+    if options.compile_only:
+        return None
+    yield REFERENCE
+    reference = reference_for(call, plan, options.seed, options.tolerance)
+    setup.inputs = [{**known, "values": fill} for known, fill in zip(setup.inputs, reference.fills)]
+    setup.tolerance = reference.tolerance
+    refuse_if_meaningless(reference, plan.program, options.allow_unwritten)
+    if reference.undefined:
+        yield Note(f"{reference.undefined} elements of the reference are NaN for these inputs.")
+    return reference
+
+
+def _compile(call: Invocation, row: Row) -> Iterator[Any]:
+    yield Stage(f"compiling for {row.label}")
+    if reason := unavailable(row.target):
+        raise MissingPackageError(f"Nothing can be compiled for {row.target} here.", remedy=reason)
+    lowered = lower(*call.abstract, target=row.target, backward=row.backward)
+    row.repairs = lowered.rewrites
+    if lowered.target != CPU and not lowered.payloads:
+        yield Note(
+            f"No Pallas kernel is left in the {'backward' if row.backward else 'function'}: it is plain XLA."
+        )
+    yield row
+    report = lowered.compile()
+    row.compiles, row.on_chip_bytes, row.temp_bytes = True, report.on_chip_bytes, report.temp_bytes
+    yield row
+
+
+def _simulate(options: argparse.Namespace, call: Invocation, reference: Reference, row: Row) -> None:
+    target = find_target(row.target)
+    if row.backward:
+        with simulate(target):
+            check_backward(*call.given(reference.inputs), tolerance=reference.tolerance, seed=options.seed)
+    else:
+        plan, tensors = plan_on(*call.given(reference.inputs), target, "check")
+        if faults := reference.faults(plan.runner(tensors)):
+            raise KernelError(
+                f"Simulated for {target}, {plan.program.name} differs from its sequential meaning on the CPU.",
+                location=plan.program.location,
+                details=faults,
+                remedy="If this is rounding, pass --tolerance. Otherwise see its repairs with `torch-pallas explain`.",
+            )
+    row.values_match = True

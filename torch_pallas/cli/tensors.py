@@ -1,0 +1,127 @@
+"""Tensors as people type them, such as `bf16[8, 128]` or `i32[4]=0..9`, and their values."""
+
+import math
+import re
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from torch_pallas.backends.dtypes import TO_JAX
+from torch_pallas.cli.request import WrongCall
+from torch_pallas.comparison import has_fractions
+from torch_pallas.ir.record import describe
+
+_ALIASES = {"float": "float32", "double": "float64", "half": "float16", "int": "int32", "long": "int64"}
+_ALIASES |= {"short": "int16", "pred": "bool", "bool_": "bool", "i1": "bool", "float8": "float8_e4m3fn"}
+_PREFIXES = {"f": "float", "fp": "float", "bf": "bfloat", "i": "int", "s": "int", "u": "uint", "c": "complex"}
+_DTYPES = {theirs.name.replace("_", ""): ours for ours, theirs in TO_JAX.items()}
+_DTYPES["float8e4m3"] = torch.float8_e4m3fn
+_FILLS = "Give a range such as =0..9, values such as =1,5,9, one value for all, =arange or =randperm."
+
+
+def dtype_called(text: str) -> torch.dtype | None:
+    name = re.sub(r"^(torch|jnp|np|numpy|jax\.numpy)\.", "", text.lower())
+    if name not in _ALIASES:
+        name = re.sub(r"^[a-z]+(?=\d)", lambda found: _PREFIXES.get(found[0], found[0]), name)
+    return _DTYPES.get(_ALIASES.get(name, name).replace("_", ""))
+
+
+@dataclass(frozen=True, eq=False)
+class Described:
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    fill: str | None = None  # as it was typed; None where it is ours to choose
+    values: torch.Tensor | None = None  # from a file
+
+    def __str__(self) -> str:
+        return describe(np.broadcast_to(np.zeros((), TO_JAX[self.dtype]), self.shape))
+
+    @property
+    def meta(self) -> torch.Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device="meta")
+
+
+def described(dtype: str, sides: str, fill: str | None) -> Described:
+    found, typed = dtype_called(dtype), f"{dtype}[{sides}]"
+    if found is None:
+        raise WrongCall(
+            f"In {typed}, there is no dtype called {dtype!r}.",
+            remedy="Use one such as f32, bf16, f16, i32, i64, u8, bool, f8e4m3fn or torch.float32.",
+        )
+    bare = sides.strip(" ()").removesuffix(",")
+    sizes = re.split(r"\s*[,xX×]\s*|\s+", bare) if bare else []
+    if not all(re.fullmatch(r"\d+(_\d+)*", size) for size in sizes):
+        raise WrongCall(
+            f"The shape of {typed} is not a list of sizes.", remedy=f"Write it as {dtype}[8, 128]."
+        )
+    if math.prod(max(int(size), 1) for size in sizes) >= 2**56:
+        raise WrongCall(f"{typed} is larger than any memory.")
+    tensor = Described(found, tuple(map(int, sizes)), fill.strip().lower() if fill is not None else None)
+    if tensor.fill is not None and tensor.fill not in ("arange", "randperm", "randn"):
+        _numbers(tensor, tensor.fill)
+    return tensor
+
+
+def from_file(path: str) -> Described:
+    try:
+        is_numpy = path.endswith(".npy")
+        values = torch.from_numpy(np.load(path)) if is_numpy else torch.load(path, "cpu", weights_only=True)
+    except Exception as error:
+        raise WrongCall(f"Cannot read a tensor from {path}: {str(error).partition(chr(10))[0]}") from None
+    if not isinstance(values, torch.Tensor) or values.dtype not in TO_JAX:
+        raise WrongCall(
+            f"{path} does not hold one tensor of an ordinary dtype.", remedy="Use torch.save(x, path)."
+        )
+    return Described(values.dtype, tuple(values.shape), f"@{path}", values.detach())
+
+
+def filled(tensor: Described, fill: str, generator: torch.Generator) -> torch.Tensor:
+    shape, count = tensor.shape, math.prod(tensor.shape)
+    if tensor.values is not None:
+        return tensor.values
+    if fill == "randn":
+        wide = tensor.dtype if tensor.dtype.itemsize >= 4 and has_fractions(tensor.meta) else torch.float32
+        values = torch.randn(shape, generator=generator, dtype=wide)
+    elif fill in ("arange", "randperm"):
+        values = (
+            torch.arange(count) if fill == "arange" else torch.randperm(count, generator=generator)
+        ).view(shape)
+    elif ".." not in fill:
+        numbers = _numbers(tensor, fill)
+        values = torch.tensor(numbers, dtype=torch.float64 if has_fractions(tensor.meta) else tensor.dtype)
+        values = values.view(shape) if len(numbers) == count else values.view(()).expand(shape)
+    elif has_fractions(tensor.meta):
+        low, high = _numbers(tensor, fill)
+        values = low + (high - low) * torch.rand(shape, generator=generator, dtype=torch.float64)
+    else:
+        low, high = _numbers(tensor, fill)
+        seed = int(torch.randint(2**62, (), generator=generator))
+        drawn = np.random.default_rng(seed).integers(
+            int(low), int(high), shape, TO_JAX[tensor.dtype], endpoint=True
+        )
+        values = torch.from_numpy(np.asarray(drawn))
+    return values.to(tensor.dtype).contiguous()
+
+
+def _numbers(tensor: Described, fill: str) -> list[float]:
+    """Return the two ends of a range, or the values in a list."""
+    named = {"zeros": "0", "ones": "1", "false": "0", "true": "1"}
+    words = fill.split("..") if ".." in fill else re.findall(r"[^\s,()\[\]]+", fill)
+    is_float = has_fractions(tensor.meta)
+    try:
+        numbers = [(float if is_float else int)(named.get(word, word)) for word in words]
+    except ValueError:
+        raise WrongCall(f"{fill!r} does not give values for {tensor}.", remedy=_FILLS) from None
+    if ".." in fill and not (len(numbers) == 2 and -math.inf < numbers[0] <= numbers[1] < math.inf):
+        raise WrongCall(f"{fill!r} is not a range from a low number to a high one.", remedy=_FILLS)
+    if ".." not in fill and len(numbers) not in (1, math.prod(tensor.shape)):
+        raise WrongCall(
+            f"{tensor} has {math.prod(tensor.shape)} elements, but {len(numbers)} values were given."
+        )
+    if not is_float:
+        limits = None if tensor.dtype == torch.bool else torch.iinfo(tensor.dtype)
+        low, high = (limits.min, limits.max) if limits else (0, 1)
+        if not all(low <= number <= high for number in numbers):
+            raise WrongCall(f"{tensor} holds values from {low} to {high}, which {fill!r} goes beyond.")
+    return numbers

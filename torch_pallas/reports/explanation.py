@@ -1,0 +1,173 @@
+"""The facts that every form of report shows."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from jax.experimental import pallas as pl
+
+from torch_pallas._private import mosaic
+from torch_pallas.errors import Location
+from torch_pallas.ir.program import Program
+from torch_pallas.ir.record import Call, Operand, Rewrite, describe
+from torch_pallas.layouts.operands import round_up
+from torch_pallas.layouts.tpu.tiling import LANES, SUBLANES, Tiling, is_plain, packing, space_of
+from torch_pallas.targets import GpuTarget, Target, TpuTarget
+
+HEADINGS = ("operand", "", "array", "block", "tile", "notes")
+
+
+@dataclass(frozen=True)
+class Cover:
+    """How blocks and hardware tiles cover one operand."""
+
+    name: str
+    role: str  # "prefetch", "in" or "out"
+    array: str
+    shape: tuple[int, ...]
+    block: tuple[int, ...]
+    # For the last one or two dimensions. None where the hardware has no tiles for this operand.
+    tile: tuple[int, ...] | None
+    space: str
+    by_element: bool  # whether blocks may start anywhere, and so overlap
+
+    @property
+    def held(self) -> tuple[int, ...]:
+        """The block, rounded up to whole tiles."""
+        tile = (1,) * (len(self.block) - len(self.tile or ())) + (self.tile or ())
+        return tuple(round_up(size, unit) for size, unit in zip(self.block, tile))
+
+    @property
+    def notes(self) -> str:
+        notes = [] if self.space == "vmem" else [f"in {self.space.upper()}"]
+        if self.by_element:
+            notes.append("placed by element")
+        elif any(size and whole % size for whole, size in zip(self.shape, self.block)):
+            notes.append("last block overhangs")
+        if self.held != self.block:
+            notes.append(f"fills {math.prod(self.block) / max(math.prod(self.held), 1):.0%} of its tiles")
+        return ", ".join(notes).replace("fills 0%", "fills under 1%")
+
+    @property
+    def cells(self) -> tuple[str, ...]:
+        return self.name, self.role, self.array, str(self.block), str(self.tile or "-"), self.notes
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One `pallas_call`."""
+
+    name: str
+    grid: tuple[int | None, ...]
+    covers: tuple[Cover, ...]
+    location: Location | None
+
+    @property
+    def title(self) -> str:
+        return f"{self.name}, grid {str(self.grid).replace('None', 'dynamic')}"
+
+
+@dataclass(frozen=True)
+class Explanation:
+    name: str
+    target: Target
+    rewrites: tuple[Rewrite, ...]
+    written: tuple[Layout, ...]
+    repaired: tuple[Layout, ...]  # empty where no block changed
+
+    @property
+    def headline(self) -> str:
+        count = len(self.rewrites)
+        repairs = f"{count} repair{'s' * (count > 1)}" if count else "no repair needed"
+        return f"{self.name} on {self.target}: {repairs}"
+
+    @property
+    def sections(self) -> list[tuple[str, Layout]]:
+        stages = (("As written", self.written), ("As repaired", self.repaired))
+        return [(f"{stage}: {layout.title}", layout) for stage, layouts in stages for layout in layouts]
+
+    @property
+    def by_line(self) -> dict[Location | None, list[Rewrite]]:
+        lines: dict[Location | None, list[Rewrite]] = {}
+        for rewrite in sorted(self.rewrites, key=lambda r: (r.file or "", r.line or 0)):
+            lines.setdefault(rewrite.location, []).append(rewrite)
+        return lines
+
+
+def explain(
+    program: Program, target: Target, rewrites: Sequence[Rewrite], repaired: Program | None = None
+) -> Explanation:
+    written = _layouts(program.calls, target)
+    after = _layouts(
+        [_renamed(call, program) for call in repaired.calls] if repaired and rewrites else [], target
+    )
+    is_same = _sizes(after) == _sizes(written)
+    return Explanation(program.name, target, tuple(rewrites), written, () if is_same else after)
+
+
+def _renamed(call: Call, program: Program) -> Call:
+    """A repaired body has lost the user's names for its refs. Where its operands still line up, restore them."""
+    sources = [source for source in program.calls if source.name == call.name]
+    changes = {}
+    for role in ("prefetch", "inputs", "outputs"):
+        operands, names = getattr(call, role), {tuple(o.name for o in getattr(s, role)) for s in sources}
+        known = names.pop() if len(names) == 1 else ()
+        known = known if len(known) == len(operands) else tuple(f"{role}[{n}]" for n in range(len(operands)))
+        changes[role] = tuple(operand.replace(name=name) for operand, name in zip(operands, known))
+    return call.replace(**changes)
+
+
+def what_of(rewrite: Rewrite) -> str:
+    is_named = rewrite.argument is None or f"`{rewrite.argument}`" in rewrite.what
+    return rewrite.what if is_named else f"`{rewrite.argument}`: {rewrite.what}"
+
+
+def cost_of(rewrite: Rewrite) -> str:
+    return rewrite.cost or "no copy and no padding"
+
+
+def _sizes(layouts: Sequence[Layout]) -> list[object]:
+    return [(layout.grid, [cover.cells[1:] for cover in layout.covers]) for layout in layouts]
+
+
+def _layouts(calls: Sequence[Call], target: Target) -> tuple[Layout, ...]:
+    return tuple(dict.fromkeys(_layout(call, target) for call in calls))
+
+
+def _layout(call: Call, target: Target) -> Layout:
+    roles = {"prefetch": call.prefetch, "in": call.inputs, "out": call.outputs}
+    covers = tuple(
+        Cover(
+            operand.name,
+            role,
+            describe(operand),
+            operand.shape,
+            operand.block_shape,
+            _tile(operand, target),
+            space_of(operand),
+            any(not isinstance(dim, pl.Blocked | pl.Squeezed) for dim in operand.block),
+        )
+        for role, operands in roles.items()
+        for operand in operands
+    )
+    return Layout(call.name, call.grid, covers, call.location)
+
+
+def _tile(operand: Operand, target: Target) -> tuple[int, ...] | None:
+    if not operand.shape or 0 in operand.block_shape or not is_plain(operand.dtype):
+        return None
+    if isinstance(target, GpuTarget):
+        # Triton holds a block as one value, with a power of two for each side.
+        return tuple(map(_power_of_two, operand.block_shape[-2:]))
+    if not isinstance(target, TpuTarget) or space_of(operand) != "vmem":
+        return None
+    tiling = Tiling(target.generation, mosaic.is_lenient())
+    if len(operand.shape) == 1:
+        return (tiling.vector_tile(operand.shape[0], operand.dtype),)
+    # An array with few rows gets a lower tile.
+    rows = min(_power_of_two(operand.shape[-2]), SUBLANES * packing(operand.dtype))
+    return max(rows, tiling.least_rows(operand.dtype)), LANES
+
+
+def _power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()

@@ -1,0 +1,36 @@
+"""A report for a terminal."""
+
+import os
+from collections.abc import Sequence
+
+from torch_pallas.errors import Location
+from torch_pallas.reports.explanation import HEADINGS, Explanation, cost_of, what_of
+
+
+def as_text(explanation: Explanation) -> str:
+    lines = [explanation.headline]
+    for location, rewrites in explanation.by_line.items():
+        lines += ["", f"  {line_of(location)}"]
+        for rewrite in rewrites:
+            lines += [
+                f"    {what_of(rewrite)}",
+                f"      why:  {rewrite.why}",
+                f"      cost: {cost_of(rewrite)}",
+            ]
+    for title, layout in explanation.sections:
+        lines += ["", f"  {title}  {place_of(layout.location) if layout.location else ''}".rstrip()]
+        lines += [f"    {line}" for line in table([HEADINGS, *(cover.cells for cover in layout.covers)])]
+    return "\n".join(lines)
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows]
+
+
+def place_of(location: Location) -> str:
+    return str(location).removeprefix(os.getcwd().rstrip(os.sep) + os.sep)
+
+
+def line_of(location: Location | None) -> str:
+    return "unknown line" if location is None else f"{place_of(location)}  {location.source}".rstrip()
