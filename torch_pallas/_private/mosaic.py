@@ -19,7 +19,7 @@ from jax._src.lib import tpu as tpu_dialect
 from jax._src.lib.mlir import ir, passmanager
 from packaging.version import Version
 
-from torch_pallas._private import jaxprs, pallas
+from torch_pallas._private import jaxprs, meshes, pallas
 from torch_pallas._private.jaxprs import Equation
 from torch_pallas.targets import TpuTarget
 
@@ -29,7 +29,7 @@ _TARGET: contextvars.ContextVar[TpuTarget | None] = contextvars.ContextVar("tpu_
 _MOSAIC_VERSIONS = {Version("0.0.21"): 7}
 # From this release on, the version that JAX writes for a TPU that it cannot see is readable.
 _READS_JAX_DEFAULT = Version("0.0.53")
-# The first releases seen to follow the lenient rules of `layouts.tpu.tiling`, and to compile for a generation.
+# The first releases seen to follow the lenient rules of layouts/tpu/, and to compile for a generation.
 _LENIENT = Version("0.0.53")
 _FIRST_FOR_GENERATION = {7: Version("0.0.53")}
 
@@ -119,6 +119,7 @@ def _install_answers() -> None:
         _answer(module, "is_cloud_tpu_older_than", lambda target, original, *args: False)
     _answer(pipeline, "_get_tpu_generation", lambda target, original: target.generation)
     _answer(tpu_custom_call, "get_ir_version", _ir_version)
+    meshes.put_meshes_on_chip(lambda: _TARGET.get() is not None)
 
 
 def _answer(module: Any, name: str, answer: Callable[..., Any]) -> None:

@@ -17,12 +17,12 @@ _PACKAGE = "jax._src.pallas.mosaic.interpret"
 _LOCK = threading.RLock()
 
 
-def parameters(cores: int, detect_races: bool, eager_copies: bool) -> Any:
+def parameters(cores: int, detect_races: bool) -> Any:
     fields = {field.name for field in dataclasses.fields(pltpu.InterpretParams)}
     options = {
         "uninitialized_memory": "nan",
         "detect_races": detect_races,
-        "dma_execution_mode": "eager" if eager_copies else "on_wait",
+        "dma_execution_mode": "eager",  # or a copy that nothing waits for would never be seen
         "num_cores_or_threads" if "num_cores_or_threads" in fields else "num_cores_per_device": cores,
     }
     return pltpu.InterpretParams(**options, **({"on_race": "raise"} if "on_race" in fields else {}))

@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from torch_pallas._private import jaxprs, mosaic, stablehlo
+from torch_pallas._private import jaxprs, meshes, mosaic, stablehlo
 from torch_pallas.backends.family import Module, Payload
 from torch_pallas.backends.tpu import refusals
 from torch_pallas.errors import KernelError
@@ -19,6 +19,7 @@ def lower(repaired: Program, target: TpuTarget) -> Module:
         raise
     except Exception as error:
         raise refusals.from_lowering(error, repaired, target) from error
+    meshes.set_partitions(lowered.compiler_ir(), meshes.device_count(repaired.jaxpr))
     return Module(repaired, lowered.as_text(), payloads_in(lowered.compiler_ir()), lowered)
 
 

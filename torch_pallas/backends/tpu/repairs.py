@@ -12,6 +12,7 @@ from torch_pallas.errors import KernelWarning, UnsupportedError
 from torch_pallas.ir.emit import emit
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.record import Call
+from torch_pallas.layouts.gpu.tidying import without_for_loops
 from torch_pallas.layouts.tpu import (
     accesses,
     aliases,
@@ -59,7 +60,7 @@ def repair_call(call: Call, name: str, target: TpuTarget) -> Call:
     if call.original is not None and not mosaic.is_tensor_core_call(call.original):
         return call
     tiling = Tiling(target.generation, mosaic.is_lenient())
-    call = semantics.repair_parameters(call)
+    call = without_for_loops(semantics.repair_parameters(call))
     call = semantics.repair_parallel_axes(call)
     call = indexing.repair_indexing(call)
     call = hbm.repair_direct_use(call, tiling)
@@ -72,6 +73,7 @@ def _finish(target: TpuTarget, tiling: Tiling, call: Call, spill: bool) -> Call:
     # Rewrites come first, since they may change an operand's dtype and so its tiling.
     call = rewrite(call, target)
     call = small.repair_scalar_operands(call, tiling)
+    call = small.repair_packed_vectors(call, tiling)
     call = hbm.serve_from_hbm(call, tiling, hbm.windowed_refs(call, tiling) if spill else ())
     call = revisits.repair_written_inputs(call, tiling)
     call = revisits.repair_revisits(call, tiling)

@@ -10,7 +10,7 @@ import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from torch_pallas._private import jaxprs, mosaic, refs, tpu_interpreter
+from torch_pallas._private import jaxprs, meshes, mosaic, refs, tpu_interpreter
 from torch_pallas.backends.tpu import bounds, stand_ins
 from torch_pallas.errors import KernelError, Location, UnsupportedError
 from torch_pallas.ir.emit import emit
@@ -58,7 +58,7 @@ def simulate(repaired: Program, target: TpuTarget) -> Callable[..., Sequence[Any
         raise
     except Exception as error:
         raise refusal(error) from error
-    jitted = jax.jit(program.__call__)
+    jitted = meshes.jit_on_cpus(program.__call__, program.jaxpr)
 
     def run(*arrays: Any) -> Sequence[Any]:
         try:
@@ -103,23 +103,25 @@ def _interpreted(call: Call, args: Sequence[Any], target: TpuTarget, report: bou
     )
     cores = target.cores if shared and np.prod([call.grid[a] for a in shared]) > 1 and not remote else 1
     call = in_order(call, range(len(shared) if cores > 1 else 0, len(call.grid)))
-    params = tpu_interpreter.parameters(
-        cores, detect_races=bool(copies) or cores > 1, eager_copies=not remote
-    )
+    params = tpu_interpreter.parameters(cores, detect_races=bool(copies) or cores > 1)
     return emit(_checked(_with_plain_aliases(call), report), args, interpret=params)
 
 
 def _with_plain_aliases(call: Call) -> Call:
-    """The interpreter cannot alias a scalar prefetch array, and pads an aliased pair to the input's blocks."""
+    """The interpreter cannot alias a scalar prefetch array, and gives ragged aliased outputs back padded."""
     for source, output in call.aliases:
-        call = with_donor(call, output) if source < len(call.prefetch) else call
+        result, given = call.outputs[output], call.operands[source]
+        ragged = reach_of(result) != result.shape or reach_of(given) != given.shape
+        if source < len(call.prefetch) or (ragged and given.block != result.block):
+            call = with_donor(call, output)
     changes = {}
     for source, output in call.aliases:
-        operand, reach = call.outputs[output], reach_of(call.outputs[output])
-        if reach != reach_of(call.operands[source]) and is_unused(call, source):
-            relayout, padded = padding(operand.shape, reach), operand.replace(shape=reach)
-            donor = Operand.whole(call.operands[source].name, padded, pl.ANY)
-            changes[source] = Change(donor, relayout=relayout)
+        result, given = call.outputs[output], call.operands[source]
+        reach = reach_of(result)
+        if reach != result.shape or reach != reach_of(given):
+            padded, relayout = result.replace(shape=reach), padding(result.shape, reach)
+            donor = Operand.whole(given.name, padded, pl.ANY) if is_unused(call, source) else given
+            changes[source] = Change(donor.replace(shape=reach), relayout=relayout)
             changes[call.first_output + output] = Change(padded, relayout=relayout)
     return change_operands(call, changes)
 

@@ -1,6 +1,7 @@
 """What JAX's TPU interpreter lacks or gets wrong, in terms of what it gets right."""
 
 import functools
+import itertools
 import types
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,8 @@ from jax import lax
 from torch_pallas._private import jaxprs, refs
 from torch_pallas._private.jaxprs import Equation, Jaxpr
 from torch_pallas.executor import generator, operations
+from torch_pallas.executor.storage import Cell, Mode
+from torch_pallas.executor.views import View
 from torch_pallas.ir.interpret import Rules, evaluate
 
 _OPERATIONS = ("roll", "repeat", "reciprocal", "bitcast", "pack_elementwise", "unpack_elementwise")
@@ -60,6 +63,21 @@ def rules(checks: Rules, state: Any) -> Rules:
         refs.view(access.ref, access.transforms)[...] += access.value
         return []
 
+    def access(eqn: Equation, *args: Any) -> Any:
+        """The interpreter cannot reshape or bitcast a ref, so that is done to the value."""
+        old = refs.decode_access(eqn, args)
+        plain = len(list(itertools.takewhile(lambda t: isinstance(t, refs.Indexer), old.transforms)))
+        if plain == len(old.transforms):
+            return checks[eqn.primitive.name](eqn, *args)
+        window = refs.view(old.ref, old.transforms[:plain])
+        cell = Cell(window[...])
+        seen = View.of(cell, old.transforms[plain:], Mode())
+        result = seen.get()
+        if old.value is not None:
+            seen.put(old.value, old.mask)
+            window[...] = cell.value
+        return result
+
     def on_machine(rule: Any, eqn: Equation, *args: Any) -> Any:
         result = rule(machine, eqn, *args)
         return [] if result is None else result
@@ -69,6 +87,7 @@ def rules(checks: Rules, state: Any) -> Rules:
     found: Rules = {
         **{name: functools.partial(on_machine, rule) for name, rule in borrowed.items()},
         **checks,
+        **dict.fromkeys(refs.READS | refs.WRITES, access),
         "multiple_of": lambda eqn, index: index,
         "scan": scan,
         "addupdate": add,

@@ -36,7 +36,7 @@ def repair_aliases(call: Call) -> Call:
         if _needs_first_contents(call, call.first_output + output):
             call = _fetching_first_contents(call, output).noting(
                 "filled each block of an aliased output from its input",
-                "a TPU does not fetch an output's block, and the kernel reads it or leaves part of it unwritten",
+                "a TPU does not fetch an output's block, and the kernel reads it or writes only part of it",
                 argument=name,
             )
     return call

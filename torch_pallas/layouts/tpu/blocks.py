@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from torch_pallas.ir.record import Call, Operand, describe
-from torch_pallas.layouts.operands import Change, change_operands, is_unused, round_up
+from torch_pallas.layouts.operands import Change, change_operands, is_unused
 from torch_pallas.layouts.tpu import reshaping
 from torch_pallas.layouts.tpu.sequence import stays_in_sequence
 from torch_pallas.layouts.tpu.sites import survey
@@ -91,13 +91,13 @@ def _as_scalars(need: _Need) -> _Found:
         return None
     if operand.shape != reshaping.reach_of(operand):
         return None
-    change = reshaping.widened(operand, operand.shape) if operand.shape else _vector_of_one(operand)
+    change = (
+        reshaping.widened(operand, operand.shape)
+        if operand.shape
+        else reshaping.with_unit_dimensions(operand, 1)
+    )
     moved = dataclasses.replace(change, operand=change.operand.replace(memory_space=pltpu.SMEM))
     return moved, "kept an array of scalars in SMEM", None
-
-
-def _vector_of_one(operand: Operand) -> Change:
-    return reshaping.with_unit_dimensions(operand, 1)
 
 
 def _from_rank_zero(need: _Need) -> _Found:
@@ -121,13 +121,7 @@ def _wider_blocks(need: _Need) -> Iterator[tuple[int, ...]]:
     """Yield the least legal block that is made of whole old ones, then ones that span more of the array."""
     operand, tiling = need.operand, need.tiling
     tiles = tiling.tiles(len(operand.shape), operand.dtype)
-    spanning = [
-        extent if reach == extent else round_up(reach, tile)
-        for extent, reach, tile in zip(operand.shape, reshaping.reach_of(operand), tiles)
-    ]
-    if len(spanning) == 1:
-        [reach] = reshaping.reach_of(operand)
-        spanning = [round_up(reach, tiling.vector_tile(reach, operand.dtype))]
+    spanning = reshaping.spanning_block(operand, tiling)
     sizes = [
         size if size == extent and len(tiles) > 1 else min(math.lcm(size, tile), whole)
         for size, extent, tile, whole in zip(operand.block_shape, operand.shape, tiles, spanning)
@@ -138,7 +132,7 @@ def _wider_blocks(need: _Need) -> Iterator[tuple[int, ...]]:
 
 def _widened(need: _Need) -> _Found:
     operand, tiling = need.operand, need.tiling
-    if not need.movable or (need.legal and (len(operand.shape) > 1 or packing(operand.dtype) == 1)):
+    if not need.movable or need.legal:
         return None
     one_row = packing(operand.dtype) == 1 and operand.block_shape[-2:] == (1, operand.shape[-1])
     most = 4 * REGISTER if space_of(operand) == "smem" else _WIDE_ROW_BYTES if one_row else _WIDE_BYTES
@@ -170,7 +164,7 @@ def _retiled(need: _Need) -> _Found:
 
 
 def _as_copied_row(need: _Need) -> _Found:
-    return None if need.legal and packing(need.operand.dtype) == 1 else _as_row(need, free_only=False)
+    return None if need.legal else _as_row(need, free_only=False)
 
 
 _WAYS: tuple[Callable[[_Need], _Found], ...] = (

@@ -16,7 +16,7 @@ from torch_pallas.layouts.tpu import reshaping
 from torch_pallas.layouts.tpu.accesses import rebind, replace_sites
 from torch_pallas.layouts.tpu.alignment import Alignment
 from torch_pallas.layouts.tpu.frames import frame_base, frame_length
-from torch_pallas.layouts.tpu.hulls import PADDING_COST, copy_tiles
+from torch_pallas.layouts.tpu.hulls import PADDING_COST
 from torch_pallas.layouts.tpu.semantics import in_order
 from torch_pallas.layouts.tpu.sites import Site, survey
 from torch_pallas.layouts.tpu.staging import copy
@@ -52,7 +52,7 @@ def windowed_refs(call: Call, tiling: Tiling) -> list[int]:
 
 
 def _hull(site: Site, tiling: Tiling) -> tuple[int, ...]:
-    tiles = copy_tiles(len(site.spans), site.aval.dtype, tiling)
+    tiles = tiling.copy_tiles(site.aval.shape, site.aval.dtype)
     return tuple(
         min(frame_length(span.reach, span.start.multiple, tile), round_up(span.extent, tile))
         for span, tile in zip(site.spans, tiles)
@@ -90,7 +90,7 @@ def serve_from_hbm(call: Call, tiling: Tiling, moved: Sequence[int] = ()) -> Cal
 
 
 def _in_hbm(operand: Operand, tiling: Tiling) -> Change:
-    padded = tuple(map(round_up, operand.shape, copy_tiles(len(operand.shape), operand.dtype, tiling)))
+    padded = tuple(map(round_up, operand.shape, tiling.copy_tiles(operand.shape, operand.dtype)))
     plain = padded == operand.shape == operand.ref_shape
     return Change(
         Operand.whole(operand.name, operand.replace(shape=padded), pl.ANY),
@@ -100,7 +100,7 @@ def _in_hbm(operand: Operand, tiling: Tiling) -> Change:
 
 
 def _through_buffer(site: Site, access: refs.Access, starts: Sequence[Any], tiling: Tiling) -> Any:
-    shape, tiles = _hull(site, tiling), copy_tiles(len(site.spans), site.aval.dtype, tiling)
+    shape, tiles = _hull(site, tiling), tiling.copy_tiles(site.aval.shape, site.aval.dtype)
     slices, offsets, spans = [], [], []
     for span, start, size, tile in zip(site.spans, starts, shape, tiles):
         if span.moves and size < span.extent:

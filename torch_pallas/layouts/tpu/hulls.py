@@ -16,14 +16,9 @@ from torch_pallas.layouts.tpu import alignment, reshaping
 from torch_pallas.layouts.tpu.alignment import Alignment
 from torch_pallas.layouts.tpu.frames import frame_base, frame_length
 from torch_pallas.layouts.tpu.sequence import keeps_writes
-from torch_pallas.layouts.tpu.tiling import SUBLANES, Tiling, packing, space_of
+from torch_pallas.layouts.tpu.tiling import Tiling, space_of
 
 PADDING_COST = "one copy of the array, to pad it"
-
-
-def copy_tiles(rank: int, dtype: Any, tiling: Tiling) -> tuple[int, ...]:
-    tiles = tiling.tiles(rank, dtype)
-    return tiles if rank < 2 else (*tiles[:-2], SUBLANES * packing(dtype), tiles[-1])
 
 
 @dataclass(frozen=True)
@@ -85,13 +80,13 @@ def hull_of(call: Call, ref: int, tiling: Tiling) -> Hull:
         extent += sum(getattr(dim, "padding", ()))
         exact = isinstance(dim, pl.Element) and index is not None
         reach.append(max(extent, int(np.max(index)) + size) if exact else round_up(extent, size))
-    return Hull(operand, copy_tiles(len(reach), operand.dtype, tiling), tuple(multiples), tuple(reach))
+    return Hull(operand, tiling.copy_tiles(reach, operand.dtype), tuple(multiples), tuple(reach))
 
 
 def has_illegal_elements(call: Call, ref: int, tiling: Tiling) -> bool:
     """Whether the ref's block is indexed by element in a way that Mosaic refuses."""
     operand = call.operands[ref]
-    if not any(isinstance(dim, pl.Element) for dim in operand.block) or space_of(operand) != "vmem":
+    if not reshaping.has_elements(operand) or space_of(operand) != "vmem":
         return False
     tiles, indices = tiling.tiles(len(operand.shape), operand.dtype), analyse(call).placements[ref].indices
     return (

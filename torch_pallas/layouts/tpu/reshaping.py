@@ -18,6 +18,21 @@ def reach_of(operand: Operand) -> tuple[int, ...]:
     return tuple(map(round_up, operand.shape, operand.block_shape))
 
 
+def has_elements(operand: Operand) -> bool:
+    return any(isinstance(dim, pl.Element) for dim in operand.block)
+
+
+def spanning_block(operand: Operand, tiling: Tiling) -> tuple[int, ...]:
+    """The least legal block that holds every old one."""
+    reach = reach_of(operand)
+    if len(reach) == 1 and reach != operand.shape:
+        return (round_up(reach[0], tiling.vector_tile(reach[0], operand.dtype)),)
+    tiles = tiling.tiles(len(reach), operand.dtype)
+    return tuple(
+        n if n == extent else round_up(n, tile) for extent, n, tile in zip(operand.shape, reach, tiles)
+    )
+
+
 def window(ref: Any, operand: Operand, offsets: Sequence[Any]) -> Any:
     """View the block of `operand` that lies at `offsets` of `ref`. An offset of None is squeezed already."""
     return ref.at[
@@ -63,22 +78,22 @@ def with_unit_dimensions(operand: Operand, rank: int) -> Change:
     """View the array with leading dimensions of size one."""
     extra = rank - len(operand.shape)
     shape = (1,) * extra + operand.shape
-    blocks = tuple(pl.Blocked(size) for size in (1,) * extra + operand.block_shape)
+    kind = pl.Element if has_elements(operand) else pl.Blocked
+    block = (*[kind(1)] * extra, *(kind(1) if isinstance(dim, pl.Squeezed) else dim for dim in operand.block))
+    index = (*[0] * extra, *(0 if isinstance(dim, pl.Squeezed) else slice(None) for dim in operand.block))
+
+    def index_map(*step: Any) -> tuple[Any, ...]:
+        return (*[0] * extra, *operand.index_map(*step))
+
     return Change(
-        operand.replace(
-            shape=shape, block=blocks, index_map=lambda *step: (0,) * extra + (*operand.index_map(*step),)
-        ),
-        lambda ref, *step: (
-            window(ref.at[(0,) * extra], operand, [0] * len(operand.shape))
-            if operand.shape
-            else ref.at[(0,) * extra]
-        ),
+        operand.replace(shape=shape, block=block, index_map=index_map),
+        lambda ref, *step: ref.at[index],
         Relayout(("reshape", shape), lambda x: x.reshape(shape), lambda x: x.reshape(operand.shape)),
     )
 
 
 def retiled(operand: Operand, tiling: Tiling) -> Change:
-    """Copy the array so that the block's own last two dimensions come last, whole where they are unaligned."""
+    """Copy the array so that the block's last two dimensions come last, and whole if they are unaligned."""
     shape, sizes, rank = operand.shape, operand.block_shape, len(operand.shape)
     minor = [axis for axis in range(rank) if not isinstance(operand.block[axis], pl.Squeezed)][-2:]
     tiles = dict(zip(reversed(minor), (LANES, tiling.block_rows(operand.dtype))))

@@ -5,7 +5,7 @@ from typing import Any
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.record import Call
-from torch_pallas.layouts.operands import change_operands, round_up, with_donor
+from torch_pallas.layouts.operands import change_operands, with_donor
 from torch_pallas.layouts.ordering import has_ordered_effects, reorder
 from torch_pallas.layouts.tpu import reshaping
 from torch_pallas.layouts.tpu.hulls import PADDING_COST, has_illegal_elements
@@ -101,13 +101,9 @@ def repair_revisits(call: Call, tiling: Tiling) -> Call:
 def _resident_block(call: Call, ref: int, tiling: Tiling) -> tuple[int, ...] | None:
     """Return the least block, spanning some dimensions of the array, that stays while it is in use."""
     operand = call.operands[ref]
-    if any(hasattr(dim, "padding") for dim in operand.block) or ref in survey(call, tiling).pinned:
+    if reshaping.has_elements(operand) or ref in survey(call, tiling).pinned:
         return None
-    tiles = tiling.tiles(len(operand.shape), operand.dtype)
-    spanning = [
-        extent if reach == extent else round_up(reach, tile)
-        for extent, reach, tile in zip(operand.shape, reshaping.reach_of(operand), tiles)
-    ]
+    spanning = reshaping.spanning_block(operand, tiling)
     # The dimensions that inner axes of the grid move along are the first to be spanned.
     axes, sizes = analyse(call).placements[ref].axes, list(operand.block_shape)
     for dim in sorted(range(len(sizes)), key=lambda dim: -max(axes[dim], default=-1)):

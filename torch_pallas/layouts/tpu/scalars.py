@@ -60,10 +60,11 @@ def for_each(shape: Sequence[int], step: Callable[[Any, Sequence[Any], Any], Any
         return carry
 
     def unravelled(number: Any, carry: Any) -> Any:
+        number = number.astype(jnp.int32)
         strides = [np.int32(math.prod(shape[axis + 1 :])) for axis in range(len(shape))]
         return step(number, [lax.rem(lax.div(number, s), np.int32(n)) for s, n in zip(strides, shape)], carry)
 
-    return lax.fori_loop(np.int32(0), np.int32(math.prod(shape)), unravelled, carry)
+    return lax.fori_loop(0, math.prod(shape), unravelled, carry)
 
 
 def _address(spans: Sequence[Span], starts: Sequence[Any], position: Sequence[Any], clamp: bool) -> Any:

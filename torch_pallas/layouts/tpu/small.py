@@ -1,4 +1,4 @@
-"""Repairs of scratch with fewer than two dimensions, and of narrow types in SMEM."""
+"""Repairs of refs with fewer than two dimensions, and of narrow types in SMEM."""
 
 import dataclasses
 from typing import Any
@@ -12,9 +12,26 @@ from torch_pallas._private.jaxprs import Equation
 from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.record import Call, Operand
 from torch_pallas.layouts.operands import Change, Relayout, change_operands
+from torch_pallas.layouts.tpu import reshaping
 from torch_pallas.layouts.tpu.frames import widened
 from torch_pallas.layouts.tpu.sites import survey
 from torch_pallas.layouts.tpu.tiling import Tiling, is_plain, packing, space_of
+
+
+def repair_packed_vectors(call: Call, tiling: Tiling) -> Call:
+    """View as one row each vector of a narrow type that Mosaic cannot unpack."""
+    found, changes, noted = survey(call, tiling), {}, call
+    for ref, operand in enumerate(() if tiling.repacks else call.operands):
+        packed = len(operand.shape) == 1 and packing(operand.dtype) > 1 and space_of(operand) != "smem"
+        if packed and ref not in found.pinned and (found.troubled(ref) or reshaping.has_elements(operand)):
+            changes[ref] = reshaping.with_unit_dimensions(operand, 2)
+            noted = noted.noting(
+                f"viewed the vector as {changes[ref].operand.shape}",
+                f"Mosaic cannot unpack blocks of {operand.block_shape} from a vector of {operand.dtype}",
+                argument=operand.name,
+                cost="one copy of the array",
+            )
+    return change_operands(noted, changes)
 
 
 def repair_scratch(call: Call, tiling: Tiling) -> Call:

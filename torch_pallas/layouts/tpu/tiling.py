@@ -43,6 +43,11 @@ class Tiling:
     generation: int
     lenient: bool  # whether libtpu is recent enough to adopt XLA's vector tiling and to repack narrow types
 
+    @property
+    def repacks(self) -> bool:
+        """Whether any fixed window of a narrow type can be loaded and stored."""
+        return self.lenient and self.generation >= 5
+
     def rows(self, dtype: Any) -> int:
         """What the first row of a moving window must be a multiple of."""
         packed = packing(dtype)
@@ -62,6 +67,16 @@ class Tiling:
     def tiles(self, rank: int, dtype: Any) -> tuple[int, ...]:
         """For each dimension of a ref, what the start of a moving window must be a multiple of."""
         return (REGISTER,) if rank == 1 else (*[1] * (rank - 2), self.rows(dtype), LANES)[:rank]
+
+    def copy_tiles(self, shape: Sequence[int], dtype: Any) -> tuple[int, ...]:
+        """The same for a copy to or from an array in HBM, whose size must be a multiple too."""
+        if len(shape) < 2:
+            return self.tiles(len(shape), dtype)
+        rows = self._short_rows(shape[-2], dtype) if shape[-2] <= 4 else SUBLANES * packing(dtype)
+        return (*[1] * (len(shape) - 2), rows, LANES)
+
+    def _short_rows(self, rows: int, dtype: Any) -> int:
+        return max(min(_power_of_two(rows), SUBLANES), self.least_rows(dtype))
 
     def allows(self, operand: Operand) -> bool:
         """Whether the block's shape is legal."""
@@ -88,5 +103,5 @@ class Tiling:
             length = math.prod(shape)
             return round_up(length, self.vector_tile(length, dtype)) * 4 // packing(dtype)
         *leading, rows, lanes = shape
-        tile = max(min(_power_of_two(rows), SUBLANES), self.least_rows(dtype))
+        tile = self._short_rows(rows, dtype)
         return math.prod(leading) * round_up(rows, tile) * round_up(lanes, LANES) * 4 // packing(dtype)

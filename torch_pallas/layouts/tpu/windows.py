@@ -60,14 +60,16 @@ def why_refused(
     if strided and (packed or len(spans) < 2 or spans[-1].extent != LANES or not spans[-1].is_whole):
         return "Mosaic takes strides only over 32-bit rows of 128"
     tiles = tiling.tiles(len(spans), ref.dtype)
-    if not all(_is_viewable(span, tile) for view in views for span, tile in zip(view, tiles)):
+    least = tiling.least_rows(ref.dtype)
+    if not all(_is_viewable(span, tile, least) for view in views for span, tile in zip(view, tiles)):
         return _VIEWS
     return (_vector if len(spans) == 1 else _matrix)(spans, ref.dtype, tiling)
 
 
-def _is_viewable(span: Span, tile: int) -> bool:
+def _is_viewable(span: Span, tile: int, least_rows: int) -> bool:
     aligned = span.start.proven % tile == 0 and span.size % tile == 0
-    return span.stride == 1 and (aligned or (span.is_whole and tile < LANES and span.size in (1, 2, 4)))
+    one_short_tile = span.is_whole and tile < LANES and span.size in (1, 2, 4) and span.size >= least_rows
+    return span.stride == 1 and (aligned or one_short_tile)
 
 
 def _unproven(tile: int) -> str:
@@ -79,9 +81,10 @@ def _vector(spans: Sequence[Span], dtype: Any, tiling: Tiling) -> str | None:
     tile = tiling.vector_tile(1 if tiling.lenient else REGISTER, dtype)
     if span.moves and span.start.proven % tile:
         return _unproven(tile)
-    repacks = tiling.lenient and tiling.generation >= 5
-    if packing(dtype) > 1 and not repacks and (span.start.proven % word or span.size % word):
-        return f"a vector of {dtype} is read and written {word} elements at a time"
+    whole_words = span.start.proven % word == 0 and span.size % word == 0
+    unpacks = tiling.repacks or (whole_words and packing(dtype) == 2 and tiling.generation >= 5)
+    if packing(dtype) > 1 and not unpacks:
+        return f"Mosaic cannot unpack this vector of {dtype}"
     return None
 
 
@@ -93,7 +96,7 @@ def _matrix(spans: Sequence[Span], dtype: Any, tiling: Tiling) -> str | None:
     any_row = not packed and lanes.is_whole and (rows.size == 1 or lanes.extent == LANES)
     if rows.moves and rows.start.proven % tile and not any_row:
         return _unproven(tile)
-    if not packed or (tiling.lenient and tiling.generation >= 5):
+    if not packed or tiling.repacks:
         return None
     if lanes.squeezed or (rows.squeezed and (tiling.generation < 5 or packing(dtype) > 2 or rows.extent < 8)):
         return f"rows of {dtype} are packed together"
