@@ -1,5 +1,6 @@
 """What the executor must know about Pallas's primitives and types, the same on every JAX version."""
 
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -80,3 +81,19 @@ def pipeline_body_arguments(eqn: Equation, args: Sequence[Any]) -> list[Any]:
     """Return what the variables of a `pipeline_body` equation's jaxpr start as."""
     step, constants, blocks = eqn.params["in_tree"].unflatten(args)
     return [*constants, *tree_util.tree_leaves(step), *blocks]
+
+
+def is_plain_array(aval: Any) -> bool:
+    """Whether a value of this type can leave one executable and enter another."""
+    dtype = getattr(aval, "dtype", None)
+    return (
+        not refs.is_ref(aval)
+        and isinstance(dtype, np.dtype)
+        and dtype != dtypes.float0
+        and bits_of(dtype) >= 8
+    )
+
+
+def part_of(jaxpr: Any, inputs: Sequence[Any], eqns: Sequence[Equation], results: Sequence[Any]) -> Any:
+    """Return some equations of a jaxpr as a jaxpr of their own, to be replayed."""
+    return types.SimpleNamespace(constvars=[], invars=list(inputs), eqns=list(eqns), outvars=list(results))

@@ -13,7 +13,7 @@ from torch_pallas.executor.machine import Machine
 from torch_pallas.executor.storage import Cell
 from torch_pallas.executor.windows import Span, Window
 from torch_pallas.ir.analysis import analyse
-from torch_pallas.ir.record import Call
+from torch_pallas.ir.record import Call, Operand
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,14 @@ def last_start(dim: Any, size: int) -> int:
     return (-(-(size + sum(padding(dim))) // block) - 1) * block
 
 
+def padded_window(operand: Operand) -> Window:
+    """Return the operand's array with the padding that its blocks may cover."""
+    dims = zip(operand.block, operand.shape, operand.block_shape)
+    return Window(
+        tuple(Span(-padding(d)[0], last_start(d, size) + block, loose=True) for d, size, block in dims)
+    )
+
+
 def mapped(call: Call, ref: int, machine: Machine, scalars: Sequence[Any]) -> tuple[Any, ...]:
     """Return what the ref's index map gives at the machine's step."""
     mapping = call.equation.params["grid_mapping"].block_mappings[ref - len(call.prefetch)]
@@ -54,8 +62,12 @@ def window_of(
     scalars: Sequence[Any],
     stops: Mapping[int, Stop],
     tiled: Mapping[int, int],
+    padded: bool,
 ) -> Window:
-    """Return the ref's block. Each dimension in `tiled` takes in the blocks of all of a grid axis's stop."""
+    """Return the ref's block in its array, or in `padded_window` of it.
+
+    Each dimension in `tiled` takes in the blocks of the whole stop on a grid axis.
+    """
     operand, placement = call.operands[ref], analyse(call).placements[ref]
     found: tuple[Any, ...] = ()
     spans = []
@@ -77,8 +89,11 @@ def window_of(
         else:
             # The interpreter moves a block that is out of range to the nearest place in range.
             start, nearest = clamp(wrap(start, furthest + block), furthest), 0
-        extent, before = block * (stops[tiled[n]].width if n in tiled else 1), padding(dim)[0]
-        loose = nearest < before or furthest - before + extent > size
+        extent, before = (
+            block * (stops[tiled[n]].width if n in tiled else 1),
+            0 if padded else padding(dim)[0],
+        )
+        loose = not padded and (nearest < before or furthest - before + extent > size)
         squeezed = isinstance(dim, pl.Squeezed) and n not in tiled
         spans.append(Span(plus(start, -before), extent, squeezed=squeezed, loose=loose))
     return Window(tuple(spans))

@@ -10,7 +10,7 @@ from jax import lax
 from torch_pallas._private import jaxprs, kernels
 from torch_pallas._private.jaxprs import Equation
 from torch_pallas.errors import GradientError
-from torch_pallas.executor.indices import Index, is_static, typed
+from torch_pallas.executor.indices import Index, index, is_static, typed
 from torch_pallas.executor.machine import (
     Machine,
     assign,
@@ -33,7 +33,7 @@ def repeat(count: Index, cells: Sequence[Cell], step: Callable[[Index], None]) -
         for number in range(count):
             step(number)
         return
-    pure = carrying(cells, step)
+    pure = carrying(cells, lambda number: step(index(number)))
     assign(
         cells, lax.fori_loop(np.int32(0), typed(count), lambda n, held: pure(held, n)[0], values_of(cells))
     )

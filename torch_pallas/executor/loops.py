@@ -16,7 +16,7 @@ from torch_pallas.executor.control import repeat
 from torch_pallas.executor.indices import Index, plus, times, typed
 from torch_pallas.executor.machine import Machine, written_refs
 from torch_pallas.executor.schedule import Piece, Schedule
-from torch_pallas.executor.storage import Cell
+from torch_pallas.executor.storage import Cell, reshaped
 from torch_pallas.executor.windows import Window
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.record import Call
@@ -46,6 +46,30 @@ class Nest:
         self.racing = {ref for pair in shared.items() if pair[0] not in self.twins for ref in pair}
         self.levels = {ref: self._level(ref) for ref in self._used_by(call.jaxpr.eqns) - schedule.gathered}
         self.levels |= dict.fromkeys([*self.twins, *self.twins.values()], 0)
+        self.padded = [ref for ref in self.written if ref < len(arrays) and self._needs_padding(ref)]
+
+    def _needs_padding(self, ref: int) -> bool:
+        """Whether what a step leaves in a block's padding may be read after the block has been put back."""
+        analysis, operand = analyse(self.call), self.call.operands[ref]
+        if blocks.padded_window(operand).shape == operand.shape or self.arrays.count(self.arrays[ref]) > 1:
+            return False
+        placement, outer = analysis.placements[ref], self.schedule.order[: self.levels[ref]]
+        loaded_once = all(axis in placement.follows or self.call.grid[axis] == 1 for axis in outer)
+        is_cache = placement.data_dependent and any(
+            self.call.first_output + n == ref for _, n in self.call.aliases
+        )
+        meets_again = analysis.blocks_overlap(ref) or (analysis.revisited(ref) and not loaded_once)
+        return bool(analysis.usages[ref].reads_old.any()) and meets_again and not is_cache
+
+    def run(self) -> None:
+        mode = self.machine.mode
+        windows = {self.arrays[ref]: blocks.padded_window(self.call.operands[ref]) for ref in self.padded}
+        originals = {array: array.value for array in windows}
+        for array, window in windows.items():
+            array.value = window.get(array.value, mode)
+        self._visit({}, {})
+        for array, window in windows.items():
+            array.value = window.put(originals[array], array.value, None, mode)
 
     def _used_by(self, eqns: Sequence[Equation]) -> set[int]:
         used = {atom for eqn in eqns for atom in eqn.invars if not is_literal(atom)}
@@ -59,7 +83,7 @@ class Nest:
         axes = self.merged if ref >= len(self.arrays) else analyse(self.call).placements[ref].all_axes
         return max((order.index(axis) + 1 for axis in axes), default=0)
 
-    def run(self, stops: Stops, held: Held) -> None:
+    def _visit(self, stops: Stops, held: Held) -> None:
         here = sorted(
             ref for ref, level in self.levels.items() if level == len(stops) and ref not in self.twins
         )
@@ -74,7 +98,7 @@ class Nest:
         # Where an input and its aliased output are both written, the interpreter keeps the input's values.
         for ref, window in reversed(windows.items()):
             if held[ref] in changed:
-                array, block = self.arrays[ref], lax.reshape(held[ref].value, window.shape)
+                array, block = self.arrays[ref], reshaped(held[ref].value, window.shape)
                 array.value = window.put(array.value, block, None, self.machine.mode)
 
     def _loop(self, axis: int, stops: Stops, held: Held) -> None:
@@ -93,7 +117,7 @@ class Nest:
 
             def iterate(n: Index, piece: Piece = piece, end: int | None = end) -> None:
                 first = plus(times(n, piece.width), piece.first)
-                self.run(
+                self._visit(
                     {**stops, axis: Stop(first, piece.width, slice(piece.first, end, piece.width))}, held
                 )
 
@@ -109,7 +133,9 @@ class Nest:
         if ref < len(self.scalars):
             return Window.whole(self.scalars[ref].shape)
         tile = self.schedule.tiles.get(ref, {})
-        return blocks.window_of(self.call, ref, self._at(stops), self.scalars, stops, tile)
+        return blocks.window_of(
+            self.call, ref, self._at(stops), self.scalars, stops, tile, ref in self.padded
+        )
 
     def _lanes(self, ref: int) -> Lanes:
         shape = self.variables[ref].aval.shape
@@ -131,7 +157,7 @@ class Nest:
         shape = [next(own) if axis is None else stops[axis].width for axis in self._lanes(ref)]
         if window is None:
             return mode.blank(shape, aval.dtype)
-        return window.get(self.arrays[ref].value, mode).reshape(shape)
+        return reshaped(window.get(self.arrays[ref].value, mode), shape)
 
     def _step(self, eqns: Sequence[Equation], stops: Stops, held: Held) -> None:
         """Run `eqns` for all the steps at `stops`, with one `vmap` for each merged axis."""

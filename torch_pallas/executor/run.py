@@ -1,8 +1,9 @@
 """Turn one kernel, or every kernel of a program, into plain JAX."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -18,8 +19,9 @@ from torch_pallas.executor import (
     schedule,
 )
 from torch_pallas.executor.indices import index, is_static
+from torch_pallas.executor.journal import Journal
 from torch_pallas.executor.loops import Nest
-from torch_pallas.executor.machine import Machine
+from torch_pallas.executor.machine import Machine, values_of
 from torch_pallas.executor.storage import Cell, Mode, strong
 from torch_pallas.ir.emit import apply
 from torch_pallas.ir.program import Program
@@ -54,19 +56,28 @@ def run_program(
     With `checked`, and if there are `checked_operands`, one more result comes last: an int32 that is zero
     or else a status for `status_error`. With `printing`, debug prints are kept, as host callbacks.
     """
+    return translate(program, Mode(tuned, differentiable, printing), checked=checked)
+
+
+def translate(
+    program: Program,
+    mode: Mode,
+    *,
+    checked: bool,
+    adapt: Callable[[Equation, Sequence[Any]], Sequence[Any]] = lambda eqn, args: args,
+) -> Program:
+    """`adapt` may replace the arguments of each `pallas_call`."""
     calls = {id(call.original): call for call in program.calls}
     watched = checks.checked_operands(program) if checked else []
 
     def kernel(machine: Machine, eqn: Equation, *args: Any) -> list[Any]:
         codes = {ref: code for code, (call, ref) in enumerate(watched, 1) if call.original is eqn}
-        return _run(calls.get(id(eqn)) or read(eqn), args, machine, codes)
+        return _run(calls.get(id(eqn)) or read(eqn), adapt(eqn, args), machine, codes)
 
     def function(*args: Any) -> list[Any]:
         hidden = {"status": Cell(jnp.zeros((), np.int32))} if watched else {}
-        machine = Machine(
-            RULES | {"pallas_call": kernel}, Mode(tuned, differentiable, printing), hidden=hidden
-        )
-        return [*machine.run(program.jaxpr, args), *(cell.value for cell in hidden.values())]
+        machine = Machine(RULES | {"pallas_call": kernel}, mode, hidden=hidden)
+        return jax.tree.leaves([machine.run(program.jaxpr, args), values_of(hidden.values())])
 
     return program.retrace(function)
 
@@ -95,6 +106,7 @@ def _run_grid(call: Call, machine: Machine, values: list[Any]) -> list[Any]:
     arrays = [Cell(value) for value in values]
     for source, result in aliases.shared_pairs(call).items():
         arrays[source] = arrays[result]
-    plan = schedule.tuned(call, bool(machine.hidden)) if machine.mode.tuned else schedule.plain(call)
-    Nest(call, plan, machine, arrays).run({}, {})
+    in_order = machine.hidden or not machine.mode.tuned or any(isinstance(x, Journal) for x in values)
+    plan = schedule.plain(call) if in_order else schedule.tuned(call)
+    Nest(call, plan, machine, arrays).run()
     return [cell.value for cell in arrays]

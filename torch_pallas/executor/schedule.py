@@ -59,10 +59,10 @@ def plain(call: Call) -> Schedule:
     return Schedule(tuple(range(len(call.grid))))
 
 
-def tuned(call: Call, has_hidden_state: bool) -> Schedule:
+def tuned(call: Call) -> Schedule:
     names = primitives_in(call.jaxpr)
     racing = (not aliases.keeps_pace(call, *pair) for pair in aliases.shared_pairs(call).items())
-    if has_hidden_state or any(name.startswith(_ORDERED) for name in names) or any(racing):
+    if any(name.startswith(_ORDERED) for name in names) or any(racing):
         return plain(call)
     if all(size == 1 for size in call.grid):
         return plain(call)

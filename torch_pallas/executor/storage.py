@@ -11,6 +11,7 @@ from jax import lax
 
 from torch_pallas._private import kernels
 from torch_pallas.executor.indices import Index, is_static, typed
+from torch_pallas.executor.journal import Journal, dense
 
 
 @dataclass(eq=False)
@@ -43,6 +44,8 @@ class Mode:
         """Return a box that lies inside `array`."""
         if tuple(sizes) == array.shape:
             return array
+        if isinstance(array, Journal):
+            return array.take(starts, sizes, self)
         if is_static(*starts):
             return lax.slice(array, starts, [start + size for start, size in zip(starts, sizes)])
         return lax.dynamic_slice(array, [typed(s) for s in starts], sizes, allow_negative_indices=False)
@@ -51,6 +54,8 @@ class Mode:
         """Return `array` with a box inside it replaced."""
         if box.shape == array.shape:
             return box
+        if isinstance(array, Journal):
+            return array.place(box, starts, self)
         dtype = array.dtype
         if self._moves_as_bits(dtype):
             bits = np.dtype(f"uint{8 * dtype.itemsize}")
@@ -65,8 +70,12 @@ class Mode:
         return dtype == jnp.bfloat16 or dtype.name.startswith("float8")
 
 
+def reshaped(array: Any, shape: Sequence[int]) -> Any:
+    return array if array.shape == tuple(shape) else lax.reshape(dense(array), tuple(shape))
+
+
 def strong(value: Any, dtype: Any) -> Any:
     """Return `value` as an array whose type is not weak, as what a loop carries must be."""
-    if jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
+    if isinstance(value, Journal) or jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
         return value
     return lax.convert_element_type(value, dtype)

@@ -13,6 +13,7 @@ from jax.experimental import pallas as pl
 from torch_pallas._private import kernels, refs
 from torch_pallas.errors import UnsupportedError
 from torch_pallas.executor.indices import index, is_static, typed
+from torch_pallas.executor.journal import Journal, NoJournal, dense
 from torch_pallas.executor.storage import Cell, Mode, strong
 from torch_pallas.executor.windows import Window
 
@@ -28,7 +29,7 @@ class Points:
     def get(self, array: Any, mode: Mode) -> Any:
         if 0 in array.shape:
             return mode.blank(self.shape, array.dtype)
-        return jnp.asarray(array).at[self.indices].get(mode="clip")
+        return jnp.asarray(dense(array)).at[self.indices].get(mode="clip")
 
     def put(self, array: Any, value: Any, mask: Any, mode: Mode, combine: str = "set") -> Any:
         if 0 in array.shape:
@@ -37,7 +38,7 @@ class Points:
         if mask is not None:
             # An element that is masked out is sent past the end, so that it cannot undo another's write.
             indices = (jnp.where(mask, indices[0], np.int32(array.shape[0])), *indices[1:])
-        return getattr(jnp.asarray(array).at[indices], combine)(value, mode="drop")
+        return getattr(jnp.asarray(dense(array)).at[indices], combine)(value, mode="drop")
 
 
 @dataclass(frozen=True)
@@ -49,10 +50,10 @@ class Recast:
     shape: tuple[int, ...]
 
     def get(self, array: Any, mode: Mode) -> Any:
-        return self.there(array)
+        return self.there(dense(array))
 
     def put(self, array: Any, value: Any, mask: Any, mode: Mode) -> Any:
-        return self.back(value if mask is None else jnp.where(mask, value, self.there(array)))
+        return self.back(value if mask is None else jnp.where(mask, value, self.there(dense(array))))
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ class View:
         value = self.cell.value
         for stage in self.stages:
             value = stage.get(value, self.mode)
-        return value
+        return dense(value)
 
     def put(self, value: Any, mask: Any = None, **how: str) -> None:
         arrays = [self.cell.value]
@@ -96,6 +97,8 @@ class View:
             value = jnp.broadcast_to(value, self.shape)
         for stage, array in zip(reversed(self.stages), reversed(arrays)):
             value, mask, how = stage.put(array, value, mask, self.mode, **how), None, {}
+        if isinstance(self.cell.value, Journal) and not isinstance(value, Journal):
+            raise NoJournal
         self.cell.value = value
 
     def limited(self, shape: Sequence[int]) -> "View":

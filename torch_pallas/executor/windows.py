@@ -10,7 +10,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from torch_pallas.executor.indices import Index, clamp, index, is_static, plus, times, typed, wrap
-from torch_pallas.executor.storage import Mode
+from torch_pallas.executor.journal import dense
+from torch_pallas.executor.storage import Mode, reshaped
 
 
 @dataclass(frozen=True)
@@ -79,14 +80,14 @@ class Window:
         for axis, shift in shifts.items():
             box = _shifted(box, axis, shift, mode.blank((), box.dtype))
         if any(span.stride > 1 for span in self.spans):
-            box = lax.slice(box, [0] * box.ndim, box.shape, [span.stride for span in self.spans])
-        return lax.reshape(box, self.shape)
+            box = lax.slice(dense(box), [0] * box.ndim, box.shape, [span.stride for span in self.spans])
+        return reshaped(box, self.shape)
 
     def put(self, array: Any, value: Any, mask: Any, mode: Mode) -> Any:
         if 0 in array.shape or 0 in self.shape:
             return array
         sizes = [span.size for span in self.spans]
-        box = lax.reshape(value, sizes)
+        box = reshaped(value, sizes)
         mask = None if mask is None else lax.reshape(jnp.broadcast_to(mask, self.shape), sizes)
         for axis, span in enumerate(self.spans):
             if span.count is not None:
@@ -103,8 +104,8 @@ class Window:
             mask = None if mask is None else _shifted(mask, axis, -shift, np.False_)
             mask = _both(mask, (source >= 0) & (source < box.shape[axis]))
         if mask is not None:
-            box = lax.select(mask, box, mode.take(grown, starts, box.shape))
-        return mode.take(mode.place(grown, box, starts), [0] * array.ndim, array.shape)
+            box = lax.select(mask, dense(box), dense(mode.take(grown, starts, box.shape)))
+        return mode.take(mode.place(grown, box, starts), [0] * len(array.shape), array.shape)
 
     def _trimmed(self, shape: Sequence[int], box: Any, mask: Any) -> tuple["Window", Any, Any]:
         """Drop the part of a dense box that is known to lie outside the array."""
@@ -126,7 +127,7 @@ class Window:
         """Return an array that the window fits in, the nearest starts in it, and how far off those are."""
         growth = [(0, max(span.extent - size, 0), 0) for span, size in zip(self.spans, array.shape)]
         if any(high for _, high, _ in growth):
-            array = lax.pad(array, mode.blank((), array.dtype), growth)
+            array = lax.pad(dense(array), mode.blank((), array.dtype), growth)
         starts, shifts = [], {}
         for axis, (span, size) in enumerate(zip(self.spans, array.shape)):
             starts.append(clamp(span.start, size - span.extent) if span.loose else span.start)
@@ -139,7 +140,7 @@ def _shifted(box: Any, axis: int, shift: Index, fill: Any) -> Any:
     """Return `box[shift:]` along an axis, with `fill` where that leaves the box on either side."""
     size = box.shape[axis]
     low, high = (-shift, shift) if is_static(shift) and abs(shift) <= size else (size, size)
-    padded = lax.pad(box, fill, [(low, high, 0) if a == axis else (0, 0, 0) for a in range(box.ndim)])
+    padded = lax.pad(dense(box), fill, [(low, high, 0) if a == axis else (0, 0, 0) for a in range(box.ndim)])
     if low == -high:
         return padded
     return lax.dynamic_slice_in_dim(

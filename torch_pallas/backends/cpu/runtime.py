@@ -1,7 +1,8 @@
 """Run programs on CPU tensors: the executor's, or another target's in simulation."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,8 +10,9 @@ import numpy as np
 import torch
 
 from torch_pallas import executor
-from torch_pallas._private import jaxprs, xla_cpu
-from torch_pallas.backends.cpu import handoff
+from torch_pallas._private import jaxprs, meshes, xla_cpu
+from torch_pallas.backends import cpu
+from torch_pallas.backends.cpu import handoff, in_place
 from torch_pallas.backends.dtypes import is_float8
 from torch_pallas.backends.place import Job, Runner, family_of
 from torch_pallas.backends.stored import stored
@@ -25,14 +27,32 @@ def target_of(device: torch.device) -> Target:
 def load(job: Job) -> Runner:
     program = job.program
     if job.target.family == "cpu":
+        return in_place.runner(program, functools.partial(_load_part, job))
+    return handoff.with_float8(_simulated(job), program.in_avals, program.out_avals)
+
+
+def _load_part(job: Job, part: str, program: Program, translate: Callable[[], Program] | None) -> Runner:
+    """Load `program`, or what `translate` makes of it. A part may be loaded long after the job was."""
+    with cpu.tracing(job.target), jaxprs.x64(program.x64):
+        plain = None if translate is None else translate()
         run = stored(
-            job,
-            lambda: _compile(job.repaired()),
+            dataclasses.replace(job, cache_key=lambda: (key := job.cache_key()) and key + part),
+            lambda: _compile(plain or executor.run_program(program, checked=True, printing=True)),
             lambda data: handoff.executable_runner(xla_cpu.deserialize(data)),
         )
-    else:
-        run = _simulated(job)
-    return handoff.with_float8(run, program.in_avals, program.out_avals)
+        if executor.checked_operands(program):
+            run = _checked(run, program)
+    return handoff.with_float8(run, program.in_avals, (plain or program).out_avals)
+
+
+def _checked(run: Runner, program: Program) -> Runner:
+    def checked(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        *results, status = run(tensors)
+        if status:
+            raise executor.status_error(program, int(status))
+        return results
+
+    return checked
 
 
 def _on_bytes(program: Program, function: Callable[..., Any]) -> Callable[..., list[Any]]:
@@ -46,6 +66,8 @@ def _on_bytes(program: Program, function: Callable[..., Any]) -> Callable[..., l
 
 
 def _compile(program: Program) -> tuple[Runner, Callable[[], bytes] | None]:
+    if meshes.mesh_of(program.jaxpr) is not None:  # a shard_map runs on stand-in devices, through JAX
+        return _through_jax(program, meshes.jit_on_cpus(_on_bytes(program, program), program.jaxpr)), None
     avals = [jax.ShapeDtypeStruct(a.shape, np.uint8) if is_float8(a.dtype) else a for a in program.in_avals]
     with jaxprs.x64(program.x64):
         lowered = xla_cpu.lower(program.name, _on_bytes(program, program), avals)
