@@ -7,7 +7,7 @@ from torch_pallas._private.startup import leave_devices_to_torch as _leave_devic
 _prepare_if_command()
 _leave_devices_to_torch()
 
-from torch_pallas import testing
+from torch_pallas import compat, testing
 from torch_pallas.backends.family import Payload, Report
 from torch_pallas.bridge.check import check_backward
 from torch_pallas.bridge.kernel import Kernel, kernel
@@ -23,6 +23,7 @@ from torch_pallas.errors import (
     UnsupportedError,
 )
 from torch_pallas.ir.record import Rewrite
+from torch_pallas.sharding.sharded import sharded
 
 __version__ = "0.1.0"
 __all__ = [
@@ -39,9 +40,11 @@ __all__ = [
     "Rewrite",
     "UnsupportedError",
     "check_backward",
+    "compat",
     "kernel",
     "lower",
     "lower_step",
+    "sharded",
     "simulate",
     "testing",
 ]

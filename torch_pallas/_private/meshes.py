@@ -12,8 +12,8 @@ from jax._src import mesh as mesh_lib
 from jax._src.lib import xla_client
 from jax._src.lib.mlir import ir
 
-from torch_pallas._private import jaxprs
-from torch_pallas._private.jaxprs import Jaxpr
+from torch_pallas._private import jaxprs, refs
+from torch_pallas._private.jaxprs import Equation, Jaxpr
 
 
 def abstract_mesh(sizes: Mapping[Any, int]) -> Any:
@@ -49,6 +49,24 @@ def mesh_of(jaxpr: Jaxpr) -> Any:
 def device_count(jaxpr: Jaxpr) -> int:
     mesh = mesh_of(jaxpr)
     return 1 if mesh is None else int(mesh.size)
+
+
+def axes_named_by(eqn: Equation) -> frozenset[Any]:
+    """Return the mesh axes of a collective or an `axis_index`. Any other equation has none."""
+    named = eqn.params.get("axes" if eqn.primitive.name in ("psum", "pmax", "pmin") else "axis_name", ())
+    return frozenset(named if isinstance(named, tuple) else (named,))
+
+
+def has_remote_copies(jaxpr: Jaxpr) -> bool:
+    copies = (eqn for eqn in jaxprs.equations(jaxpr) if eqn.primitive.name == "dma_start")
+    return any(refs.decode_copy(eqn, eqn.invars).device is not None for eqn in copies)
+
+
+def has_device_aware_kernel(jaxpr: Jaxpr) -> bool:
+    """Whether a kernel's own body asks which device it is on, or addresses another."""
+    bodies = [eqn.params["jaxpr"] for eqn in jaxprs.equations(jaxpr) if eqn.primitive.name == "pallas_call"]
+    names = {eqn.primitive.name for body in bodies for eqn in jaxprs.equations(body)}
+    return bool(names & {"axis_index", "device_id", "get_barrier_semaphore"}) or has_remote_copies(jaxpr)
 
 
 def set_partitions(module: Any, count: int) -> None:

@@ -25,6 +25,18 @@ def tpu_kind(device: torch.device) -> str | None:
     return str(_native()._xla_device_kind(_native()._xla_get_runtime_devices()[0]))
 
 
+def spmd_devices() -> int | None:
+    """Return how many devices each graph is partitioned over, or None outside SPMD mode."""
+    from torch_xla import runtime
+
+    return int(runtime.global_runtime_device_count()) if runtime.is_spmd() else None
+
+
+def is_split(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is known to be sharded. One that the graph has yet to compute may become so."""
+    return "devices=" in _native()._get_xla_sharding_spec(tensor)
+
+
 def hlo_proto(lowered: Any) -> bytes:
     return bytes(lowered.compiler_ir("hlo").as_serialized_hlo_module_proto())
 

@@ -1,17 +1,20 @@
 """Run programs on `xla` tensors, as nodes of torch_xla's lazy graph."""
 
+import dataclasses
 import hashlib
 import re
 import uuid
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 import torch
 
-from torch_pallas._private import startup, torch_xla_api
+from torch_pallas._private import meshes, startup, torch_xla_api
+from torch_pallas.backends import spmd
+from torch_pallas.backends.family import Module
 from torch_pallas.backends.place import Job, Runner, family_of
 from torch_pallas.backends.stored import stored
 from torch_pallas.errors import UnsupportedError
@@ -20,7 +23,7 @@ from torch_pallas.targets import CPU, Target, tpu_of_kind
 
 # Each program is in a function with such a name, by which `tp.lower_step` finds it in the graph.
 MARKER = re.compile(r"torch_pallas_[0-9a-f]{16}")
-LOADED: weakref.WeakValueDictionary[str, Job] = weakref.WeakValueDictionary()
+_LOADED: weakref.WeakValueDictionary[str, Job] = weakref.WeakValueDictionary()
 
 
 def target_of(device: torch.device) -> Target:
@@ -30,24 +33,48 @@ def target_of(device: torch.device) -> Target:
 
 
 def load(job: Job) -> Runner:
-    marker = "torch_pallas_" + hashlib.sha256((job.cache_key() or uuid.uuid4().hex).encode()).hexdigest()[:16]
+    devices, key = spmd.devices_for(job.program), job.cache_key()
+    if key is not None and devices is not None:
+        key = f"{key} {devices.tolist()}"
+    marker = "torch_pallas_" + hashlib.sha256((key or uuid.uuid4().hex).encode()).hexdigest()[:16]
 
     def build() -> tuple[bytes, Callable[[], bytes]]:
-        proto = _hlo_proto(job.repaired(), job.target, marker)
+        with meshes.as_gspmd():
+            module = family_of(job.target).lower(_marked(job.repaired(), job.target, marker), job.target)
+            proto = torch_xla_api.hlo_proto(spmd.fit(module, devices))
         return proto, lambda: proto
 
-    call = torch_xla_api.computation_caller(marker, stored(job, build, bytes))
+    proto = stored(dataclasses.replace(job, cache_key=lambda: key), build, bytes)
+    call = torch_xla_api.computation_caller(marker, proto)
     run = call if job.program.in_avals else lambda tensors: call([torch.zeros((), device=job.device)])
+    if devices is not None and len(devices) == 1 < devices.size:
+        run = _warning_once(job.program, run)
     # Equal programs share a marker, and any living runner of theirs keeps its entry alive.
-    vars(run)["job"] = LOADED.setdefault(marker, job)
+    vars(run)["job"] = _LOADED.setdefault(marker, job)
     return run
 
 
-def _hlo_proto(repaired: Program, target: Target, marker: str) -> bytes:
-    if (
-        any(re.search("Callback|Debug|IOEffect", type(effect).__name__) for effect in repaired.jaxpr.effects)
-        and target == CPU
-    ):
+def lower_for(marker: str, target: Target) -> Module:
+    """Return the module that the marked program would put in the graph on another chip."""
+    with meshes.as_gspmd():
+        module = _LOADED[marker].lower_for(target)
+    return dataclasses.replace(module, stablehlo=spmd.fit(module, spmd.devices_for(module.program)).as_text())
+
+
+def _warning_once(program: Program, run: Runner) -> Runner:
+    waiting = [program]
+
+    def watched(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        if waiting and any(map(torch_xla_api.is_split, tensors)):
+            spmd.warn_of_gathering(waiting.pop())
+        return run(tensors)
+
+    return watched
+
+
+def _marked(repaired: Program, target: Target, marker: str) -> Program:
+    effects = " ".join(type(effect).__name__ for effect in repaired.jaxpr.effects)
+    if target == CPU and re.search("Callback|Debug|IOEffect", effects):
         raise UnsupportedError(
             f"{repaired.name} calls back into Python (a debug print or a callback), which torch_xla cannot run.",
             location=repaired.location,
@@ -60,5 +87,4 @@ def _hlo_proto(repaired: Program, target: Target, marker: str) -> bytes:
     marked.__name__ = marker
     # torch_xla needs at least one operand, and reuses buffers by its own rules.
     avals = repaired.in_avals or [jax.ShapeDtypeStruct((), np.float32)]
-    program = repaired.retrace(jax.jit(marked), avals).replace(donated=())
-    return torch_xla_api.hlo_proto(family_of(target).lower(program, target).lowered)
+    return repaired.retrace(jax.jit(marked), avals).replace(donated=())

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch_pallas._private import splice, torch_xla_api
+from torch_pallas._private import meshes, splice, torch_xla_api
 from torch_pallas.backends import tpu, xla
 from torch_pallas.backends.family import Module, Payload, Report
 from torch_pallas.backends.tpu.lowering import payloads_in
@@ -65,11 +65,12 @@ def lower_step(
     rewrites: list[Rewrite] = []
 
     def for_chip(marker: str) -> str:
-        module = xla.LOADED[marker].lower_for(chip)
+        module = xla.lower_for(marker, chip)
         rewrites.extend(module.program.rewrites)
         return module.stablehlo
 
     graph = splice.splice(text, xla.MARKER, for_chip, aliases)
+    meshes.set_partitions(graph, torch_xla_api.spmd_devices() or 1)
     name = getattr(step, "__name__", "the step")
     program = Program.trace(lambda: [], [], name).replace(
         location=location_of(step), rewrites=tuple(dict.fromkeys(rewrites))

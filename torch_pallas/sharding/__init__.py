@@ -1,0 +1,1 @@
+"""Run a kernel on each shard of its tensors, under torch_xla SPMD or on DTensors."""

@@ -1,0 +1,114 @@
+"""A call on DTensors: each process runs the kernel on its own shards. Dynamo traces `run`."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+from torch_pallas.bridge import trees
+from torch_pallas.bridge.definition import Definition
+from torch_pallas.bridge.kernel import Kernel
+from torch_pallas.bridge.planning import plan_for
+from torch_pallas.bridge.signature import caller, split
+from torch_pallas.bridge.trees import Tree
+from torch_pallas.caches.memory import Memo
+from torch_pallas.errors import KernelError
+from torch_pallas.sharding.local import REPLICATED, SUMMED, Placement, local_function, placement_of
+from torch_pallas.sharding.shards import shard_shapes
+from torch_pallas.sharding.specs import Specs
+
+# The placements of the arguments, of their gradients and of the results, and the arguments that are updated.
+Layout = tuple[tuple[Placement, ...], tuple[Placement, ...], tuple[Placement, ...], tuple[int, ...]]
+# From a pytree to its tensors, and a function that puts others in their place.
+Opener = Callable[[Any], tuple[list[Any], Callable[[Sequence[Any]], Any]]]
+
+
+class OnDeviceMesh:
+    def __init__(self, definition: Definition, specs: Specs, mesh: Any) -> None:
+        coordinate = dict(zip(specs.axes.names, mesh.get_coordinate() or [0] * mesh.ndim))
+        function = local_function(definition, specs, coordinate)
+        self.kernel: Kernel[Any] = Kernel(dataclasses.replace(definition, function=function, rule=None))
+        self.specs, self.mesh = specs, mesh
+        self._layouts: Memo[Layout] = Memo(256)
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return run(self.kernel, self.mesh, self.layout(args, kwargs), _opened, (args, kwargs))
+
+    def layout(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Layout:
+        tree, tensors = split(self.kernel.definition, args, kwargs)
+        for tensor in tensors:
+            if isinstance(tensor, DTensor) and tensor.device_mesh != self.mesh:
+                raise KernelError(
+                    f"{self.kernel.definition.name} is sharded over {self.mesh}, but got a DTensor on {tensor.device_mesh}.",
+                    location=caller(),
+                    remedy="Give tp.sharded the mesh that its tensors are on.",
+                )
+        facts = tuple((tuple(map(int, tensor.shape)), tensor.dtype, tensor.device) for tensor in tensors)
+        return self._layouts.get((tree, facts), lambda: self._plan(tree, facts))
+
+    def _plan(self, tree: Tree, facts: Sequence[Any]) -> Layout:
+        definition, axes, shapes = self.kernel.definition, self.specs.axes, [fact[0] for fact in facts]
+        splits = self.specs.of_arguments(definition, tree, list(map(len, shapes)))
+        shards = [
+            torch.empty((), dtype=dtype, device=device).expand(shape)
+            for shape, (_, dtype, device) in zip(shard_shapes(definition, tree, axes, shapes, splits), facts)
+        ]
+        plan = plan_for(definition, tree, shards)
+        grads, outputs = trees.rebuild(plan.traced.results.children[-1], iter(()))
+        return tuple(placement_of(each, axes) for each in splits), grads, outputs, plan.signature.mutated
+
+
+def run(kernel: Kernel[Any], mesh: Any, layout: Layout, opened: Opener, arguments: Any) -> Any:
+    inputs, grads, outputs, mutated = layout
+    tensors, with_tensors = opened(arguments)
+    shards = [_shard(tensor, mesh, placed, grad) for tensor, placed, grad in zip(tensors, inputs, grads)]
+    staged = [
+        position for position in mutated if not _is_writable(tensors[position], inputs[position], tensors)
+    ]
+    shards = [shard.clone() if position in staged else shard for position, shard in enumerate(shards)]
+    args, kwargs = with_tensors(shards)
+    results, with_results = opened(kernel(*args, **kwargs)[0])
+    for position in mutated:
+        if position in staged:
+            new = _whole(shards[position], mesh, inputs[position])
+            tensors[position].copy_(new if isinstance(tensors[position], DTensor) else new.full_tensor())
+        else:
+            torch.autograd.graph.increment_version(tensors[position])
+    return with_results(
+        [_whole(result, mesh, placed) for result, placed in zip(results, outputs[len(mutated) :])]
+    )
+
+
+def _opened(value: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
+    tensors: list[Any] = []
+    tree = trees.flatten(value, torch.Tensor, tensors)
+    return tensors, lambda others: trees.rebuild(tree, iter(others))
+
+
+def _placements(placement: Placement) -> list[Any]:
+    return [Replicate() if at == REPLICATED else Partial() if at == SUMMED else Shard(at) for at in placement]
+
+
+def _shard(tensor: Any, mesh: Any, placement: Placement, grad: Placement) -> torch.Tensor:
+    if not isinstance(tensor, DTensor):
+        tensor = DTensor.from_local(tensor, mesh, [Replicate()] * len(placement))
+    # Even where nothing moves, the backward of `redistribute` is what sums the gradient.
+    if tensor.requires_grad or list(tensor.placements) != _placements(placement):
+        tensor = tensor.redistribute(mesh, _placements(placement))
+    return tensor.to_local(grad_placements=_placements(grad))
+
+
+def _whole(shard: torch.Tensor, mesh: Any, placement: Placement) -> Any:
+    whole = DTensor.from_local(shard, mesh, _placements(placement))
+    if SUMMED in placement:
+        return whole.redistribute(mesh, _placements(tuple([max(at, REPLICATED) for at in placement])))
+    return whole
+
+
+def _is_writable(tensor: Any, placement: Placement, operands: Sequence[Any]) -> bool:
+    """Whether the kernel can update the tensor's own shard. Otherwise it updates a copy, which is then stored."""
+    if torch.compiler.is_compiling() or (torch.is_grad_enabled() and any(t.requires_grad for t in operands)):
+        return False
+    return isinstance(tensor, DTensor) and list(tensor.placements) == _placements(placement)
