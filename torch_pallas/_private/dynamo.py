@@ -7,8 +7,8 @@ import numpy as np
 from torch._dynamo import variables
 from torch._dynamo.comptime import comptime
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import NumpyTensorSource
-from torch._dynamo.variables.builder import SourcelessBuilder
+from torch._dynamo.source import GlobalSource, NumpyTensorSource
+from torch._dynamo.variables.builder import VariableBuilder
 
 __all__ = ["NotConstant", "comptime", "local_type", "local_value", "set_local"]
 
@@ -88,6 +88,11 @@ def set_local(context: Any, name: str, value: Any) -> None:
     def variable(part: Any) -> Any:
         if type(part) is tuple:
             return variables.TupleVariable([variable(item) for item in part])
-        return SourcelessBuilder.create(translator, part)
+        if variables.ConstantVariable.is_literal(part):
+            return variables.ConstantVariable.create(part)
+        # Dynamo can rebuild an instance after the graph only if it knows where to find its class.
+        source = GlobalSource(translator.output.install_global_by_id("torch_pallas_constant", part))
+        translator.output.update_co_names(source.global_name)
+        return VariableBuilder(translator.output.root_tx, source)(part)
 
     translator.symbolic_locals[name] = variable(value)
