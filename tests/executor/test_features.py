@@ -26,6 +26,11 @@ def run(body, *arrays, shape=None, dtype=None, **options):
     return kernel(*map(torch.tensor, arrays)).numpy()
 
 
+def cores(count):
+    make = getattr(pltpu, "create_tensorcore_mesh", None)
+    return make("core", num_cores=count) if make else pltpu.TensorCoreMesh(axis_name="core", num_cores=count)
+
+
 def changed(array, index, value):
     array = array.copy()
     array[index] = value
@@ -179,11 +184,12 @@ def test_bounded_slices_in_a_pipeline():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(pl, "core_map"), reason="needs pl.core_map")
 def test_a_kernel_on_a_mesh_of_cores():
     @tp.kernel
     def kernel(x):
         def with_refs(refs):
-            @pl.core_map(pltpu.create_tensorcore_mesh("core", num_cores=2))
+            @pl.core_map(cores(2))
             def _():
                 def scoped(buffer):
                     rows = pl.ds(lax.axis_index("core") * 4, 4)
@@ -204,9 +210,7 @@ def test_pl_kernel():
         pltpu.sync_copy(x.at[pl.ds(0, 4)], out.at[pl.ds(4, 4)])
         pltpu.sync_copy(x.at[pl.ds(4, 4)], out.at[pl.ds(0, 4)])
 
-    kernel = tp.kernel(
-        lambda x: pl.kernel(body, like(x), mesh=pltpu.create_tensorcore_mesh("c", num_cores=1))(x)
-    )
+    kernel = tp.kernel(lambda x: pl.kernel(body, like(x), mesh=cores(1))(x))
     np.testing.assert_array_equal(kernel(torch.tensor(X)), np.roll(X, 4, 0))
 
 

@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from torch_pallas import executor
-from torch_pallas.executor import schedule
+from torch_pallas.executor import widths
 from torch_pallas.ir.program import Program
 
 BLOCK = (2, 3)
@@ -81,6 +81,10 @@ def random_statement(rng, rank, sources, targets, depth=0):
     return store
 
 
+def add_to(ref, term):
+    ref[...] += term
+
+
 def random_kernel(seed):
     rng = random.Random(seed)
     grid = tuple(rng.choice([1, 2, 3, 4, 5, 7]) for _ in range(rng.choice([1, 2, 2, 3, 3])))
@@ -100,6 +104,9 @@ def random_kernel(seed):
     targets = [*range(2, scratch + 1), *([1] if rng.random() < 0.1 else [])]
     sources = [0, 1, 0, 1, scratch, *([] if orderly else targets)]
     statements = [random_statement(rng, len(grid), sources, targets) for _ in range(rng.randint(2, 4))]
+    if rng.random() < 0.3:
+        statements = [lambda t, r, i, n: add_to(r[scratch], r[0][...] * r[1][...] + i[-1].astype(dtype))]
+        statements += [lambda t, r, i, n: r[3].set(r[1][...])] * (len(outputs) - 1)
     accumulates, dynamic = orderly or rng.random() < 0.5, rng.random() < 0.15
 
     def body(table, *refs):
@@ -141,7 +148,7 @@ def random_kernel(seed):
 
 def check(seed, monkeypatch):
     kernel, args = random_kernel(seed)
-    monkeypatch.setattr(schedule, "CHUNK_ELEMENTS", math.prod(BLOCK) * [2, 3, 8, 1000][seed % 4])
+    monkeypatch.setattr(widths, "CHUNK_ELEMENTS", math.prod(BLOCK) * [2, 3, 8, 1000][seed % 4])
     plain = executor.run_program(Program.trace(kernel, args), tuned=seed % 7 > 0)
     assert not plain.calls
     found, expected = jax.jit(plain)(*args), jax.jit(lambda *args: kernel(*args, interpret=True))(*args)

@@ -54,10 +54,10 @@ def _bits_of_key(machine: Machine, eqn: Equation, key: Any) -> Any:
     impl = _chip_generator(eqn)
     if impl is None:
         return NotImplemented
-    draw = jaxprs.trace(
-        lambda key: [impl.random_bits(key, eqn.params["bit_width"], eqn.params["shape"])], [key]
-    )
-    return lax.bitcast_convert_type(machine.run(draw, [key])[0], np.uint32)
+    width, shape = eqn.params["bit_width"], eqn.params["shape"]
+    draw = jaxprs.trace(lambda key: [impl.random_bits(key, width, shape) for _ in eqn.outvars], [key])
+    drawn = [lax.bitcast_convert_type(bits, np.uint32) for bits in machine.run(draw, [key])]
+    return drawn if eqn.primitive.multiple_results else drawn[0]
 
 
 def _fold_in(machine: Machine, eqn: Equation, key: Any, data: Any) -> Any:

@@ -1,30 +1,21 @@
 """Run the grid as nested loops. A block is loaded, and stored, in the outermost loop that moves it."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax
-import numpy as np
-from jax import lax
-from jax.experimental import pallas as pl
-
-from torch_pallas._private.jaxprs import Equation, is_literal
-from torch_pallas.executor import aliases, blocks, phases
+from torch_pallas._private.jaxprs import Equation
+from torch_pallas.executor import aliases, blocks
 from torch_pallas.executor.blocks import Stop
 from torch_pallas.executor.control import repeat
-from torch_pallas.executor.indices import Index, plus, times, typed
-from torch_pallas.executor.machine import Machine, written_refs
+from torch_pallas.executor.indices import Index, plus, times
+from torch_pallas.executor.lanes import Held, Stops, across, lanes_of
+from torch_pallas.executor.machine import Machine, used_refs, written_refs
 from torch_pallas.executor.schedule import Piece, Schedule
 from torch_pallas.executor.storage import Cell, reshaped
 from torch_pallas.executor.windows import Window
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.record import Call
-
-Stops = Mapping[int, Stop]
-Held = Mapping[int, Cell]
-# For each dimension of a merged block, the grid axis that it runs along, or None for one of the ref's own.
-Lanes = list[int | None]
 
 
 class Nest:
@@ -35,16 +26,17 @@ class Nest:
         self.scalars = [cell.value for cell in arrays[: len(call.prefetch)]]
         self.merged = [axis for axis in schedule.order if axis in schedule.pieces]
         self.variables = call.jaxpr.invars
-        self.phases = phases.Phases(call.jaxpr.eqns)
-        if schedule.reorderable and schedule.order[-1] not in self.merged:
-            self.phases = phases.split(call, schedule.order[-1])
+        self.phases = schedule.phases
+        self.lanes = [lanes_of(call, schedule, ref) for ref in range(len(self.variables))]
         self.written = written_refs(call.jaxpr)
         shared = aliases.shared_pairs(call)
         self.twins = {
             source: result for source, result in shared.items() if aliases.is_one_ref(call, source, result)
         }
         self.racing = {ref for pair in shared.items() if pair[0] not in self.twins for ref in pair}
-        self.levels = {ref: self._level(ref) for ref in self._used_by(call.jaxpr.eqns) - schedule.gathered}
+        self.levels = {
+            ref: self._level(ref) for ref in used_refs(call.jaxpr, call.jaxpr.eqns) - schedule.gathered
+        }
         self.levels |= dict.fromkeys([*self.twins, *self.twins.values()], 0)
         self.padded = [ref for ref in self.written if ref < len(arrays) and self._needs_padding(ref)]
 
@@ -71,16 +63,12 @@ class Nest:
         for array, window in windows.items():
             array.value = window.put(originals[array], array.value, None, mode)
 
-    def _used_by(self, eqns: Sequence[Equation]) -> set[int]:
-        used = {atom for eqn in eqns for atom in eqn.invars if not is_literal(atom)}
-        return {ref for ref, var in enumerate(self.variables) if var in used}
-
     def _level(self, ref: int) -> int:
         """How many loops lie outside the place where the ref gets its block."""
         order = self.schedule.order
         if ref in self.racing:
             return len(order)
-        axes = self.merged if ref >= len(self.arrays) else analyse(self.call).placements[ref].all_axes
+        axes = analyse(self.call).placements[ref].all_axes | {a for a in self.lanes[ref] if a is not None}
         return max((order.index(axis) + 1 for axis in axes), default=0)
 
     def _visit(self, stops: Stops, held: Held) -> None:
@@ -137,31 +125,17 @@ class Nest:
             self.call, ref, self._at(stops), self.scalars, stops, tile, ref in self.padded
         )
 
-    def _lanes(self, ref: int) -> Lanes:
-        shape = self.variables[ref].aval.shape
-        if ref >= len(self.arrays):
-            # An accumulator is laid out like the output that it ends up in, which spares a transpose.
-            outputs = (
-                r for r in self.written if r < len(self.arrays) and self.variables[r].aval.shape == shape
-            )
-            return next(map(self._lanes, outputs), [*self.merged, *[None] * len(shape)])
-        lanes: Lanes = []
-        for n, dim in enumerate(self.call.operands[ref].block):
-            lanes += [axis for along, axis in self.schedule.tiles.get(ref, {}).items() if along == n]
-            lanes += [] if isinstance(dim, pl.Squeezed) else [None]
-        return lanes
-
     def _load(self, ref: int, window: Window | None, stops: Stops) -> Any:
         aval, mode = self.variables[ref].aval, self.machine.mode
         own = iter(aval.shape)
-        shape = [next(own) if axis is None else stops[axis].width for axis in self._lanes(ref)]
+        shape = [next(own) if axis is None else stops[axis].width for axis in self.lanes[ref]]
         if window is None:
             return mode.blank(shape, aval.dtype)
         return reshaped(window.get(self.arrays[ref].value, mode), shape)
 
     def _step(self, eqns: Sequence[Equation], stops: Stops, held: Held) -> None:
-        """Run `eqns` for all the steps at `stops`, with one `vmap` for each merged axis."""
-        used, written = self._used_by(eqns), written_refs(self.call.jaxpr, eqns)
+        """Run `eqns` for all the steps at `stops`."""
+        used, written = used_refs(self.call.jaxpr, eqns), written_refs(self.call.jaxpr, eqns)
 
         def single(stops: Stops, held: Held) -> None:
             for ref in sorted(used & self.schedule.gathered):
@@ -171,24 +145,13 @@ class Nest:
                 }
             self._at(stops).run(self.call.jaxpr, [held.get(ref) for ref in range(len(self.variables))], eqns)
 
-        def across(axes: Sequence[int], stops: Stops, held: Held, lanes: Mapping[int, Lanes]) -> None:
-            if not axes:
-                return single(stops, held)
-            axis, stop = axes[0], stops[axes[0]]
-            places = {ref: found.index(axis) if axis in found else None for ref, found in lanes.items()}
-
-            def lane(first: Index, values: Mapping[int, Any]) -> dict[int, Any]:
-                cells = {ref: Cell(value) for ref, value in values.items()}
-                inner = {ref: [a for a in found if a != axis] for ref, found in lanes.items()}
-                reach = slice(stop.reach.start, stop.reach.stop)
-                across(axes[1:], {**stops, axis: Stop(first, 1, reach)}, cells, inner)
-                return {ref: cells[ref].value for ref in written}
-
-            ids = lax.iota(np.int32, stop.width) + typed(stop.first)
-            values = {ref: held[ref].value for ref in lanes}
-            results = jax.vmap(lane, (0, places), {ref: places[ref] for ref in written})(ids, values)
-            for ref, value in results.items():
-                held[ref].value = value
-            return None
-
-        across(self.merged, stops, held, {ref: self._lanes(ref) for ref in used - self.schedule.gathered})
+        innermost = self.schedule.order[-1:]
+        lanes = {ref: self.lanes[ref] for ref in used - self.schedule.gathered}
+        across(
+            [axis for axis in self.merged if eqns is self.phases.main or axis not in innermost],
+            stops,
+            held,
+            lanes,
+            written,
+            single,
+        )

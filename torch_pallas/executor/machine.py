@@ -102,6 +102,11 @@ def written_refs(body: Jaxpr, eqns: Iterable[Equation] | None = None) -> list[in
     return [ref for ref, var in enumerate(body.invars) if var in written]
 
 
+def used_refs(body: Jaxpr, eqns: Iterable[Equation]) -> set[int]:
+    used = {atom for eqn in eqns for atom in eqn.invars if not jaxprs.is_literal(atom)}
+    return {ref for ref, var in enumerate(body.invars) if var in used}
+
+
 def carrying(cells: Sequence[Cell], function: Callable[..., Any]) -> Callable[..., tuple[list[Any], Any]]:
     """Make `function`, which changes `cells`, pure: it takes their values first and returns them first."""
 

@@ -33,12 +33,14 @@ class Mode:
         """Return memory that nothing has written, filled as Pallas's interpreter fills it."""
         if kernels.is_semaphore(dtype):
             return jnp.zeros(shape, np.int32)
+        # A NaN that the kernel discards would still reach a gradient, as 0 * NaN.
+        if self.differentiable:
+            return jnp.zeros(shape, dtype)
         if jnp.issubdtype(dtype, jnp.integer):
             return jnp.full(shape, jnp.iinfo(dtype).min, dtype)
-        # A NaN that the kernel discards would still reach a gradient, as 0 * NaN.
-        if jnp.issubdtype(dtype, jnp.floating) and not self.differentiable:
-            return jnp.full(shape, np.nan, dtype)
-        return jnp.zeros(shape, dtype)
+        return (
+            jnp.full(shape, np.nan, dtype) if jnp.issubdtype(dtype, jnp.floating) else jnp.zeros(shape, dtype)
+        )
 
     def take(self, array: Any, starts: Sequence[Index], sizes: Sequence[int]) -> Any:
         """Return a box that lies inside `array`."""

@@ -8,7 +8,7 @@ from typing import Any
 from jax import tree_util
 
 from torch_pallas._private import jaxprs, refs
-from torch_pallas._private.jaxprs import Equation, Jaxpr
+from torch_pallas._private.jaxprs import Equation
 
 Axes = frozenset[int]
 _NONE: Axes = frozenset()
@@ -25,13 +25,13 @@ class Survey:
     def note(self, axes: Axes, shape: Sequence[int]) -> None:
         self.elements[axes] = max(self.elements.get(axes, 0), math.prod(shape))
 
-    def walk(self, jaxpr: Jaxpr, env: dict[Any, Axes]) -> list[Axes]:
-        """Return the labels of the results. A ref that `env` lacks is the step's own."""
+    def walk(self, eqns: Sequence[Equation], env: dict[Any, Axes], results: Sequence[Any] = ()) -> list[Axes]:
+        """Return the labels of `results`. A ref that `env` lacks is the step's own."""
 
         def read(atom: Any) -> Axes:
             return _NONE if jaxprs.is_literal(atom) else env.get(atom, self.everything)
 
-        for eqn in jaxpr.eqns:
+        for eqn in eqns:
             if jaxprs.subjaxprs(eqn):
                 env.update(zip(eqn.outvars, self._nested(eqn, read)))
                 continue
@@ -41,7 +41,7 @@ class Survey:
             for var in eqn.outvars:
                 env[var] = self.everything if refs.is_ref(var.aval) else axes
                 self.note(axes, getattr(var.aval, "shape", ()))
-        return [read(atom) for atom in jaxpr.outvars]
+        return [read(atom) for atom in results]
 
     def _nested(self, eqn: Equation, read: Any) -> list[Axes]:
         name, found = eqn.primitive.name, [_NONE] * len(eqn.outvars)
@@ -56,7 +56,7 @@ class Survey:
                     inner.invars[-len(carried) :] if name == "while" else [inner.invars[n] for n in carried]
                 )
                 env.update(zip(tail, labels.values()))
-                results = self.walk(inner, env)
+                results = self.walk(inner.eqns, env, inner.outvars)
                 if name == "while" and inner is jaxprs.opened(eqn.params["cond_jaxpr"]):
                     self.steering |= results[0]
                 else:
