@@ -1,5 +1,6 @@
 """Apply a table of rules to a kernel's body. What a rule writes goes through the table in its turn."""
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -113,13 +114,14 @@ class _Rewriter:
         rule = self.find(site)
         if rule is None and site.name in HIGHER_ORDER:
             return NotImplemented
+        older = len(self.values)
         results = jaxprs.bind(eqn, *args) if rule is None else self.expand(rule, site)
+        newer = set(itertools.islice(reversed(self.values), len(self.values) - older))
         for result, var in zip(results, eqn.outvars, strict=True):
             if id(result) not in self.values:
                 self.values[id(result)] = Value(var.aval, None if rule else site, site, result)
-            elif not any(result is arg for arg in args):
-                known = self.values[id(result)]
-                self.values[id(result)] = Value(var.aval, known.maker, site, result)
+            elif id(result) in newer:
+                self.values[id(result)] = Value(var.aval, self.values[id(result)].maker, site, result)
         return results if eqn.primitive.multiple_results else results[0]
 
     def value_of(self, arg: Any, atom: Any) -> Value:

@@ -9,9 +9,9 @@ from typing import Any
 from torch_pallas._private import refs
 from torch_pallas.ir.interpret import HIGHER_ORDER
 from torch_pallas.rewrites.engine import Table
-from torch_pallas.rewrites.tpu.chip import ELEMENTWISE, REDUCTIONS, RESHAPES, is_packed
+from torch_pallas.rewrites.tpu.chip import ELEMENTWISE, REDUCTIONS, RESHAPES, SUBLANES, is_packed
 from torch_pallas.rewrites.tpu.layout import Form, is_column, layout, reshaped
-from torch_pallas.rewrites.tpu.moves import lay_flat
+from torch_pallas.rewrites.tpu.moves import lay_flat, settle
 from torch_pallas.rewrites.values import Site, Value
 
 RULES = Table()
@@ -23,6 +23,36 @@ def stored_shape(site: Site) -> tuple[int, ...]:
     indices = getattr(transforms[-1], "indices", ()) if transforms else ()
     sizes = [getattr(index, "size", 1) for index in indices]
     return tuple(sizes) if all(isinstance(size, int) for size in sizes) and sizes else site.out.shape
+
+
+def _store_fails(site: Site) -> bool:
+    ref, value = site.inputs[:2]
+    if not site.chip.early or not value.shape or len(ref.shape) < 3 or ref.shape[-2] >= SUBLANES:
+        return False
+    return reshaped(value, stored_shape(site)).offsets[0] not in (0, None)
+
+
+@RULES.rule("swap", "of a realigned value", "this libtpu cannot shift it into a short tile", _store_fails)
+def _realigned_store(site: Site, ref: Any, x: Any, *indices: Any) -> Any:
+    return site.bind(ref, settle(x[None])[0], *indices)
+
+
+def _is_folded(value: Value) -> bool:
+    return len(value.shape) > 1 and value.shape[-2] > 1 and layout(value).form is not Form.MATRIX
+
+
+def _join_fails(site: Site) -> bool:
+    """Early libtpu releases take slabs that each hold one repeated row for a matrix that repeats a row."""
+    if not site.chip.early or not any(map(_is_folded, site.inputs)):
+        return False
+    repeats = [v for v in site.inputs if v.shape and None in layout(v).offsets]
+    return any(layout(v).is_splat if _is_folded(v) else not layout(v).is_splat for v in repeats)
+
+
+@RULES.rule(ELEMENTWISE, "of realigned operands", "this libtpu cannot join their layouts", _join_fails)
+def _realigned_operands(site: Site, *args: Any) -> Any:
+    pairs = zip(args, site.inputs)
+    return site.bind(*(settle(lay_flat(x) if is_column(v) else x) if _is_folded(v) else x for x, v in pairs))
 
 
 def _is_in_the_way(site: Site, value: Value) -> bool:

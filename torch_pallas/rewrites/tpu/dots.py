@@ -58,7 +58,13 @@ def _vector_fails(site: Site) -> bool:
         return False
     is_float32 = all(value.dtype == jnp.float32 for value in (*site.inputs, site.out))
     rank = len(site.first.shape)
-    is_simple = not batch and contracted == [rank - 1] and rank <= 2 and len(site.inputs[1].shape) <= 2
+    is_simple = (
+        bool(site.out.shape)
+        and not batch
+        and contracted == [rank - 1]
+        and rank <= 2
+        and len(site.inputs[1].shape) <= 2
+    )
     return not (
         is_float32 and is_simple and not (other_free and site.chip.early) and not _precision_fails(site)
     )

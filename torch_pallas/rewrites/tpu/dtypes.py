@@ -38,7 +38,8 @@ _WIDER = "the chip or libtpu lacks it for this type"
 def _arithmetic_fails(site: Site) -> bool:
     dtype, name, chip = site.first.dtype, site.name, site.chip
     if not is_packed(dtype):
-        return False
+        broadcasts = len({value.shape for value in site.inputs}) > 1
+        return dtype == jnp.bool_ and (name in ARITHMETIC or broadcasts)
     if not site.out.shape or lacks_rule(site):
         return True
     if dtype == jnp.bfloat16 and chip.early:

@@ -31,6 +31,9 @@ class Form(enum.Enum):
 class Layout:
     form: Form
     offsets: tuple[Offset, Offset] = (0, 0)
+    thin: bool = (
+        False  # whether a register may hold consecutive pieces of one row, as a vector's load leaves it
+    )
 
     @property
     def is_splat(self) -> bool:
@@ -78,7 +81,9 @@ def reshaped(value: Value, shape: Shape) -> Layout:
             return replace(old, form=form)
     for form in forms(shape):
         if form.sides(shape)[1] == sides[1]:
-            return Layout(form, (0, old.offsets[1]))
+            return Layout(
+                form, (0, old.offsets[1]), bool(form.sides(shape)[0] % SUBLANES or sides[0] % SUBLANES)
+            )
     return Layout(plain(shape).form, (0, None) if shape[-1] == 1 else (0, 0))
 
 
@@ -100,7 +105,7 @@ def _elementwise(site: Site) -> Layout:
         if each.form is result.form:
             rows, lanes = map(_joined, result.offsets, each.offsets)
             result = replace(result, offsets=(rows, lanes))
-    return result
+    return replace(result, thin=any(each.thin for each in found))
 
 
 def _moved(old: Layout, starts: Shape, dtype: object) -> Layout:
@@ -135,6 +140,7 @@ def _loaded(site: Site) -> Layout:
     found = _moved(plain(shape), tuple(int(s) if _is_literal(s) else 0 for s in starts), site.out.dtype)
     if len(shape) > 1 and shape[-2] == 1 and shape[-1] <= LANES and bits(site.out.dtype) == 32:
         found = replace(found, offsets=(None, found.offsets[1]))
+    found = replace(found, thin=len(shape) == 1 or shape[-2] < SUBLANES)
     loaded = Value(site.out.update(shape=shape), facts={layout.__wrapped__: found})  # type: ignore[attr-defined]
     return reshaped(loaded, site.out.shape)
 
@@ -148,7 +154,9 @@ def _joined_along(site: Site, axis: int) -> Layout:
     rows, lanes = (offset or 0 for offset in old.offsets)
     if axis < rank - 2:
         return replace(old, offsets=(rows, lanes))
-    return replace(plain(site.out.shape), offsets=(rows, 0) if axis == rank - 1 else (0, lanes))
+    return replace(
+        plain(site.out.shape), offsets=(rows, 0) if axis == rank - 1 else (0, lanes), thin=rank == 1
+    )
 
 
 def _rolled(site: Site) -> Layout:

@@ -13,8 +13,8 @@ from torch_pallas.ir.interpret import HIGHER_ORDER, evaluate
 from torch_pallas.rewrites.constants import constant
 from torch_pallas.rewrites.engine import Table
 from torch_pallas.rewrites.tpu import windows
-from torch_pallas.rewrites.tpu.chip import is_packed
-from torch_pallas.rewrites.tpu.layout import is_column
+from torch_pallas.rewrites.tpu.chip import Chip, is_packed
+from torch_pallas.rewrites.tpu.layout import Form, is_column, layout
 from torch_pallas.rewrites.tpu.moves import lay_flat, narrow, wide_type, widen
 from torch_pallas.rewrites.values import Site, Value
 
@@ -142,44 +142,45 @@ def _rebuild(site: Site, args: Sequence[Any], replay: Any) -> list[Any]:
     return list(HIGHER_ORDER[site.name](site.eqn, list(args), replay))
 
 
-def _awkward_results(site: Site) -> dict[int, list[Value]]:
-    """Map each result that Mosaic cannot carry out of a region to the values that it may come from."""
-    chip, count = site.chip, len(site.eqn.outvars)
-    bodies = site.bodies[1:] if site.name == "while" else site.bodies
-    origins = [body.results for body in bodies]
+def _is_awkward(values: Sequence[Value], chip: Chip) -> bool:
+    """Whether Mosaic fails to join these values, which all become one result of a loop or branch."""
+    shape, dtype = values[0].shape, values[0].dtype
+    if not shape:
+        return is_packed(dtype)
+    if dtype == jnp.bool_ or (not chip.gathers_sublanes and any(map(is_column, values))):
+        return True
+    is_odd = is_packed(dtype) or any(layout(v).thin or layout(v).form is Form.COLUMN for v in values)
+    return chip.early and len(shape) == 1 and is_odd
+
+
+def _awkward_results(site: Site) -> dict[int, Sequence[Value]]:
+    origins = [body.results for body in (site.bodies[1:] if site.name == "while" else site.bodies)]
     if site.name != "cond":
-        origins.append(site.inputs[len(site.inputs) - count :])
-    found = {}
-    for position, values in enumerate(zip(*origins)):
-        shape, dtype = values[0].shape, values[0].dtype
-        is_fragile = not chip.gathers_sublanes or (chip.early and len(shape) == 1)
-        is_mask = bool(shape) and dtype == jnp.bool_
-        is_packed_scalar = not shape and is_packed(dtype)
-        if is_mask or is_packed_scalar or (is_fragile and any(map(is_column, values))):
-            found[position] = list(values)
-    return found
+        origins.append(site.inputs[len(site.inputs) - len(site.eqn.outvars) :])
+    return {i: values for i, values in enumerate(zip(*origins)) if _is_awkward(values, site.chip)}
 
 
 @RULES.rule(
     "scan while cond",
-    "with results in 32 bits and along the lanes",
-    "Mosaic cannot carry masks or columns out of a loop or branch",
+    "with its results as 32-bit matrices",
+    "Mosaic cannot carry masks, or vectors in this layout, out of a loop or branch",
     _awkward_results,
 )
 def _plain_results(site: Site, *args: Any) -> list[Any]:
-    awkward, types = _awkward_results(site), [var.aval.dtype for var in site.eqn.outvars]
-    count, loops = len(types), site.name != "cond"
+    awkward, avals = _awkward_results(site), [var.aval for var in site.eqn.outvars]
+    count, loops = len(avals), site.name != "cond"
 
     def pack(values: Sequence[Any], origin: int) -> list[Any]:
-        packed = [
-            widen(jnp.asarray(x, t)) if i in awkward else x for i, (x, t) in enumerate(zip(values, types))
-        ]
-        return [
-            lay_flat(x) if i in awkward and is_column(awkward[i][origin]) else x for i, x in enumerate(packed)
-        ]
+        values = list(values)
+        for i, origins in awkward.items():
+            x = widen(jnp.asarray(values[i], avals[i].dtype))
+            x = lay_flat(x) if is_column(origins[origin]) else x
+            values[i] = x[None] if x.ndim == 1 else x
+        return values
 
     def unpack(values: Sequence[Any]) -> list[Any]:
-        return [narrow(x, t) if i in awkward else x for i, (x, t) in enumerate(zip(values, types))]
+        pairs = enumerate(zip(values, avals))
+        return [narrow(x.reshape(aval.shape), aval.dtype) if i in awkward else x for i, (x, aval) in pairs]
 
     def replay(jaxpr: Any, values: Sequence[Any]) -> list[Any]:
         results = evaluate(jaxpr, [*values[:-count], *unpack(values[-count:])] if loops else values)

@@ -59,18 +59,25 @@ def _over_nothing(site: Site, x: Any) -> Any:
     return x
 
 
+def _mask_fails(site: Site) -> bool:
+    return site.name in ("reduce_max", "reduce_min") or _layout_fails(site)
+
+
 def _type_fails(site: Site) -> bool:
     dtype = site.first.dtype
     if dtype == jnp.bfloat16:
-        return not site.out.shape or site.chip.early or lacks_rule(site)
-    return is_packed(dtype) or is_unsigned(dtype) or (dtype == jnp.bool_ and _layout_fails(site))
+        is_plain = None not in layout(site.first).offsets and 1 not in site.first.shape[-2:]
+        return not site.out.shape or not is_plain or lacks_rule(site) or _layout_fails(site)
+    return is_packed(dtype) or is_unsigned(dtype) or (dtype == jnp.bool_ and _mask_fails(site))
 
 
 @RULES.rule(REDUCTIONS, "in 32 bits", "Mosaic lacks it for this type", _type_fails)
 def _wide_reduction(site: Site, x: Any) -> Any:
     axes = site.params["axes"]
     if x.dtype == jnp.bool_ and site.name != "reduce_xor":
-        return (jnp.max if site.name == "reduce_or" else jnp.min)(jnp.where(x, 1.0, 0.0), axes) > 0
+        return (jnp.max if site.name in ("reduce_or", "reduce_max") else jnp.min)(
+            jnp.where(x, 1.0, 0.0), axes
+        ) > 0
     if x.dtype != jnp.uint32:
         return narrow(site.bind(widen(x)), x.dtype)
     flip = SIGN if site.name in ("reduce_max", "reduce_min") else 0

@@ -1,6 +1,8 @@
 """Reshapes, transposes and broadcasts."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -18,7 +20,16 @@ from torch_pallas.rewrites.tpu.layout import (
     reshaped,
     source,
 )
-from torch_pallas.rewrites.tpu.moves import extend, lay_flat, narrow, part, settle, swap_minor, widen
+from torch_pallas.rewrites.tpu.moves import (
+    extend,
+    lay_flat,
+    narrow,
+    next_power,
+    part,
+    settle,
+    swap_minor,
+    widen,
+)
 from torch_pallas.rewrites.values import Site, Value
 
 RULES = Table()
@@ -41,9 +52,12 @@ def _moves_across_lanes(old: Shape, new: Shape, chip: Chip) -> bool:
     if after == 1 and new[-2:-1] == (before,):
         return True
     if before % LANES == 0 and after % LANES == 0:
-        if not chip.early or (len(old) > 1 and len(new) > 1):
+        if len(old) > 1 and len(new) > 1:
             return True
-        return after == LANES if len(old) == 1 else before == LANES and old[-2] % SUBLANES == 0
+        width = min(before, after)
+        if chip.early:
+            return width == LANES and math.prod(old) % (SUBLANES * LANES) == 0
+        return width == next_power(width)
     if chip.early:
         return False
     splits = len(new) > 2 and new[-2] * after == before
@@ -95,16 +109,28 @@ def _merge_lanes(x: Any) -> Any:
     return swap_minor(swap_minor(x.transpose(1, 0, 2)).reshape(count * width, rows))
 
 
-def _reshape(value: Value, shape: Shape) -> Any:
+def _change_lanes(x: Any, shape: Shape, chip: Chip, step: Callable[[Any], Any]) -> Any:
+    is_native = x.shape[-1] == shape[-1] or _moves_across_lanes(x.shape, shape, chip)
+    return settle(x.reshape(shape) if is_native else step(x))
+
+
+def _reshape(value: Value, shape: Shape, chip: Chip) -> Any:
     x, is_column = widen(value.array), layout(value).form is Form.COLUMN
     if is_column:
         x = x.reshape(*x.shape, 1) if 1 in (shape[-1], x.shape[-1]) else lay_flat(x)
     x = settle(x if x.ndim > 1 else x[None])
     before, after = x.shape[-1], shape[-1]
-    if before != after:
-        width = math.gcd(before, after)
-        x = settle(_split_lanes(settle(x.reshape(-1, before)), before // width))
-        x = settle(_merge_lanes(settle(x.reshape(-1, after // width, width))))
+    width = math.gcd(before, after)
+    if before != after and width % LANES == 0:
+        x = settle(x.reshape(-1, after))
+    elif before != after:
+        split = functools.partial(_split_lanes, count=before // width)
+        x = _change_lanes(
+            settle(x.reshape(-1, before)), (x.size // before, before // width, width), chip, split
+        )
+        x = _change_lanes(
+            settle(x.reshape(-1, after // width, width)), (x.size // after, after), chip, _merge_lanes
+        )
     return narrow(x.reshape(shape), value.dtype)
 
 
@@ -113,9 +139,15 @@ def _permuted_reshape(site: Site, x: Any) -> Any:
     return x.transpose(site.params["dimensions"]).reshape(site.out.shape)
 
 
+@RULES.rule("reshape", "left out", "Mosaic lacks it", lambda s: not s.first.shape and not s.out.shape)
+def _scalar_reshape(site: Site, x: Any) -> Any:
+    return x
+
+
 def _follows_rewrite(site: Site) -> bool:
     written = site.first.meaning
-    return written is not site.first.maker and only_reshapes(written) and bool(site.out.shape)
+    reshapes = expanded_shape(site) not in ((), site.first.shape)
+    return reshapes and written is not site.first.maker and only_reshapes(written)
 
 
 @RULES.rule(RESHAPES, "from its source", "two reshapes in a row need one rewrite or none", _follows_rewrite)
@@ -131,7 +163,7 @@ def _second_reshape(site: Site, x: Any) -> Any:
     lambda site: reshape_fails(site.first, expanded_shape(site), site.chip),
 )
 def _general_reshape(site: Site, x: Any) -> Any:
-    return _broadcast_rest(site, _reshape(source(site.first), expanded_shape(site)))
+    return _broadcast_rest(site, _reshape(source(site.first), expanded_shape(site), site.chip))
 
 
 def _spreads_both_ways(value: Value, before: Shape, after: Shape) -> bool:

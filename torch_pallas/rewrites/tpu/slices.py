@@ -199,7 +199,12 @@ def _unstack(site: Site, x: Any) -> list[Any]:
     return [lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis])]
 
 
-@RULES.rule("tile", "as concatenations", "this libtpu may need the parts realigned", lambda s: s.chip.early)
+@RULES.rule(
+    "tile",
+    "as concatenations",
+    "its parts may need rewriting",
+    lambda s: s.chip.early or not is_word(s.out.dtype),
+)
 def _tile(site: Site, x: Any) -> Any:
     for axis, count in enumerate(site.params["reps"]):
         x = lax.concatenate([x] * count, axis)

@@ -25,6 +25,7 @@ from torch_pallas.rewrites.values import Site
 RULES = Table()
 _LARGEST = 2**31 - 1
 _MOST_ROUNDS = 16
+_TOTAL_ORDER = {"eq_to": lax.eq, "le_to": lax.le, "lt_to": lax.lt}
 
 
 def _flip_negatives(words: Any) -> Any:
@@ -49,6 +50,11 @@ def _sort_key(x: Any) -> Any:
     if not is_float(x.dtype):
         return _key(x)
     return jnp.where(x == x, jnp.where(x == 0, 0, _key(x)), _LARGEST)
+
+
+@RULES.rule(_TOTAL_ORDER, "on integer keys", NO_RULE)
+def _compare_totally(site: Site, *args: Any) -> Any:
+    return _TOTAL_ORDER[site.name](*(_key(widen(jnp.asarray(x))) for x in args))
 
 
 def _bitonic(keys: Sequence[Any], payloads: Sequence[Any], axis: int) -> list[Any]:
