@@ -64,7 +64,7 @@ def _window(rng, extent, steps):
     """Return a description, and a function from the step and a scalar of data to an index."""
     kind = rng.choice(["all", "all", "fixed", "one", "step", "step", "data", "row"])
     size = 1 if kind in ("one", "row") else min(rng.choice([1, 2, 3, 8, 16, 50, 128]), extent)
-    stride = rng.choice([1] * 7 + [2]) if 2 * size <= extent and size > 1 else 1
+    stride = rng.choice([1] * 8 + [2, 3]) if 3 * size <= extent and size > 1 else 1
     room = extent - (size - 1) * stride - 1
     start, pace = rng.randint(0, room), min(rng.choice([size, size, 1, 8]), room // (steps - 1))
     indices = {

@@ -75,6 +75,6 @@ def _kernels(module: Module, target: TpuTarget, text: str) -> tuple[KernelReport
         name = re.sub(r"[^\w.-]", "_", call.name)
         sizes[name] = max(sizes.get(name, 0), vmem.total(vmem.buffers(call), tiling))
     used = [int(size) for size in _USED_VMEM.findall(text)]
-    if len(used) == len(module.payloads) == 1:
+    if len(used) == len(module.payloads) == 1 and used[0]:
         return (KernelReport(module.payloads[0].name, used[0]),)
     return tuple(KernelReport(payload.name, sizes.get(payload.name)) for payload in module.payloads)

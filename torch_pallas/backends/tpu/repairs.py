@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch_pallas import executor
-from torch_pallas._private import mosaic
+from torch_pallas._private import kernels, mosaic
 from torch_pallas.backends.tpu import trial
 from torch_pallas.errors import KernelWarning, UnsupportedError
 from torch_pallas.ir.emit import emit
@@ -59,17 +59,20 @@ def repair(program: Program, target: TpuTarget, *, fallback: bool = False) -> Pr
 def repair_call(call: Call, name: str, target: TpuTarget) -> Call:
     if call.original is not None and not mosaic.is_tensor_core_call(call.original):
         return call
+    unused = [
+        n for n, var in enumerate(call.original.outvars if call.original else ()) if kernels.is_unused(var)
+    ]
     tiling = Tiling(target.generation, mosaic.is_lenient())
     call = without_for_loops(semantics.repair_parameters(call))
-    call = semantics.repair_parallel_axes(call)
+    call = semantics.repair_parallel_axes(call, unused)
     call = indexing.repair_indexing(call)
     call = hbm.repair_direct_use(call, tiling)
     call = revisits.repair_order(call)
-    finish = functools.partial(_finish, target, tiling)
+    finish = functools.partial(_finish, target, tiling, unused)
     return fitting.fit(call, name, target, tiling, finish, lambda done: trial.overflows(done, name, target))
 
 
-def _finish(target: TpuTarget, tiling: Tiling, call: Call, spill: bool) -> Call:
+def _finish(target: TpuTarget, tiling: Tiling, unused: Sequence[int], call: Call, spill: bool) -> Call:
     # Rewrites come first, since they may change an operand's dtype and so its tiling.
     call = rewrite(call, target)
     call = small.repair_scalar_operands(call, tiling)
@@ -78,9 +81,9 @@ def _finish(target: TpuTarget, tiling: Tiling, call: Call, spill: bool) -> Call:
     call = revisits.repair_written_inputs(call, tiling)
     call = revisits.repair_revisits(call, tiling)
     call = hulls.repair_element_inputs(call, tiling)
-    call = blocks.repair_blocks(call, tiling)
+    call = blocks.repair_missing_grid(blocks.repair_blocks(call, tiling))
     call = aliases.repair_aliases(call)
-    call = semantics.repair_parallel_axes(call)
+    call = semantics.repair_parallel_axes(call, unused)
     # Repaired accesses compute on values, and rewritten operations access scratch.
     for _ in range(_ROUNDS):
         before = accesses.repair_accesses(small.repair_scratch(call, tiling), tiling)

@@ -28,14 +28,20 @@ def repair_accesses(call: Call, tiling: Tiling) -> Call:
         return (_direct if _only_unproven(site, tiling) else _indirect)(site, access, starts, tiling)
 
     repaired, sites = replace_sites(call, tiling, wanted, replace)
+    moved = {rewrite.argument for rewrite in call.rewrites} - {None}
     for site in sites:
-        how = "by one aligned index" if _only_unproven(site, tiling) else _WAYS[space_of(site.aval)][1]
-        repaired = repaired.noting(
-            f"{'stored' if site.stores else 'loaded'} a window of shape {site.shape} {how}",
-            site.obstacle or "",
-            jaxprs.location_of(site.eqn),
-            argument=call.operands[site.ref].name if site.ref in range(len(call.operands)) else None,
-        )
+        name = call.operands[site.ref].name if site.ref in range(len(call.operands)) else None
+        direct = _only_unproven(site, tiling)
+        # A plain index into a block that another repair changed is part of that repair.
+        if not direct or name not in moved:
+            verb, window = (
+                "stored" if site.stores else "loaded",
+                f"a window {site.shape}" if site.shape else "a scalar",
+            )
+            how = "by one plain index" if direct else _WAYS[space_of(site.aval)][1]
+            repaired = repaired.noting(
+                f"{verb} {window} {how}", site.obstacle or "", jaxprs.location_of(site.eqn), argument=name
+            )
     return repaired
 
 
@@ -81,7 +87,9 @@ def _starts(site: Site, values: dict[int, Any]) -> list[Any]:
 def _only_unproven(site: Site, tiling: Tiling) -> bool:
     """Whether Mosaic takes the window once it has one indexer and is told what we know of its start."""
     spans = [
-        dataclasses.replace(span, start=dataclasses.replace(span.start, proven=span.start.multiple))
+        dataclasses.replace(
+            span, wraps=False, start=dataclasses.replace(span.start, proven=span.start.multiple)
+        )
         for span in site.spans
     ]
     return why_refused([spans], site.aval, site.stores, site.masked, tiling) is None

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.record import Call, Operand, describe
 from torch_pallas.layouts.operands import Change, change_operands, is_unused
 from torch_pallas.layouts.tpu import reshaping
@@ -57,6 +58,26 @@ def repair_blocks(call: Call, tiling: Tiling) -> Call:
             changes[ref] = found[0]
             noted = noted.noting(found[1], _why(need), argument=operand.name, cost=found[2])
     return change_operands(noted, changes)
+
+
+def repair_missing_grid(call: Call) -> Call:
+    if call.grid or all(operand.block_shape == operand.shape for operand in call.operands):
+        return call
+
+    def stepped(operand: Operand) -> Operand:
+        return operand.replace(index_map=lambda _, *prefetch: operand.index_map(*prefetch))
+
+    params = call.compiler_params and call.compiler_params.replace(dimension_semantics=None)
+    inputs, outputs = tuple(map(stepped, call.inputs)), tuple(map(stepped, call.outputs))
+    jaxpr = call.jaxpr
+    call = call.replace(
+        grid=(1,),
+        inputs=inputs,
+        outputs=outputs,
+        compiler_params=params,
+        body=lambda *refs: evaluate(jaxpr, refs),
+    )
+    return call.noting("gave the call a grid of one step", "Mosaic takes blocks only where there is a grid")
 
 
 def _why(need: _Need) -> str:
@@ -136,6 +157,8 @@ def _widened(need: _Need) -> _Found:
         return None
     one_row = packing(operand.dtype) == 1 and operand.block_shape[-2:] == (1, operand.shape[-1])
     most = 4 * REGISTER if space_of(operand) == "smem" else _WIDE_ROW_BYTES if one_row else _WIDE_BYTES
+    if not one_row and math.prod(operand.block_shape[:-2]) > 1:
+        most //= 4  # each matrix of the stack is rotated on its own
     for sizes in _wider_blocks(need):
         change = reshaping.widened(operand, sizes)
         if tiling.bytes(sizes, operand.dtype) > most or sizes == operand.block_shape:

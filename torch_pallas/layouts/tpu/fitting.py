@@ -68,6 +68,8 @@ def _split(call: Call, tiling: Tiling, need: int, goal: int, why: str) -> Call:
     pieces = {dimension: dimension.size for dimension in dimensions}
     # The body's values, and the buffers that other repairs add, are taken to shrink with the blocks.
     rest = max(need - vmem.total(found, tiling), 0)
+    cut = {ref for dimension in dimensions for ref in dimension.ref_axes}
+    found = [buffer.moving() if buffer.ref in cut else buffer for buffer in found]
 
     def estimate(sizes: dict[Dimension, int]) -> float:
         resized = [_resized(call, buffer, sizes) for buffer in found]
@@ -78,8 +80,7 @@ def _split(call: Call, tiling: Tiling, need: int, goal: int, why: str) -> Call:
             {**pieces, d: n} for d in dimensions if (n := _half(call, d, pieces[d], tiling)) is not None
         ]
         best = min(halves, key=estimate, default=None)
-        # The first cut of a whole array doubles its buffer, and so may save nothing.
-        if best is None or (estimate(best) > 0.97 * estimate(pieces) and estimate(pieces) < 0.97 * need):
+        if best is None or estimate(best) > 0.97 * estimate(pieces):
             break
         pieces = best
     if estimate(pieces) > 0.9 * need:

@@ -72,13 +72,14 @@ def store(
     def write(frames: Sequence[Frame]) -> None:
         index, frames = _plan(frames)
         placed, conditions = _placed(widened(value), frames), []
-        if mask is not None or any(span.stride != 1 for span in spans):
-            chosen = jnp.ones(value.shape, jnp.int32) if mask is None else mask.astype(jnp.int32)
-            conditions.append(_placed(chosen, frames) != 0)
+        if mask is not None:
+            conditions.append(_placed(mask.astype(jnp.int32), frames) != 0)
         for axis, frame in enumerate(frames):
+            position = lax.broadcasted_iota(jnp.int32, placed.shape, axis) - frame.shift
             if not frame.is_exact:
-                position = lax.broadcasted_iota(jnp.int32, placed.shape, axis) - frame.shift
                 conditions += [position >= 0, position < frame.span.reach]
+            if frame.span.stride > 1:
+                conditions.append(_remainder(position, frame.span.stride) == 0)
         if conditions:
             chosen = conditions[0]
             for condition in conditions[1:]:
@@ -155,11 +156,24 @@ def _placed(value: Any, frames: Sequence[Frame]) -> Any:
         value = value.reshape([frame.span.size for frame in frames])
     for axis, frame in enumerate(frames):
         if frame.span.size > 1 and frame.span.stride > 1:
-            gaps = [(0, 0, frame.span.stride - 1 if other == axis else 0) for other in range(value.ndim)]
-            value = lax.pad(value, np.zeros((), value.dtype), gaps)
-        if frame.span.size > 1 and not frame.is_exact:
+            value = _spread(value, axis, frame)
+        if frame.span.size > 1 and (not frame.is_exact or frame.span.stride > 1):
             value = lax.slice_in_dim(_rotated(value, axis, frame.shift, frame), 0, frame.length, axis=axis)
     return jnp.broadcast_to(value, [frame.length for frame in frames])
+
+
+def _spread(value: Any, axis: int, frame: Frame) -> Any:
+    """Move element n to n times the stride, by one rotation for each bit of n."""
+    stride, value = frame.span.stride, _rotated(value, axis, 0, frame)
+    position = lax.broadcasted_iota(jnp.int32, value.shape, axis)
+    for bit in reversed(range((frame.span.size - 1).bit_length())):
+        moves = _remainder(position, 2 * stride << bit) >= stride << bit
+        value = lax.select(moves, _rotated(value, axis, (stride - 1) << bit, frame), value)
+    return value
+
+
+def _remainder(position: Any, divisor: int) -> Any:
+    return position & divisor - 1 if divisor.bit_count() == 1 else lax.rem(position, np.int32(divisor))
 
 
 def _rotated(value: Any, axis: int, shift: Any, frame: Frame) -> Any:

@@ -43,8 +43,8 @@ class Ramps:
         known = [ramp for ramp in operands if ramp is not None]
         ramp = _result(eqn, known) if len(known) == len(operands) else None
         if ramp is None:
-            return NotImplemented
-        [result] = jaxprs.bind(eqn, *args)
+            return _apply(eqn, args) if eqn.primitive.name == "broadcast_to" else NotImplemented
+        result = _apply(eqn, args)
         steps = tuple(step * (size > 1) for step, size in zip(ramp.steps, aval.shape))
         self._seen[id(result)] = result, Ramp(ramp.start, steps)
         return result
@@ -70,6 +70,13 @@ class Ramps:
         return tuple(indices) if in_place else None
 
 
+def _apply(eqn: Equation, args: Sequence[Any]) -> Any:
+    # Pallas broadcasts index arrays with a primitive of its own, which only Triton lowers.
+    if eqn.primitive.name == "broadcast_to":
+        return jnp.broadcast_to(args[0], eqn.outvars[0].aval.shape)
+    return jaxprs.bind(eqn, *args)[0]
+
+
 def _result(eqn: Equation, ramps: Sequence[Ramp]) -> Ramp | None:
     name, shape = eqn.primitive.name, eqn.outvars[0].aval.shape
     if name == "iota":
@@ -79,6 +86,8 @@ def _result(eqn: Equation, ramps: Sequence[Ramp]) -> Ramp | None:
     if name == "broadcast_in_dim":
         steps = dict(zip(eqn.params["broadcast_dimensions"], ramps[0].steps))
         return Ramp(ramps[0].start, tuple(steps.get(axis, 0) for axis in range(len(shape))))
+    if name == "broadcast_to":
+        return Ramp(ramps[0].start, (0,) * (len(shape) - len(ramps[0].steps)) + ramps[0].steps)
     if name in ("add", "sub"):
         (a, b), sign = ramps, 1 if name == "add" else -1
         start = a.start + b.start if name == "add" else a.start - b.start

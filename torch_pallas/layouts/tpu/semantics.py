@@ -1,6 +1,6 @@
 """Compiler parameters: drop another back end's, and withdraw `parallel` from an axis that carries state."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import numpy as np
 from jax.experimental.pallas import tpu as pltpu
@@ -36,9 +36,12 @@ def in_order(call: Call, axes: Iterable[int]) -> Call:
     return call.replace(compiler_params=params.replace(dimension_semantics=kinds))
 
 
-def repair_parallel_axes(call: Call) -> Call:
-    for ref in range(len(call.prefetch), len(call.jaxpr.invars)):
-        axes = sorted(parallel_axes(call) & _shared_along(call, ref)) if parallel_axes(call) else []
+def repair_parallel_axes(call: Call, unused: Collection[int]) -> Call:
+    """`unused` lists the outputs that the program drops, which some kernels use as scratch."""
+    for ref in range(len(call.prefetch), len(call.jaxpr.invars)) if parallel_axes(call) else ():
+        if ref - call.first_output in unused and _starts_afresh(call, ref):
+            continue
+        axes = sorted(parallel_axes(call) & _shared_along(call, ref))
         if axes:
             call = in_order(call, axes).noting(
                 f"ran axis {', '.join(map(str, axes))} of the grid in order",
@@ -47,6 +50,13 @@ def repair_parallel_axes(call: Call) -> Call:
                 cost="a chip with two cores cannot share out the axis",
             )
     return call
+
+
+def _starts_afresh(call: Call, ref: int) -> bool:
+    """Whether each run of steps that a core may be given replaces the ref before reading it."""
+    usage, inner = analyse(call).usages[ref], len(call.grid) - 1 - max(parallel_axes(call), default=-1)
+    fresh = usage.overwrites & ~usage.reads_old
+    return bool(fresh[(..., *[0] * min(inner, fresh.ndim))].all())
 
 
 def _shared_along(call: Call, ref: int) -> set[int]:

@@ -110,12 +110,15 @@ def _narrowed(span: Span, index: Any, known: Alignments) -> Span:
     atom = index.start if sliced else index
     constant = isinstance(atom, int | np.integer)
     offset = Alignment.constant(atom) if constant else alignment.alignment_of(known, atom)
+    wraps = not sliced and offset.value is not None and offset.value < 0
+    offset = offset.plus(Alignment.constant(span.size), proves_sums=True) if wraps else offset
     return Span(
         span.extent,
         size=index.size if sliced else 1,
         stride=span.stride * index.stride if sliced and index.size > 1 else 1,
         squeezed=not sliced,
         start=span.start.plus(offset.times(Alignment.constant(span.stride)), proves_sums=True),
+        wraps=span.wraps or wraps,
         terms=(*span.terms, (span.stride, atom if offset.value is None else offset.value)),
     )
 

@@ -39,12 +39,13 @@ class Buffer:
     def bytes(self, tiling: Tiling) -> int:
         return self.copies * tiling.bytes(self.shape, self.dtype)
 
+    def moving(self) -> "Buffer":
+        """Return the buffer as it is once the grid moves it: an operand's is doubled."""
+        return replace(self, copies=1 + (self.array is not None))
+
     def resized(self, sizes: Mapping[int, int]) -> "Buffer":
-        """Return the buffer with some axes shorter. The grid then moves it, so an operand's is doubled."""
         shape = tuple(sizes.get(axis, size) for axis, size in enumerate(self.shape))
-        return (
-            self if shape == self.shape else replace(self, shape=shape, copies=1 + (self.array is not None))
-        )
+        return self if shape == self.shape else replace(self.moving(), shape=shape)
 
 
 def buffers(call: Call) -> list[Buffer]:

@@ -19,6 +19,7 @@ class Span:
     stride: int = 1
     squeezed: bool = False
     start: Alignment = Alignment.constant(0)
+    wraps: bool = False  # whether it was indexed from the end
     terms: tuple[tuple[int, Any], ...] = ()  # the start is the sum of these products
 
     @property
@@ -44,6 +45,8 @@ def why_refused(
     """Return why Mosaic would refuse an access, given the window after each of its indexers."""
     *views, spans = windows
     scalar, space, packed = all(span.squeezed for span in spans), space_of(ref), packing(ref.dtype) > 1
+    if any(span.wraps for span in spans):
+        return "Mosaic does not count a negative index from the end"
     if space == "smem" and (masked or not scalar):
         return "SMEM is read and written one scalar at a time"
     if space == "smem":
