@@ -57,7 +57,7 @@ def problems(packages: Mapping[str, Package]) -> Iterator[Problem]:
     ].release[:2]:
         series = ".".join(map(str, versions["torch-xla"].release[:2]))
         yield Problem(
-            f"torch-xla {versions['torch-xla']} was built for torch {series}, and fails to import with {versions['torch']}.",
+            f"torch-xla {versions['torch-xla']} was built for torch {series}, not for {versions['torch']}.",
             f'pip install "torch=={series}.*"',
         )
     if (
@@ -65,7 +65,7 @@ def problems(packages: Mapping[str, Package]) -> Iterator[Problem]:
         and len(versions.get("libtpu", Version("0")).release) > 3
     ):
         yield Problem(
-            f"torch-tpu 0.2.0 rejects the four-part version of libtpu {versions['libtpu']} when it registers its device.",
+            f"torch-tpu 0.2.0 rejects the four-part version of libtpu {versions['libtpu']} as it starts.",
             'pip install "libtpu==0.0.54"',
         )
     for name in ("torch", "torch-xla", "torch-tpu"):

@@ -15,7 +15,7 @@ from torch_pallas.cli.request import WrongCall, chosen_targets
 from torch_pallas.cli.supervisor import Died, Note, Stage, supervised, text_of
 from torch_pallas.cli.terminal import Progress, print_json, print_text
 
-_PAGE = '<!doctype html>\n<meta charset="utf-8">\n<title>torch-pallas explain</title>\n<body style="font-family: sans-serif">\n'
+_PAGE = '<!doctype html>\n<meta charset="utf-8">\n<title>Repairs</title>\n<body style="font-family: sans-serif">\n'
 
 
 @dataclass(frozen=True)

@@ -102,7 +102,7 @@ def _default(tensor: Described, floats: str, highest: int) -> str:
         return "0..1"
     # Bytes are quantised data far more often than indices.
     if tensor.dtype.itemsize == 1 and highest > 1:
-        return "-127..127" if tensor.dtype.is_signed else "0..255"
+        return "-128..127" if tensor.dtype.is_signed else "0..255"
     return f"0..{min(highest, torch.iinfo(tensor.dtype).max)}"
 
 

@@ -2,7 +2,7 @@
 
 import argparse
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch_pallas.cli.arguments import Invocation, invocation
 from torch_pallas.cli.reference import Reference, reference_for, refuse_if_meaningless
 from torch_pallas.cli.request import unavailable
 from torch_pallas.cli.supervisor import Note, Stage, text_of
-from torch_pallas.errors import KernelError, MissingPackageError
+from torch_pallas.errors import KernelError, MissingPackageError, UnsupportedError
 from torch_pallas.ir.record import Rewrite
 from torch_pallas.targets import CPU, find_target
 
@@ -39,9 +39,7 @@ class Row:
         return f"{self.target} backward" if self.backward else self.target
 
     def fail(self, error: str) -> None:
-        self.error = error
-        self.values_match = False if self.compiles else None
-        self.compiles = bool(self.compiles)
+        self.error, self.compiles = error, bool(self.compiles)
 
 
 @dataclass
@@ -74,11 +72,15 @@ def work(options: argparse.Namespace, rows: Sequence[Row], setup: Setup) -> Iter
                 row.error = setup.failure
         except Exception as error:
             row.fail(text_of(error))
+            if row.compiles and isinstance(error, KernelError) and not isinstance(error, UnsupportedError):
+                row.values_match = False
         row.seconds = round(time.monotonic() - start, 2)
         yield row
 
 
-def _prepare(options: argparse.Namespace, call: Invocation, setup: Setup) -> Any:
+def _prepare(
+    options: argparse.Namespace, call: Invocation, setup: Setup
+) -> Generator[Any, None, Reference | None]:
     yield TRACING
     plan, _ = plan_on(*call.abstract, CPU, "check")
     setup.inputs = [{"name": name, "type": str(t)} for name, t in zip(plan.signature.names, call.tensors)]

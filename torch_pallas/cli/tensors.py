@@ -49,7 +49,7 @@ def described(dtype: str, sides: str, fill: str | None) -> Described:
             f"In {typed}, there is no dtype called {dtype!r}.",
             remedy="Use one such as f32, bf16, f16, i32, i64, u8, bool, f8e4m3fn or torch.float32.",
         )
-    bare = sides.strip(" ()").removesuffix(",")
+    bare = sides.strip(" ()").removesuffix(",").strip()
     sizes = re.split(r"\s*[,xX×]\s*|\s+", bare) if bare else []
     if not all(re.fullmatch(r"\d+(_\d+)*", size) for size in sizes):
         raise WrongCall(

@@ -45,7 +45,9 @@ class Cover:
         elif any(size and whole % size for whole, size in zip(self.shape, self.block)):
             notes.append("last block overhangs")
         if self.held != self.block:
-            notes.append(f"fills {math.prod(self.block) / max(math.prod(self.held), 1):.0%} of its tiles")
+            notes.append(
+                f"a block fills {math.prod(self.block) / max(math.prod(self.held), 1):.0%} of its tiles"
+            )
         return ", ".join(notes).replace("fills 0%", "fills under 1%")
 
     @property

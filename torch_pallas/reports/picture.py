@@ -9,7 +9,7 @@ from torch_pallas.reports.markup import add
 
 _COLUMNS, _MARGIN, _PITCH = 3, 16, 280
 _WIDTH, _HEIGHT, _VECTOR_HEIGHT = 240, 128, 28  # of one operand's drawing
-_LINE, _CHARACTERS = 15, 38
+_LINE, _CHARACTERS, _TICK = 15, 38, 5
 _MOST_BLOCKS, _MOST_TILES = 8, 48  # drawn along one side
 _INK, _DATA, _FIRST, _PADDING, _TILE, _BLOCK = (
     "#1f2328",
@@ -75,7 +75,7 @@ def drawing(explanation: Explanation) -> Element:
                 (_MARGIN + n * _PITCH, c) for n, c in enumerate(layout.covers[start : start + _COLUMNS])
             ]
             per_block = explanation.target.family == "gpu"
-            top = max(_write(root, x, y + 4, _caption(cover), _CHARACTERS) for x, cover in placed) + 8
+            top = max(_write(root, x, y + 4, _caption(cover), _CHARACTERS) for x, cover in placed) + 12
             y = max(_operand(root, x, top, cover, per_block) for x, cover in placed) + _LINE
     width = _MARGIN + _COLUMNS * _PITCH
     for element in (root, paper):
@@ -135,10 +135,11 @@ def _operand(root: Element, x: int, y: int, cover: Cover, per_block: bool) -> in
     cells = [(left, top, wide, tall) for top, tall in rows.spans for left, wide in lanes.spans]
     for position, cell in enumerate(cells):
         box(*cell, fill=_DATA if position else _FIRST)
-    lines = [f"M{x + edge * across:.5g} {y}v{height}" for edge in lanes.tile_edges]
-    lines += [f"M{x} {y + edge * down:.5g}h{_WIDTH}" for edge in rows.tile_edges]
+    # Tile edges stick out, so that they show where a block's edge lies on them.
+    lines = [f"M{x + edge * across:.5g} {y - _TICK}v{height + 2 * _TICK}" for edge in lanes.tile_edges]
+    lines += [f"M{x - _TICK} {y + edge * down:.5g}h{_WIDTH + 2 * _TICK}" for edge in rows.tile_edges]
     if lines:
-        add(root, "path", d="".join(lines), stroke=_TILE, stroke_width=0.6, fill="none")
+        add(root, "path", d="".join(lines), stroke=_TILE, stroke_width=0.8, fill="none")
     for left, top, _, _ in cells:
         box(left, top, lanes.block, rows.block, fill="none", stroke=_BLOCK, stroke_width=1.4)
     remarks = [f"first {rows.blocks} x {lanes.blocks} blocks"] if rows.is_cut or lanes.is_cut else []
