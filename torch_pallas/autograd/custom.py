@@ -9,7 +9,7 @@ from jax.tree_util import Partial
 
 from torch_pallas._private import jaxprs
 from torch_pallas._private.jaxprs import Equation
-from torch_pallas.autograd.common import Arrays, Flags, is_inexact
+from torch_pallas.autograd.common import Arrays, Flags, is_inexact, present
 
 # From the arguments to the results, and to a function from the results' cotangents to the arguments' gradients.
 # That function holds every array that it needs as an argument.
@@ -19,6 +19,8 @@ Forward = Callable[[Arrays, Flags], tuple[Arrays, Partial]]  # the same, given w
 
 def with_rule(function: Callable[..., Arrays], forward: Forward, args: Arrays) -> list[Any]:
     """Return `function(*args)`. Under reverse mode, `forward` runs in its place."""
+
+    avals = [jaxprs.aval_of(arg).to_tangent_aval() for arg in args]
 
     @jax.custom_vjp
     def torch_pallas_rule(*args: Any) -> list[Any]:
@@ -31,7 +33,9 @@ def with_rule(function: Callable[..., Arrays], forward: Forward, args: Arrays) -
 
     def run_back(pull: Partial, cotangents: Arrays) -> tuple[Any, ...]:
         given = [None if isinstance(c, SymbolicZero) or not is_inexact(c) else c for c in cotangents]
-        return tuple(pull(given) if any(c is not None for c in given) else [None] * len(args))
+        grads = pull(given) if any(present(given)) else [None] * len(avals)
+        # Not None: this may run again with other cotangents, and JAX wants the same structure each time.
+        return tuple(SymbolicZero(aval) if grad is None else grad for aval, grad in zip(avals, grads))
 
     torch_pallas_rule.defvjp(run, run_back, symbolic_zeros=True)
     return torch_pallas_rule(*args)

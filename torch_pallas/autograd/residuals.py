@@ -16,6 +16,7 @@ _REDONE = {
     *("reshape", "squeeze", "transpose", "broadcast_in_dim", "convert_element_type", "copy", "iota"),
     *("pad", "concatenate", "stop_gradient", "random_wrap", "pvary"),
 }
+_BYTES = {"bool", "int8", "uint8", "float8_e4m3fn", "float8_e5m2"}  # the narrowest dtypes that torch has
 
 
 @dataclass(frozen=True)
@@ -97,8 +98,8 @@ def _as_tensor(value: Any) -> Any:
     """Return `value` in a dtype that torch has."""
     if _is_key(value):
         return jax.random.key_data(value)
-    if value.dtype != bool and jax.dtypes.issubdtype(value.dtype, jnp.number) and value.dtype.itemsize == 1:
-        return value.astype(jnp.bfloat16 if jnp.issubdtype(value.dtype, jnp.floating) else jnp.int16)
+    if value.dtype.itemsize == 1 and value.dtype.name not in _BYTES:
+        return value.astype(jnp.bfloat16 if jnp.issubdtype(value.dtype, jnp.floating) else jnp.int8)
     return value
 
 

@@ -53,7 +53,7 @@ def gradient(program: Program, wanted: Flags, *, reference: bool = False) -> Gra
         args, tangents = values[: len(inputs)], values[len(inputs) :]
 
         def function(*some: Any) -> tuple[Arrays, Arrays]:
-            results = reversible(program.jaxpr, merge(wanted, some, args))
+            results = reversible.program(program, merge(wanted, some, args))
             return pick(floating, results), results
 
         primals, linear, results = jax.linearize(function, *pick(wanted, args), has_aux=True)
@@ -74,7 +74,8 @@ def gradient(program: Program, wanted: Flags, *, reference: bool = False) -> Gra
             cotangents = pick(pick(used, floating), values[len(saved) :])
             if not cotangents:
                 return [zeros(aval) for aval in moving]
-            return list(jax.linear_transpose(linear, *moving)(cotangents))
+            # JAX transposes and torch takes the adjoint, which differ for complex numbers.
+            return _conjugates(jax.linear_transpose(linear, *moving)(_conjugates(cotangents)))
 
         with differentiating(program):
             traced = jaxprs.trace(transposed, [*saved, *map(like, pick(used, outputs))])
@@ -95,6 +96,10 @@ def pullback(program: Program, wanted: Flags, used: Flags) -> Program:
 
     made = pruned(backward, both, [*program.in_avals, *backward.in_avals[len(found.saved) :]])
     return made.replace(rewrites=backward.rewrites)
+
+
+def _conjugates(arrays: Arrays) -> list[Any]:
+    return [array.conj() if array.dtype.kind == "c" else array for array in arrays]
 
 
 def _is_transparent(eqn: Equation) -> bool:

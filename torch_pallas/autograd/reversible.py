@@ -9,12 +9,13 @@ from jax.tree_util import Partial
 
 from torch_pallas._private import jaxprs
 from torch_pallas._private.jaxprs import Equation, Jaxpr
-from torch_pallas.autograd.common import Arrays, Flags, holds, is_inexact, like, merge, pick, zeros
+from torch_pallas.autograd.common import Arrays, Flags, holds, is_inexact, like, merge, pick, reason, zeros
 from torch_pallas.autograd.custom import with_rule
 from torch_pallas.autograd.derived import derive
 from torch_pallas.autograd.reference import fallback_note, reference_rule
 from torch_pallas.autograd.whiles import reversible_while
 from torch_pallas.ir.interpret import Rules, evaluate
+from torch_pallas.ir.program import Program
 from torch_pallas.ir.read import read
 from torch_pallas.ir.record import Rewrite
 
@@ -25,6 +26,12 @@ class Reversible:
 
     reference: bool = False  # give every kernel the reference gradient, whatever rule the user put around it
     notes: list[Rewrite] = field(default_factory=list)
+
+    def program(self, program: Program, args: Arrays) -> list[Any]:
+        if not self._maps_cores(program.jaxpr):
+            return self(program.jaxpr, args)
+        forward = functools.partial(self._by_reference, program, "it is written for a mesh of cores")
+        return with_rule(program, forward, args)
 
     def __call__(self, jaxpr: Jaxpr, args: Arrays) -> list[Any]:
         return evaluate(jaxpr, args, self._rules)
@@ -39,22 +46,41 @@ class Reversible:
         }
 
     def _kernel(self, eqn: Equation, *args: Any) -> list[Any]:
-        call = read(eqn)
+        call, alone = read(eqn), functools.partial(jaxprs.bind, eqn)
 
         def forward(args: Arrays, moving: Flags) -> tuple[Arrays, Partial]:
-            if self.reference:
-                return reference_rule(call, moving)(args)
+            if not any(var.aval.size for var in eqn.outvars):
+                return alone(*args), Partial(lambda _: [None] * len(moving))
+            why = ""
             try:
-                return derive(call, moving)(args)
-            except Exception as error:  # the reference gradient raises in its turn if there is no derivative
+                if not self.reference:
+                    return derive(call, moving)(args)
+            except Exception as error:  # where there is no derivative at all, the reference gradient says so
                 import os
 
                 if os.environ.get("AG_RAISE"):
                     raise
-                self.notes.append(fallback_note(call, error))
-            return reference_rule(call, moving)(args)
+                why = reason(error)
+            program = Program.trace(alone, [atom.aval for atom in eqn.invars], call.name)
+            return self._by_reference(program.replace(location=call.location), why, args, moving)
 
-        return with_rule(functools.partial(jaxprs.bind, eqn), forward, args)
+        return with_rule(alone, forward, args)
+
+    def _by_reference(
+        self, program: Program, why: str, args: Arrays, moving: Flags
+    ) -> tuple[Arrays, Partial]:
+        if not self.reference:
+            self.notes.append(fallback_note(program, why))
+        return reference_rule(program, moving)(args)
+
+    def _maps_cores(self, jaxpr: Jaxpr) -> bool:
+        """Whether there is a kernel that is no `pallas_call`, and that no rule of the user's covers."""
+        return any(
+            eqn.primitive.name in ("core_map", "mpmd_map")
+            or any(map(self._maps_cores, jaxprs.subjaxprs(eqn)))
+            for eqn in jaxprs.opened(jaxpr).eqns
+            if self.reference or not eqn.primitive.name.startswith("custom_")
+        )
 
     def _custom_vjp(self, eqn: Equation, *args: Any) -> list[Any]:
         if self.reference and holds(eqn.params["call_jaxpr"], "pallas_call"):

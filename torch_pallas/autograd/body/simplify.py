@@ -1,5 +1,6 @@
 """Remove repeated work and needless trips through refs."""
 
+import dataclasses
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,14 +26,20 @@ def place(op: Op) -> Hashable:
 
 
 def simplify(
-    ops: Sequence[Op], roots: Iterable[Value], *, opaque: Collection[Value] = (), names: Names | None = None
+    ops: Sequence[Op],
+    roots: Iterable[Value],
+    *,
+    opaque: Collection[Value] = (),
+    local: Collection[Value] = (),
+    names: Names | None = None,
 ) -> list[Op]:
     """Return simpler operations that leave the same in `roots`, on operands renamed by `names`.
 
-    What is stored in an opaque ref is loaded again, and not passed on directly.
+    A stored value is passed straight on to later loads: never for an opaque ref, and for a local one only
+    within one block.
     """
     roots, b = list(roots), builder()
-    _Scope(b, dict(names or {}), opaque).run(prune(ops, roots))
+    _Scope(b, dict(names or {}), opaque, local).run(prune(ops, roots))
     return prune(_without_dead_stores(prune(b.ops, roots)), roots)
 
 
@@ -41,6 +48,7 @@ class _Scope:
     b: Builder
     names: Names
     opaque: Collection[Value]
+    local: Collection[Value]
     computed: dict[Hashable, Sequence[Value]] = field(default_factory=dict)
     contents: dict[Ref, dict[Hashable, Value]] = field(default_factory=dict)
     zeros: set[Value] = field(default_factory=set)
@@ -87,7 +95,12 @@ class _Scope:
 
     def _add(self, op: Op) -> None:
         old = self.contents.get(op.ref, {}).get(place(op))
-        if old is not None and op.mask is None and not op.gathers and op.ref not in self.opaque:
+        if (
+            old is not None
+            and op.mask is None
+            and not op.gathers
+            and op.ref not in {*self.opaque, *self.local}
+        ):
             total = op.ins[0] if self._is_zero(old) else self.b.value(lambda a, b: a + b, old, op.ins[0])
             op = op.replace(kind="store", ins=[total])
         self._store(op)
@@ -103,8 +116,8 @@ class _Scope:
         inherited = self.contents if op.kind == "cond" else lasting
 
         def fill(block: Block) -> list[Value]:
-            contents = {ref: dict(held) for ref, held in inherited.items()}
-            _Scope(self.b, self.names, self.opaque, dict(self.computed), contents, self.zeros).run(block.ops)
+            contents = {ref: dict(held) for ref, held in inherited.items() if ref not in self.local}
+            dataclasses.replace(self, computed=dict(self.computed), contents=contents).run(block.ops)
             return [self.names.get(value, value) for value in block.results]
 
         blocks = [self.b.block(block.params, lambda *_, block=block: fill(block)) for block in op.blocks]

@@ -27,7 +27,7 @@ def checkpoints(kernel: Kernel, found: Iterable[Site], carried: Collection[int])
     """Give each site the smallest array that holds all its values. Only `carried` axes can be left out."""
     route, grid = kernel.route, kernel.route.grid
     steps = Steps.of(kernel.ops, kernel.ids, grid)
-    frame = list(walk(kernel.ops, into_loops=False))
+    frame = {op: n for n, op in enumerate(walk(kernel.ops, into_loops=False))}
     indices = [route.in_order(index) for index in np.indices(grid, sparse=True)]
 
     def versions(site: Site) -> np.ndarray:
@@ -37,7 +37,7 @@ def checkpoints(kernel: Kernel, found: Iterable[Site], carried: Collection[int])
             return np.arange(np.prod(grid, dtype=int))
         writes = [o for o in frame if o.kind != "cond" and ref in refs_in([o], *WRITES)]
         count = lambda ops: sum((route.in_order(steps.may_run[o]).astype(int) for o in ops), np.zeros(1, int))
-        later = [o for o in writes if frame.index(o) >= frame.index(op)]
+        later = [o for o in writes if frame[o] >= frame[op]]
         return np.cumsum(np.broadcast_to(count(writes), np.prod(grid, dtype=int))) - count(later)
 
     def checkpoint(site: Site) -> Checkpoint:

@@ -5,18 +5,20 @@ from typing import Any
 
 from jax.tree_util import Partial
 
-from torch_pallas.autograd.body.nodes import Ref
+from torch_pallas.autograd.body.nodes import Block, Op, Ref, Value, constant, refs_in
 from torch_pallas.autograd.common import Arrays, Flags, is_inexact, pick, present
 from torch_pallas.autograd.custom import Rule
 from torch_pallas.autograd.derived.backward import Backward, backward_of
 from torch_pallas.autograd.derived.checkpoints import checkpoints, ports_of, recording
-from torch_pallas.autograd.derived.primal import Primal, nbytes
+from torch_pallas.autograd.derived.kernel import Kernel
+from torch_pallas.autograd.derived.primal import Primal, nbytes, read_kernel
 from torch_pallas.autograd.derived.stripes import in_stripes
 from torch_pallas.autograd.derived.tape import changing, sites
 from torch_pallas.ir.emit import emit
 from torch_pallas.ir.record import Call
 
 _SMALL = 2**18  # bytes of checkpoints that are not worth avoiding
+_MOST_CHECKPOINTS = 8  # each is one more operand of both kernels
 
 
 def derive(call: Call, moving: Flags, *, padded: bool = False, budget: int | None = None) -> Rule:
@@ -24,44 +26,67 @@ def derive(call: Call, moving: Flags, *, padded: bool = False, budget: int | Non
 
     Checkpoints should fit in `budget` bytes, which is by default the size of the operands.
     """
-    primal = Primal(call, padded=padded)
-    kernel = primal.kernel
-    given = [*kernel.prefetch, *kernel.inputs]
-    wanted = pick(moving, given)
-    possible = checkpoints(kernel, sites(kernel.ops, changing(kernel.ops)), primal.carried)
+    kernel = read_kernel(call)
+    found = _Derivation(Primal(kernel, padded=padded), moving)
+    temporaries = set(refs_in(kernel.ops, "alloc"))
+    many = len(found.kept) > _MOST_CHECKPOINTS
+    if not found.primal.is_random and (many or any((s.ref or s.op.ref) in temporaries for s in found.kept)):
+        other = _Derivation(Primal(_as_one_iteration(kernel), padded=padded), moving)
+        found = other if many or other.saved_bytes < found.saved_bytes else found
+    budget = budget or max(found.primal.nbytes, _SMALL)
+    if found.saved_bytes <= budget:
+        return found
+    again = functools.partial(derive, padded=found.primal.padded, budget=budget)
+    return in_stripes(found.primal, moving, found.saved_bytes / budget, again) or found
 
-    @functools.cache
-    def backward(used: Flags) -> Backward:
-        made = backward_of(primal, possible, wanted, set(pick(used, kernel.outputs)))
-        for each in made.kernels:
-            each.record.equation  # noqa: B018 (whatever cannot be traced fails here, in time for the fallback)
-        return made
 
-    # Every site is kept at first. Those that the backward still reads once it is simplified are needed.
-    needed = backward(tuple(map(is_inexact, kernel.outputs))).inputs
-    kept = {site: checkpoint for site, checkpoint in possible.items() if checkpoint.ref in needed}
-    budget = budget or max(primal.nbytes, _SMALL)
-    excess = sum(map(nbytes, ports_of(kept).values())) / budget
-    again = functools.partial(derive, padded=primal.padded, budget=budget)
-    if excess > 1 and (striped := in_stripes(primal, moving, excess, again)):
-        return striped
-    recorder = recording(kernel, kept)
-    names = [ref for ref in (*given, *ports_of(kept)) if ref in needed]
+def _as_one_iteration(kernel: Kernel) -> Kernel:
+    """Put the body in a loop. A step then saves each carried ref once, and what it reads stays on the chip."""
+    once = Block([Value.like(constant(0))], list(kernel.ops))
+    return kernel.replace(ops=[Op("loop", [constant(1)], (), [once])])
 
-    def pull(saved: Arrays, cotangents: Arrays) -> list[Any]:
-        ended = backward(present(cotangents))(dict(zip(names, saved)), dict(zip(kernel.outputs, cotangents)))
+
+class _Derivation:
+    def __init__(self, primal: Primal, moving: Flags) -> None:
+        self.primal, kernel = primal, primal.kernel
+        self._given = [*kernel.prefetch, *kernel.inputs]
+        self._wanted = pick(moving, self._given)
+        self._possible = checkpoints(kernel, sites(kernel.ops, changing(kernel.ops)), primal.carried)
+        self._backwards: dict[Flags, Backward] = {}
+        # Every site is kept at first. Those that the backward still reads once it is simplified are needed.
+        needed = self._backward(tuple(map(is_inexact, kernel.outputs))).inputs
+        self.kept = {
+            site: checkpoint for site, checkpoint in self._possible.items() if checkpoint.ref in needed
+        }
+        self.saved_bytes = sum(map(nbytes, ports_of(self.kept).values()))
+        self._saved = [ref for ref in (*self._given, *ports_of(self.kept)) if ref in needed]
+
+    def _backward(self, used: Flags) -> Backward:
+        if used not in self._backwards:
+            results = set(pick(used, self.primal.kernel.outputs))
+            self._backwards[used] = backward_of(self.primal, self._possible, self._wanted, results)
+        return self._backwards[used]
+
+    def __call__(self, args: Arrays) -> tuple[Arrays, Partial]:
+        kernel, arrays = self.primal.kernel, dict(zip(self._given, args))
+        # Whatever cannot be traced fails here, while the reference gradient can still stand in.
+        for each in self._backward(tuple(map(is_inexact, kernel.outputs))).kernels:
+            _ = each.record.equation
+        if self.kept:
+            arrays.update(recording(kernel, self.kept)(arrays))
+        else:
+            arrays.update(zip(kernel.outputs, emit(kernel.call, args)))
+        return [arrays[ref] for ref in kernel.outputs], Partial(
+            self._pull, [arrays[ref] for ref in self._saved]
+        )
+
+    def _pull(self, saved: Arrays, cotangents: Arrays) -> list[Any]:
+        kernel, backward = self.primal.kernel, self._backward(present(cotangents))
+        ended = backward(dict(zip(self._saved, saved)), dict(zip(kernel.outputs, cotangents)))
 
         def gradient(ref: Ref) -> Any:
-            parts = [
-                ended[r] for r in (ref, *(o for o, s in kernel.aliases.items() if s is ref)) if r in ended
-            ]
+            holders = [ref, *(out for out, source in kernel.aliases.items() if source is ref)]
+            parts = [ended[holder] for holder in holders if holder in ended]
             return sum(parts[1:], parts[0]).astype(ref.dtype) if parts else None
 
-        return [gradient(ref) if ref in wanted else None for ref in given]
-
-    def forward(args: Arrays) -> tuple[Arrays, Partial]:
-        arrays = dict(zip(given, args))
-        arrays.update(recorder(arrays) if kept else zip(kernel.outputs, emit(call, args)))
-        return [arrays[ref] for ref in kernel.outputs], Partial(pull, [arrays[ref] for ref in names])
-
-    return forward
+        return [gradient(ref) if ref in self._wanted else None for ref in self._given]

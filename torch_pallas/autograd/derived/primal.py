@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from jax.experimental import pallas as pl
@@ -47,14 +47,16 @@ def read_kernel(call: Call) -> Kernel:
     b.ops.extend(Op("alloc", ref=ref) for ref in scratch if ref not in carried)
     b.splice(call.jaxpr, refs)
     outputs = dict(ports[call.first_output :])
-    tidy = functools.partial(simplify, roots=outputs, opaque=carried)
-    ops = with_direct_slices(with_sums(tidy(b.ops)), set(refs).difference(refs_in(b.ops, *WRITES)))
+    ops = with_sums(simplify(b.ops, outputs, opaque=carried))
+    ops = with_direct_slices(ops, set(refs).difference(refs_in(ops, *WRITES)))
+    # An epilogue reads a carried ref again: handed the value, it would make every step recompute that.
+    ops = sunk(simplify(ops, outputs, local=carried))
     return Kernel(
         call=call,
         name=call.name,
         route=Route(grid, tuple(range(len(grid)))),
         ids=ids,
-        ops=sunk(tidy(ops)),
+        ops=ops,
         prefetch=dict(ports[: len(call.prefetch)]),
         inputs=dict(ports[len(call.prefetch) : call.first_output]),
         outputs=outputs,
@@ -126,11 +128,11 @@ class Tiling:
         return self.blocks == math.prod(map(pl.cdiv, self.operand.shape, self.operand.block_shape))
 
 
-def start_of(block: object, index: object) -> object:
+def start_of(block: Any, index: Any) -> Any:
     """Where a block starts in one dimension, given what the index map says."""
     if isinstance(block, pl.Element):
         return index - block.padding[0]
-    return index * getattr(block, "block_size", 1)  # type: ignore[operator]
+    return index * getattr(block, "block_size", 1)
 
 
 def _all_differ(rows: np.ndarray) -> bool:
@@ -140,9 +142,9 @@ def _all_differ(rows: np.ndarray) -> bool:
 class Primal:
     """A kernel, with what its backward needs to know about it."""
 
-    def __init__(self, call: Call, *, padded: bool = False) -> None:
+    def __init__(self, kernel: Kernel, *, padded: bool = False) -> None:
         """`padded` says that the arrays themselves end in padding."""
-        self.kernel = kernel = read_kernel(call)
+        self.kernel, call = kernel, kernel.call
         self.grid, analysis = kernel.route.grid, analyse(call)
         if 0 in self.grid or any(0 in operand.shape for operand in call.operands):
             raise Underivable("it is empty")
@@ -151,12 +153,15 @@ class Primal:
             ref: Tiling(operand, placement, self.grid)
             for (ref, operand), placement in zip(ports.items(), analysis.placements)
         }
-        self.independent = tuple(analysis.independent_axes)
-        self.carried = tuple(axis for axis in range(len(self.grid)) if axis not in self.independent)
         self.steps = Steps.of(kernel.ops, kernel.ids, self.grid)
         self.written = set(refs_in(kernel.ops, *WRITES))
         self.nbytes = sum(map(nbytes, ports.values()))
         self.written_once = {ref for ref in kernel.outputs if self._is_written_once(ref)}
+        once = {n for n, ref in enumerate(ports) if ref in self.written_once}
+        ordered = (analysis.carried_axes(n) for n in range(len(analysis.usages)) if n not in once)
+        self.carried = tuple(sorted(frozenset().union(*ordered)))
+        self.independent = tuple(axis for axis in range(len(self.grid)) if axis not in self.carried)
+        self.is_random = any(op.kind == "effect" and op.outs for op in walk(kernel.ops))
         masked = any(op.mask is not None for op in walk(kernel.ops))
         self.padded = padded or masked or any(tiling.is_ragged for tiling in self.tilings.values())
 
@@ -178,14 +183,19 @@ class Primal:
             return False
         corners = []
         for op in ops:
-            starts: Sequence = [self.steps[index] for index in op.indices]
-            if any(s is None or (s % n).any() or s.min() < 0 for s, n in zip(starts, size)):
+            starts: list[Any] = [self.steps[index] for index in op.indices]
+            if any(start is None for start in starts):
                 return False
             blocks = np.moveaxis(np.asarray(tiling.starts), -1, 0)
-            _, runs, *columns = np.broadcast_arrays(
-                np.empty(self.grid), self.steps.may_run[op], 0, *blocks, *starts
+            runs, *columns = np.broadcast_arrays(
+                self.steps.may_run[op], *np.indices(self.grid, sparse=True), *blocks, *starts
             )
-            corners.append(np.stack([column[runs] for column in columns], -1))
+            corners.append(
+                np.stack([runs[runs], *(column[runs] for column in columns[len(self.grid) :])], -1)
+            )
+            inside = corners[-1][:, 1 + len(blocks) :]
+            if (inside % size).any() or (inside < 0).any() or (inside + size > ref.shape).any():
+                return False
         return _all_differ(np.concatenate(corners))
 
 

@@ -12,7 +12,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from torch_pallas.autograd.body.builder import Builder
-from torch_pallas.autograd.body.nodes import Op, Ref, Value
+from torch_pallas.autograd.body.nodes import Op, Ref, Value, walk
 from torch_pallas.autograd.body.reading import builder
 from torch_pallas.autograd.common import wide
 from torch_pallas.autograd.derived.kernel import Kernel
@@ -50,6 +50,9 @@ def shadow_of(primal: Primal, ref: Ref, given: bool, kept: bool) -> Shadow:
     operand, regular = tiling.operand, tiling.is_regular and not ref.staged
     source = Ref(ref.shape, ref.dtype, space=ref.space, staged=ref.staged) if given else None
     own = Ref(ref.shape, wide(ref.dtype), space=ref.space, staged=ref.staged)
+    if not given and not tiling.axes and _is_cut_by_the_body(primal, ref):
+        # Were one step to clear all of it, every other step would have to wait for that one.
+        return Shadow(ref, tiling, own, operand, None, False, None, kept)
     if source is not None and ref in primal.written_once and not tiling.is_ragged:
         own = source
     if ref not in primal.written and not given and not ref.staged and tiling.starts is not None:
@@ -64,6 +67,18 @@ def shadow_of(primal: Primal, ref: Ref, given: bool, kept: bool) -> Shadow:
     return Shadow(
         ref, tiling, own, operand, tiling.axes if regular else None, regular and tiling.covers, source, kept
     )
+
+
+def _is_cut_by_the_body(primal: Primal, ref: Ref) -> bool:
+    """Whether each access to `ref` is to a window that moves along an independent axis."""
+
+    def moves(index: Value) -> bool:
+        sizes = np.shape(primal.steps[index])[::-1]  # type: ignore[arg-type]
+        return any(
+            size > 1 and len(primal.grid) - 1 - n in primal.independent for n, size in enumerate(sizes)
+        )
+
+    return all(any(map(moves, op.indices)) for op in walk(primal.kernel.ops) if op.ref is ref)
 
 
 def _spread(tiling: Tiling, axes: list[int]) -> tuple[Operand, Callable[[Any], Any]]:

@@ -34,6 +34,7 @@ def in_stripes(
     ]
     if (
         not axes
+        or primal.is_random
         or call.aliases
         or not primal.written.isdisjoint([*primal.kernel.prefetch, *primal.kernel.inputs])
     ):

@@ -1,0 +1,208 @@
+"""The user's own rules, the fall back to the reference gradient, and kernels with no derivative."""
+
+import functools
+import warnings
+
+import jax
+import jax.numpy as jnp
+import pytest
+import torch
+from corpus.case import like
+from corpus.kernels import rows
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+from torch.testing import assert_close
+
+import torch_pallas as tp
+from torch_pallas.autograd import REFERENCE_GRADIENT
+
+pytestmark = pytest.mark.filterwarnings("error::torch_pallas.KernelWarning")
+
+
+def mapped(function, *args, name="mapped"):
+    """Apply `function`, which may return several arrays, in a kernel."""
+
+    def body(*refs):
+        for ref, value in zip(
+            refs[len(args) :], jax.tree.leaves(function(*(r[...] for r in refs[: len(args)])))
+        ):
+            ref[...] = value
+
+    return pl.pallas_call(body, jax.eval_shape(function, *args), name=name)(*args)
+
+
+def leaf(*shape, dtype=torch.float32):
+    return torch.randn(
+        shape or (8, 128), generator=torch.Generator().manual_seed(0), dtype=dtype
+    ).requires_grad_()
+
+
+def grad_of(function, x):
+    return torch.autograd.grad(function(x).sum(), x)[0]
+
+
+@jax.custom_vjp
+def steep_by_vjp(x):
+    return mapped(jnp.exp, x, name="primal")
+
+
+steep_by_vjp.defvjp(
+    lambda x: (steep_by_vjp(x),) * 2, lambda y, grad: (mapped(lambda y, g: 3 * y * g, y, grad, name="own"),)
+)
+
+
+@jax.custom_jvp
+def steep_by_jvp(x):
+    return mapped(jnp.exp, x)
+
+
+@steep_by_jvp.defjvp
+def _(primals, tangents):
+    return mapped(lambda x, t: (jnp.exp(x), 3 * jnp.exp(x) * t), *primals, *tangents)
+
+
+@pytest.mark.parametrize("function", [steep_by_vjp, steep_by_jvp], ids=["custom_vjp", "custom_jvp"])
+def test_a_rule_is_honoured_in_every_mode_and_ignored_by_the_reference(function):
+    kernel, x = tp.kernel(lambda x: jax.jit(function)(x)), leaf()
+    assert_close(grad_of(kernel, x), 3 * x.exp())
+    assert_close(torch.func.jvp(kernel, (x,), (x,))[1], 3 * x.exp() * x)
+    assert_close(grad_of(torch.func.vmap(kernel), x), 3 * x.exp())
+    with pytest.raises(tp.GradientError, match="wrong gradient"):
+        tp.check_backward(kernel, (x,))
+
+
+def test_a_rule_does_not_run_the_forward_again():
+    lowered = tp.lower(tp.kernel(lambda x: steep_by_vjp(x)), (leaf(),), backward=True)
+    assert [payload.name for payload in lowered.payloads] == ["own"]
+
+
+def test_unused_and_integer_outputs_add_nothing():
+    @tp.kernel
+    def several(x, y):
+        return mapped(lambda x, y: (x * 2, jnp.sqrt(x - x) * y, (x > 0).astype(jnp.int32)), x, y), jnp.log(
+            x - x
+        )
+
+    x, y = leaf(), leaf()
+    assert_close(torch.autograd.grad(several(x, y)[0][0].sum(), (x, y)), (torch.full_like(x, 2), y * 0))
+
+
+def test_complex_gradients_follow_torch():
+    x = leaf(dtype=torch.complex64)
+    found, expected = (
+        grad_of(lambda x, f=f: f(x).abs(), x) for f in (tp.kernel(lambda x: mapped(jnp.sin, x)), torch.sin)
+    )
+    assert_close(found, expected)
+
+
+def test_random_keys_and_a_while_loop_around_kernels():
+    @tp.kernel
+    def halved(x, times):
+        noise = jax.checkpoint(lambda x, key: x * (jax.random.uniform(key, x.shape) >= 0))
+        return lax.fori_loop(0, times, lambda _, x: mapped(jnp.sin, x), noise(x, jax.random.key(times)))
+
+    expected = grad_of(lambda x: functools.reduce(lambda x, _: x.sin(), range(20), x), leaf())
+    assert_close(grad_of(lambda x: halved(x, torch.tensor(20, dtype=torch.int32)), leaf()), expected)
+
+
+def test_an_empty_batch_has_an_empty_gradient():
+    assert grad_of(tp.kernel(lambda x: mapped(jnp.sin, x)), leaf(0, 128)).shape == (0, 128)
+
+
+def test_masked_and_gathered_accesses():
+    from torch_pallas._private.derivatives import masked_load, masked_store
+
+    @tp.kernel
+    def picked(x):
+        def body(x, out):
+            at = pl.program_id(0) * 4 + jnp.arange(4)
+            value = masked_load(x, (at // 2,), at < 10, 1.0) * masked_load(x, (at,), at < 10, None)
+            masked_store(out, (pl.ds(pl.program_id(0) * 4, 4),), jnp.sin(value), at < 10)
+
+        return pl.pallas_call(body, like(x, 12), grid=(3,))(x)[:10]
+
+    assert_close(grad_of(picked, leaf(10)), grad_of(lambda x: (x[torch.arange(10) // 2] * x).sin(), leaf(10)))
+
+
+def until_small(x):
+    def body(x, out):
+        out[...] = x[...]
+
+        def halve(_):
+            out[...] = jnp.sin(out[...]) / 2
+
+        lax.while_loop(lambda _: jnp.abs(out[...]).max() > 0.1, halve, None)
+
+    return pl.pallas_call(body, like(x))(x)
+
+
+def torch_until_small(x):
+    while x.abs().max() > 0.1:
+        x = x.sin() / 2
+    return x
+
+
+def test_with_no_kernel_to_derive_the_reference_gradient_is_used_listed_and_warned_of_once():
+    kernel = tp.kernel(until_small)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", tp.KernelWarning)
+        for _ in range(2):
+            assert_close(grad_of(kernel, leaf()), grad_of(torch_until_small, leaf()))
+        assert sum(issubclass(warning.category, tp.KernelWarning) for warning in caught) == 1
+        (note,) = tp.lower(kernel, (leaf(),), backward=True).rewrites
+    assert note.what.startswith(REFERENCE_GRADIENT)
+    assert "while" in note.why
+    assert note.file == __file__
+
+
+def dynamic_grid(x, steps):
+    def body(x, out):
+        out[...] = jnp.sin(x[...])
+
+    specs = {"in_specs": [rows(2, 128)], "out_specs": rows(2, 128), "input_output_aliases": {0: 0}}
+    return pl.pallas_call(body, like(x), grid=(steps,), **specs)(x)
+
+
+def test_a_grid_of_dynamic_size():
+    kernel, steps = tp.kernel(dynamic_grid), torch.tensor(3, dtype=torch.int32)
+    with pytest.warns(tp.KernelWarning, match="reference gradient"):
+        found = grad_of(lambda x: kernel(x, steps), leaf())
+    assert_close(found, grad_of(lambda x: torch.cat([x[:6].sin(), x[6:]]), leaf()))
+
+
+def test_with_no_derivative_the_forward_works_and_the_backward_asks_for_one():
+    kernel, x = tp.kernel(lambda x: mapped(lambda x: lax.nextafter(x, x + 1), x)), leaf()
+    result = kernel(x)
+    assert_close(result, x)
+    with pytest.raises(tp.GradientError, match=r"(?s)nextafter.*test_rules_and_limits.py.*backward"):
+        result.sum().backward()
+
+
+def test_a_remote_copy_has_no_derivative():
+    @tp.kernel
+    def sent(x):
+        def body(x, out, send, receive):
+            logical = pltpu.DeviceIdType.LOGICAL
+            pltpu.async_remote_copy(x, out, send, receive, 0, device_id_type=logical).wait()
+
+        return pl.pallas_call(body, like(x), scratch_shapes=[pltpu.SemaphoreType.DMA] * 2)(x)
+
+    assert len(tp.lower(sent, (leaf(),)).payloads) == 1
+    with pytest.raises(tp.GradientError, match="backward"):
+        tp.lower(sent, (leaf(),), backward=True)
+
+
+def test_dropout_keeps_the_bits_that_the_forward_drew():
+    @tp.kernel
+    def dropout(x):
+        def body(x, out):
+            pltpu.prng_seed(7 + pl.program_id(0))
+            out[...] = jnp.where(pltpu.prng_random_bits(x.shape) % 2 == 0, x[...], 0)
+
+        return pl.pallas_call(body, like(x), grid=(2,), in_specs=[rows(8, 128)], out_specs=rows(8, 128))(x)
+
+    x = leaf(16, 128)
+    result = dropout(x)
+    assert 0.4 < (result != 0).float().mean() < 0.6
+    assert_close(torch.autograd.grad(result.sum(), x)[0], (result != 0).float())
