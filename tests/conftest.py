@@ -37,7 +37,7 @@ def pytest_configure(config):
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     if importlib.util.find_spec("torch_xla"):
         # torch's autograd engine counts the devices at its first backward, and never again.
-        importlib.import_module("torch_xla")
+        importlib.import_module("torch_xla").device()
 
 
 def pytest_collection_modifyitems(config, items):

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from corpus.kernels import CASES
 from corpus.processes import run_python
 from corpus.small import apply
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -49,6 +50,35 @@ def test_first_call_and_further_shapes_forward_and_backward(device, dynamic, com
         x = torch.randn(rows, 128).to(device).requires_grad_()
         function(x, scale).backward()
         torch.testing.assert_close(x.grad.cpu(), scale * (x.detach().cpu() + 1).cos())
+
+
+def test_one_graph_serves_many_sizes_forward_and_backward(compiled):
+    (case,) = (case for case in CASES if case.name == "rms_norm")
+    norm, halves = (
+        tp.kernel(case.fn),
+        tp.kernel(lambda x: apply(lambda v: v[: v.shape[0] // 2], x.reshape(-1, 8))),
+    )
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    traced = compiled(
+        lambda x, w: (norm(x, w).square(), halves(x.detach()) + 1), backend=backend, dynamic=True
+    )
+    for rows, width in [(10, 16), (70, 32), (6, 48)]:
+        x, w = torch.randn(rows, width, requires_grad=True), torch.randn(width)
+        y, half = traced(x, w)
+        torch.testing.assert_close(half, x.detach().view(-1, 8)[: rows * width // 16] + 1)
+        grads = [torch.autograd.grad(z.sum(), x) for z in (y, case.reference(x, w).square())]
+        torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-4)
+    assert len(graphs) == 1
+
+
+def test_a_size_that_the_function_must_know_is_specialised(compiled):
+    traced = compiled(tp.kernel(lambda x: apply(jnp.exp, x[: min(len(x), 6)])), dynamic=True)
+    assert [traced(torch.zeros(size)).sum().item() for size in (4, 9, 5)] == [4, 6, 5]
 
 
 def test_inductor_takes_strided_operands_residuals_and_updates_in_place(compiled):

@@ -33,6 +33,14 @@ def test_an_exported_module_runs_trains_and_decomposes(strict):
     torch.testing.assert_close(*grads)
 
 
+def test_an_exported_dimension_may_be_dynamic():
+    model = stored.Model().requires_grad_(False)
+    rows = {"x": {0: 8 * torch.export.Dim("blocks", min=2)}}
+    exported = torch.export.export(model, (torch.randn(16, 128),), dynamic_shapes=rows)
+    x = torch.randn(40, 128)
+    torch.testing.assert_close(exported.module()(x), model.expected(x))
+
+
 LOAD = """
 import sys, torch, torch_pallas as tp
 from corpus import stored

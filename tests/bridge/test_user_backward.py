@@ -116,6 +116,14 @@ def test_a_gradient_of_a_gradient_goes_through_residuals():
     torch.testing.assert_close(torch.autograd.grad(slope.sum(), x)[0], -x.sin())
 
 
+def test_a_kernel_called_by_another_keeps_its_rule():
+    inner = with_backward(lambda grad, out, x, weight, scale: (grad * 5, None))
+    x, weight = leaves(2)
+    y = tp.kernel(lambda x, weight: inner(2 * x, weight, scale=3.0))(x, weight)
+    torch.testing.assert_close(y, 6 * x * weight)
+    assert (torch.autograd.grad(y.sum(), x)[0] == 10).all()
+
+
 def test_the_rule_holds_under_vmap_and_grad():
     kernel = with_backward(lambda grad, out, x, weight: (grad * 5, None))
     x, weight = torch.randn(3, 8), torch.randn(8)

@@ -30,7 +30,7 @@ def activated(x, extras, config, activation=jnp.tanh, dtype=jnp.float32):
 
     rows = pl.BlockSpec((8, 128), lambda i: (i, 0))
     specs = {
-        "grid": (len(x) // 8,),
+        "grid": (x.shape[0] // 8,),
         "in_specs": [rows, pl.BlockSpec((1, 128), lambda i: (0, 0))],
         "out_specs": rows,
     }

@@ -87,3 +87,13 @@ def compile_as(instance: Any, function: Callable[..., Any]) -> None:
     function.__code__ = function.__code__.replace()
     instance._torchdynamo_orig_callable = function
     instance._torchdynamo_wrapper_id = id(instance)
+
+
+def symbol_of(size: int | torch.SymInt) -> str | None:
+    """Return a name that equal symbolic sizes share, or None for a size that is fixed."""
+    return None if isinstance(size, int) or size.node.expr.is_number else str(size.node.expr)
+
+
+def bare_apply(function: type) -> Callable[..., Any]:
+    """Return an autograd.Function's `apply` without its Python preamble, which is only for `torch.func`."""
+    return super(torch.autograd.Function, function).apply

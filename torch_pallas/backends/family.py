@@ -67,6 +67,9 @@ class Family(Protocol):
     def tracing(self, target: Any) -> AbstractContextManager[Any]:
         """The context in which the user's function is traced for `target`, and all below is called."""
 
+    def unavailable(self, target: Any) -> str | None:
+        """Say why `target` cannot be compiled for on this machine, and the remedy. None if it can."""
+
     def repair(self, program: Program, target: Any, *, fallback: bool = False) -> Program:
         """Return a program with the same results that `target` accepts, or raise `UnsupportedError`."""
 

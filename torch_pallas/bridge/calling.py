@@ -1,5 +1,6 @@
 """A call of a kernel, outside Dynamo: find its plan, and run it in the cheapest way that is right."""
 
+import dataclasses
 import functools
 import operator
 import threading
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 
 from torch_pallas._private import torch_state, xla_cpu
-from torch_pallas.bridge import differentiable, in_place, trees
+from torch_pallas.bridge import differentiable, in_place, nesting, trees
 from torch_pallas.bridge.definition import Definition
 from torch_pallas.bridge.launch import is_unobserved, through_op
 from torch_pallas.bridge.plan import Plan
@@ -29,8 +30,9 @@ _WARM_LOCK = threading.Lock()
 
 def _call_in_python(definition: Definition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The twin of csrc/caller.cpp."""
-    tree, tensors = split(definition, args, kwargs)
-    if not is_unobserved(tensors) or any(tensor.is_nested for tensor in tensors):
+    tensors: list[torch.Tensor] = []
+    tree = _flatten((args, kwargs), tensors)
+    if tree is None or not is_unobserved(tensors) or any(tensor.is_nested for tensor in tensors):
         return _call_cold(definition, args, kwargs, None)
     facts = [
         (tensor.shape, tensor.dtype, tensor.device, tensor.layout, tensor.requires_grad) for tensor in tensors
@@ -42,6 +44,8 @@ def _call_in_python(definition: Definition, args: tuple[Any, ...], kwargs: dict[
 
 def _call_cold(definition: Definition, args: tuple[Any, ...], kwargs: dict[str, Any], key: Hashable) -> Any:
     """Handle any call. Where there is a `key`, the next call with that key will be warm."""
+    if key is None and nesting.is_nested(args, kwargs):
+        return nesting.call(definition, args, kwargs)
     tree, tensors = split(definition, args, kwargs)
     plan = plan_for(definition, tree, tensors)
     finish = plan.part(
@@ -54,7 +58,8 @@ def _call_cold(definition: Definition, args: tuple[Any, ...], kwargs: dict[str, 
         return finish(_with_stores(plan, functools.partial(_observed, plan))(tensors))
     wanted = differentiable.wanted_of(tensors)
     if any(wanted):
-        run = _with_stores(plan, differentiable.recording(plan, wanted).apply)
+        recording = differentiable.recording(plan, wanted)
+        run = _with_stores(plan, dataclasses.replace(recording, direct=recording.forward.runner).apply)
     else:
         direct = (
             plan.derived("in_place")
@@ -96,8 +101,8 @@ def _finisher(tree: trees.Tree) -> Callable[[Tensors], Any]:
     return lambda results: trees.rebuild(tree, iter(results))
 
 
-def _flatten_other(value: Any, tensors: list[torch.Tensor]) -> trees.Tree | None:
-    """The native key's part for a value that is not a tensor, a built-in container or a plain scalar."""
+def _flatten(value: Any, tensors: list[torch.Tensor]) -> trees.Tree | None:
+    """Return the structure of `value`, or None where it can have no key."""
     try:
         return trees.flatten(value, torch.Tensor, tensors)
     except trees.Unhashable:
@@ -110,7 +115,7 @@ call: Callable[[Definition, tuple[Any, ...], dict[str, Any]], Any] = (
     else NATIVE.caller(
         _WARM,
         _call_cold,
-        _flatten_other,
+        _flatten,
         torch_state.PLAIN_TENSORS,
         torch_state.OBSERVERS,
         _AMBIENT,

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from torch_pallas._private import dynamo, torch_state
-from torch_pallas.bridge import differentiable, handles, in_place, trees
+from torch_pallas.bridge import differentiable, handles, in_place, symbolic, trees
 from torch_pallas.bridge.definition import Definition
 from torch_pallas.bridge.planning import plan_for
 from torch_pallas.bridge.signature import split
@@ -109,6 +109,8 @@ def _route(definition: Definition, args: tuple[Any, ...], kwargs: dict[str, Any]
         route = "transformed"
     elif signature.mutated and not any(wanted) and not exporting and signature.device.type in ("cpu", "cuda"):
         route, op, plan = "in_place", definition.op.in_place, plan.derived("in_place")
+        if others:
+            symbolic.specialise(tensors)
     handle = handles.handle_of(plan, wanted if route == "op" and not exporting else (), captured=True)
     return (
         route,

@@ -1,12 +1,14 @@
 """Plans as nodes of torch's autograd, and under `torch.func`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from torch_pallas._private import torch_state
+from torch_pallas.backends.place import Runner
+from torch_pallas.bridge import symbolic
 from torch_pallas.bridge.launch import launch
 from torch_pallas.bridge.plan import Mask, Plan
 
@@ -34,9 +36,11 @@ class Recording:
     results: int
     saved: tuple[int, ...]  # positions in the inputs followed by the forward's results
     needed: int  # how many of those the backward takes; the rest are the inputs, for a second derivative
+    step: str = "backward"  # derives the plan that takes those and the cotangents
+    direct: Runner | None = None  # the forward, where the caller has made sure that nothing observes it
 
     def apply(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        return PallasKernel.apply(self, *tensors)
+        return _record(self, *tensors)
 
 
 def recording(plan: Plan, wanted: Mask) -> Recording:
@@ -53,6 +57,17 @@ def recording(plan: Plan, wanted: Mask) -> Recording:
         )
 
     return plan.part(("recording", wanted), make)
+
+
+def for_symbolic_sizes(recording: Recording, tensors: Sequence[torch.Tensor]) -> Recording:
+    """A backward that needs only the inputs serves every size. Any other is tied to the present ones."""
+    inputs = len(tensors)
+    if recording.plan.failure_of_gradient(recording.wanted) or any(
+        position >= inputs for position in recording.saved
+    ):
+        symbolic.specialise(tensors)
+        return recording
+    return replace(recording, saved=tuple(range(inputs)), needed=inputs, step="pullback")
 
 
 def _spread(wanted: Mask, grads: Sequence[torch.Tensor]) -> list[torch.Tensor | None]:
@@ -73,7 +88,7 @@ def _gradients(
 class PallasKernel(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, recording: Recording, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        results = launch(recording.forward, tensors)
+        results = recording.direct(tensors) if recording.direct else launch(recording.forward, tensors)
         values = (*tensors, *results)
         ctx.recording = recording
         ctx.save_for_backward(*[values[position] for position in recording.saved])
@@ -89,8 +104,11 @@ class PallasKernel(torch.autograd.Function):
                 recording.plan, "pullback", recording.wanted, saved[recording.needed :], grads
             )
         return None, *_gradients(
-            recording.plan, "backward", recording.wanted, saved[: recording.needed], grads
+            recording.plan, recording.step, recording.wanted, saved[: recording.needed], grads
         )
+
+
+_record = torch_state.bare_apply(PallasKernel)
 
 
 class TransformedKernel(torch.autograd.Function):

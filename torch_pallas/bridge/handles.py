@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import torch
 
+from torch_pallas._private import torch_state
 from torch_pallas.bridge import encoding
 from torch_pallas.bridge.definition import Definition
 from torch_pallas.bridge.plan import Mask, Plan
@@ -104,21 +105,21 @@ def resolve(handle: str, tensors: Sequence[torch.Tensor]) -> Plan:
     plan = _CAPTURED.get(handle) or _KNOWN.get(handle)
     if plan is None:
         plan = _CAPTURED[handle] = _find(json.loads(handle), tensors)
-    signature = plan.signature
-    if any(step[0] != "in_place" for step in plan.steps):
+    if not plan.follows_operands:
         return plan
-    # An exported program may be run on another device, under simulation, or with other shapes.
-    simulated = (
-        signature.target if signature.device.type == "cpu" and signature.target != CPU else SIMULATION.target
-    )
-    same = all(
-        t.shape == s.shape and t.dtype == s.dtype and t.device == signature.device
-        for t, s in zip(tensors, signature.specs)
-    )
-    if same and simulated in (None, signature.target) and len(tensors) == len(signature.specs):
+    # A graph may be run with other shapes, and an exported one also on another device or under simulation.
+    signature = plan.signature
+    own = tensors[: len(signature.specs)]
+    is_simulated = signature.device.type == "cpu" and signature.target != CPU
+    # A backward follows its forward, wherever it is called.
+    ambient = None if plan.steps and plan.steps[0][0] == "pullback" else SIMULATION.target
+    simulated = signature.target if is_simulated else ambient
+    found = [(tuple(map(torch_state.size_hint, tensor.shape)), tensor.dtype) for tensor in own]
+    is_same = found == list(signature.specs) and all(tensor.device == signature.device for tensor in own)
+    if is_same and simulated in (None, signature.target):
         return plan
     wanted = replace(
-        signature_of(signature.definition, signature.tree, tensors, simulated), settings=signature.settings
+        signature_of(signature.definition, signature.tree, own, simulated), settings=signature.settings
     )
     return plan_of(wanted).following(plan.steps)
 

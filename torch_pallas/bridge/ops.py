@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torch_pallas._private import torch_state
-from torch_pallas.bridge import differentiable, handles, in_place
+from torch_pallas.bridge import differentiable, handles, in_place, symbolic
 from torch_pallas.bridge.definition import Definition
 from torch_pallas.errors import KernelError
 
@@ -52,13 +52,17 @@ def _run(operands: list[torch.Tensor], handle: str) -> list[torch.Tensor]:
 def _fake(operands: list[torch.Tensor], handle: str) -> list[torch.Tensor]:
     plan = handles.resolve(handle, operands)
     device = operands[0].device if operands else plan.signature.device
-    return [torch.empty(spec.shape, dtype=spec.dtype, device=device) for spec in plan.outputs]
+    shapes = symbolic.result_shapes(plan, operands)
+    return [torch.empty(shape, dtype=spec.dtype, device=device) for shape, spec in zip(shapes, plan.outputs)]
 
 
 def _record(op: Any, operands: list[torch.Tensor], handle: str) -> list[torch.Tensor]:
     wanted = differentiable.wanted_of(operands)
     if any(wanted):
-        return list(differentiable.recording(handles.resolve(handle, operands), wanted).apply(operands))
+        recording = differentiable.recording(handles.resolve(handle, operands), wanted)
+        if symbolic.is_symbolic(operands):
+            recording = differentiable.for_symbolic_sizes(recording, operands)
+        return list(recording.apply(operands))
     with torch_state.below_autograd():
         return op(operands, handle)
 

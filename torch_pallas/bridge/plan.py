@@ -117,6 +117,11 @@ class Plan:
         return [Spec(tuple(aval.shape), dtype) for aval, dtype in zip(avals, dtypes)]
 
     @property
+    def follows_operands(self) -> bool:
+        """Whether its operands start with the call's own tensors, so that it can be made again for others."""
+        return [step[0] for step in self.steps] in ([], ["in_place"], ["pullback"])
+
+    @property
     def _takes_users_tensors(self) -> bool:
         return all(step[0] in ("forward", "batched", "in_place") for step in self.steps)
 

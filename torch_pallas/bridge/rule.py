@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from torch_pallas.backends.dtypes import is_inexact
 from torch_pallas.bridge import trees
@@ -85,9 +84,7 @@ def _matched(signature: Signature, entries: dict[str, Any]) -> list[Any] | None:
         if not positions:
             continue
         leaves: list[Any] = []
-        given = trees.flatten(
-            entries[name], (jax.Array, np.ndarray, np.generic, int, float, type(None)), leaves
-        )
+        given = trees.flatten(entries[name], (*trees.ARRAYS, int, float, type(None)), leaves)
         by_path = dict(zip(trees.leaf_paths(given), leaves))
         if tree.kind != "leaf" and entries[name] is not None and "" in by_path:
             return None

@@ -99,8 +99,7 @@ def specs_of(definition: Definition, tree: Tree, tensors: Sequence[torch.Tensor]
                 location=caller(),
                 remedy="Convert it to a dense tensor of an ordinary dtype.",
             )
-    # int() ties a graph with symbolic sizes to this size: a kernel's grid and blocks are static.
-    return tuple(Spec(tuple(int(size) for size in tensor.shape), tensor.dtype) for tensor in tensors)
+    return tuple(Spec(tuple(map(torch_state.size_hint, tensor.shape)), tensor.dtype) for tensor in tensors)
 
 
 def _common_device(definition: Definition, tree: Tree, tensors: Sequence[torch.Tensor]) -> torch.device:

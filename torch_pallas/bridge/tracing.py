@@ -21,7 +21,6 @@ from torch_pallas.errors import KernelError, UnsupportedError
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.record import describe
 
-_ARRAYS = (jax.Array, np.ndarray, np.generic)
 # Warning filters belong to the process, so only one thread at a time may change them.
 _FILTERS = threading.RLock()
 _TRUNCATED = "Explicitly requested dtype"
@@ -139,7 +138,7 @@ def trace_once(signature: Signature, x64: bool) -> Traced:
 def _flatten_results(signature: Signature, results: Any, leaves: list[Any]) -> Tree:
     definition = signature.definition
     try:
-        tree = trees.flatten(results, _ARRAYS, leaves)
+        tree = trees.flatten(results, trees.ARRAYS, leaves)
         odd = [node.context.value for _, node in trees.walk(tree) if node.context is not None]
         odd = [value for value in odd if callable(value) or isinstance(value, torch.Tensor)]
     except trees.Unhashable as error:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from torch_pallas._private import torch_state
 from torch_pallas.bridge.statics import Static, is_hashable
@@ -20,6 +21,7 @@ class Tree(NamedTuple):
 
 
 LEAF = Tree("leaf")
+ARRAYS = (jax.Array, np.ndarray, np.generic)  # the leaves of what JAX code returns
 
 
 class Unhashable(Exception):

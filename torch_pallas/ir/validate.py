@@ -47,6 +47,8 @@ def _out_of_range(
 
 def warn_of_unwritten_blocks(program: Program) -> None:
     for call in program.calls:
+        if not call.jaxpr.eqns:
+            continue  # this is how Pallas allocates an array, in pl.empty
         aliased = {output for _, output in call.aliases}
         for position, operand in enumerate(call.outputs):
             counts = None if position in aliased else _blocks_written(call, call.first_output + position)
