@@ -21,7 +21,8 @@ def tolerance_for(tensors: Iterable[torch.Tensor]) -> float:
 
 def differing(found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> torch.Tensor:
     """Return which elements `mismatch` objects to."""
-    errors, allowed = _errors(*_widened(found, expected), tolerance)
+    found, expected = _widened(found, expected)
+    errors, allowed = _errors(found, expected, tolerance)
     return errors > allowed
 
 

@@ -2,11 +2,11 @@
 
 import importlib.util
 import os
+import select
 import signal
 import subprocess
 import sys
 import textwrap
-import time
 from pathlib import Path
 
 import pytest
@@ -226,8 +226,9 @@ def test_an_interrupt_leaves_no_process_behind(sent, tmp_path):
     running = Running(interruptible, ["check", "k.py:f", TILE], folder=tmp_path)
     with open(tmp_path / "alive") as alive:
         os.kill(running.process.pid, sent)
-        done, start = running.wait(), time.monotonic()
-        assert alive.read() == "" and time.monotonic() - start < 500
+        done = running.wait()
+        # A pipe that nothing was written to becomes readable when its last writer ends.
+        assert select.select([alive], [], [], 60)[0]
     assert done.status == {signal.SIGINT: 130, signal.SIGTERM: -sent}[sent] and "Traceback" not in done.err
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -182,7 +183,8 @@ def alias_of_another_shape(x):
 
 @mistake("not both")
 def grid_beside_grid_spec(x):
-    return pl.pallas_call(copy, like(x), grid=(4,), grid_spec=pl.GridSpec(grid=(4,)))(x)  # here
+    grid = pltpu.PrefetchScalarGridSpec(0, grid=(4,))
+    return pl.pallas_call(copy, like(x), grid=(4,), grid_spec=grid)(x)  # here
 
 
 @mistake("return pl.pallas_call(body, ...)(x)")
@@ -443,14 +445,19 @@ def value_escapes_from_when(x):
     return pl.pallas_call(body, like(x))(x)  # here
 
 
-if not hasattr(pl, "load"):
+def is_removed(module, name):
+    with warnings.catch_warnings(action="ignore"):
+        return not hasattr(module, name)
+
+
+if is_removed(pl, "load"):
 
     @in_body("ref[index]")
     def removed_load(x, out):
         out[...] = pl.load(x, (slice(None), slice(None)))  # here
 
 
-if not hasattr(pltpu, "TPUCompilerParams"):
+if is_removed(pltpu, "TPUCompilerParams"):
 
     @mistake("pltpu.CompilerParams")
     def compiler_params_by_their_old_name(x):

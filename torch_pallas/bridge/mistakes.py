@@ -35,7 +35,7 @@ def explained(
         line = deepest_user_line(error)
         # Past tracing, a failure with none of the user's code under it is not one of their mistakes.
         is_users = line is not None or doing.startswith("Tracing")
-        raise _also(kind, type(error))(
+        raise _also(kind, type(error))(  # type: ignore[arg-type]
             f"{doing} failed with {failure}",
             location=line or fallback,
             details=details,

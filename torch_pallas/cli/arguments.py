@@ -51,7 +51,8 @@ class Invocation:
 
     def given(self, values: Sequence[torch.Tensor]) -> tuple[Kernel[Any], tuple[Any, ...], dict[str, Any]]:
         """Return the first three arguments of `tp.lower` or `tp.check_backward`."""
-        return self.kernel, *trees.rebuild(self.tree, iter(values))
+        args, kwargs = trees.rebuild(self.tree, iter(values))
+        return self.kernel, args, kwargs
 
     @property
     def abstract(self) -> tuple[Kernel[Any], tuple[Any, ...], dict[str, Any]]:
