@@ -2,20 +2,30 @@
 
 import functools
 import importlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax._src import core
 from jax.experimental.pallas import tpu as _  # noqa: F401  The lowering cannot be imported before this.
 from packaging.version import Version
 
+from torch_pallas._private import jaxprs
 from torch_pallas._private.mosaic import libtpu_version
 
 
 @functools.cache
-def lowered_primitives() -> frozenset[str]:
-    """The names of the primitives that Mosaic's lowering has a TensorCore rule for."""
+def _tensor_core_rules() -> dict[Any, Any]:
     tables = importlib.import_module("jax._src.pallas.mosaic.lowering").lowering_rules
-    return frozenset(p.name for core, table in tables.items() if core.name == "TC" for p in table)
+    return next(table for core, table in tables.items() if core.name == "TC")
+
+
+def has_lowering(eqn: Any) -> bool:
+    """Whether Mosaic's lowering has a rule for the equation, or JAX expands it before that."""
+    if eqn.primitive in _tensor_core_rules():
+        return True
+    is_high = getattr(eqn.primitive, "is_high", None)
+    return is_high is not None and bool(is_high(*(atom.aval for atom in eqn.invars), **eqn.params))
 
 
 @functools.cache
@@ -27,3 +37,9 @@ def is_early_stack() -> bool:
 
 def runs_on_tensor_core(compiler_params: Any) -> bool:
     return getattr(getattr(compiler_params, "kernel_type", None), "name", "TC") == "TC"
+
+
+def retraced(jaxpr: Any, run: Callable[[Any, Sequence[Any]], Sequence[Any]]) -> Any:
+    """Return `run(jaxpr, args)` as a jaxpr with the same constants and parameters, in the same order."""
+    avals = [var.aval for var in (*jaxpr.constvars, *jaxpr.invars)]
+    return core.ClosedJaxpr(jaxprs.trace(lambda *args: run(jaxpr, args), avals), jaxpr.consts)

@@ -8,12 +8,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from torch_pallas._private import jaxprs
+from torch_pallas._private import jaxprs, mosaic_rules
 from torch_pallas._private.jaxprs import Equation
 from torch_pallas.errors import UnsupportedError
 from torch_pallas.ir.interpret import HIGHER_ORDER, evaluate
 from torch_pallas.ir.record import Call, describe
-from torch_pallas.rewrites.values import Site, Value, read_body
+from torch_pallas.ir.usage import uses_of
+from torch_pallas.rewrites.values import PIPELINE, Site, Value, read_body
 
 Condition = Callable[[Site], Any]
 Expansion = Callable[..., Any]
@@ -73,7 +74,7 @@ def apply_rules(call: Call, rules: Sequence[Rule], chip: Any) -> Call:
     if not found:
         return call
     original = call.jaxpr
-    rewritten = with_traced_body(call, lambda *refs: _Rewriter(find, chip).run(original, refs))
+    rewritten = with_traced_body(call, lambda *refs: _Rewriter(find, chip).run_body(original, refs))
     for site, rule in found:
         what = f"{describe_site(site)} {rule.what}"
         rewritten = rewritten.noting(what, rule.why, jaxprs.location_of(site.eqn))
@@ -105,6 +106,12 @@ class _Rewriter:
         self.find, self.chip, self.depth = find, chip, 0
         self.values: dict[int, Value] = {}  # by the id of a tracer, which its Value keeps alive
 
+    def run_body(self, jaxpr: Any, refs: Sequence[Any]) -> None:
+        for var, ref in zip(jaxpr.invars, refs):
+            only_loaded = all(eqn.primitive.name == "get" for eqn in uses_of(jaxpr, var))
+            self.values[id(ref)] = Value(var.aval, array=ref, read_only=only_loaded)
+        self.run(jaxpr, refs)
+
     def run(self, jaxpr: Any, args: Sequence[Any]) -> list[Any]:
         return evaluate(jaxpr, args, {"*": self.visit})
 
@@ -114,6 +121,8 @@ class _Rewriter:
         rule = self.find(site)
         if rule is None and site.name in HIGHER_ORDER:
             return NotImplemented
+        if site.name == PIPELINE:
+            return site.bind(*args, body_jaxpr=mosaic_rules.retraced(eqn.params["body_jaxpr"], self.run))
         older = len(self.values)
         results = jaxprs.bind(eqn, *args) if rule is None else self.expand(rule, site)
         newer = set(itertools.islice(reversed(self.values), len(self.values) - older))

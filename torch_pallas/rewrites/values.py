@@ -10,6 +10,7 @@ from torch_pallas._private.jaxprs import Equation, Jaxpr
 from torch_pallas.ir.interpret import CALLS, HIGHER_ORDER
 
 T = TypeVar("T")
+PIPELINE = "emit_pipeline"  # one primitive in newer JAX, and plain loops before
 
 
 @dataclass(eq=False)
@@ -18,6 +19,7 @@ class Value:
     maker: "Site | None" = None  # the operation that the back end sees
     meaning: "Site | None" = None  # the operation as it was written, before any rewrite
     array: Any = None  # a literal, or the tracer once the body is being rewritten
+    read_only: bool = False  # a ref that the kernel only loads from
     facts: dict[Any, Any] = field(default_factory=dict, repr=False)
 
     @property
@@ -91,7 +93,7 @@ def read_body(jaxpr: Jaxpr, chip: Any, given: dict[Any, Value] | None = None) ->
     for eqn in inner.eqns:
         site = Site(eqn, tuple(map(read, eqn.invars)), chip)
         sites.append(site)
-        bodies = site.bodies if site.name in HIGHER_ORDER else ()
+        bodies = site.bodies if site.name in HIGHER_ORDER or site.name == PIPELINE else ()
         for body in bodies:
             sites.extend(body.sites)
         if site.name in CALLS or site.name == "run_scoped":

@@ -11,13 +11,16 @@ from torch_pallas.rewrites.tpu import (
     dtypes,
     elementwise,
     gathers,
-    loops,
+    interleaving,
     reductions,
+    regions,
+    scans,
     scatters,
     shapes,
     slices,
     sorting,
     stencils,
+    transposes,
     windows,
 )
 from torch_pallas.rewrites.tpu.chip import NO_RULE, Chip, lacks_rule
@@ -30,7 +33,7 @@ __all__ = ["rewrite"]
 _LAST = Table()
 
 
-# The layout repairs see to accesses, and an operation with a high-level form is expanded before Mosaic sees it.
+# The layout repairs see to the accesses that Mosaic lacks.
 @_LAST.rule(None, "refused", NO_RULE, lambda site: lacks_rule(site) and site.name not in refs.ACCESSES)
 def _refuse(site: Site, *args: Any) -> Any:
     raise refuse(site, f"{NO_RULE}, and there is no rewrite")
@@ -39,7 +42,8 @@ def _refuse(site: Site, *args: Any) -> Any:
 # Operations that vanish as a whole come first, then types, then layouts.
 RULES = [
     *slices.EMPTY,
-    *loops.RULES,
+    *scans.RULES,
+    *regions.RULES,
     *gathers.RULES,
     *scatters.RULES,
     *stencils.RULES,
@@ -51,7 +55,9 @@ RULES = [
     *elementwise.RULES,
     *reductions.RULES,
     *slices.RULES,
+    *interleaving.RULES,
     *shapes.RULES,
+    *transposes.RULES,
     *_LAST,
 ]
 

@@ -55,7 +55,7 @@ class Chip:
 
 
 def lacks_rule(site: Site) -> bool:
-    return site.name not in mosaic_rules.lowered_primitives()
+    return not mosaic_rules.has_lowering(site.eqn)
 
 
 def is_float(dtype: Any) -> bool:

@@ -13,12 +13,14 @@ from torch_pallas._private import jaxprs, refs
 from torch_pallas._private.jaxprs import Equation
 from torch_pallas.ir.interpret import HIGHER_ORDER, evaluate
 from torch_pallas.ir.record import Call, Operand
-from torch_pallas.rewrites.engine import with_traced_body
+from torch_pallas.rewrites.engine import refuse, with_traced_body
 from torch_pallas.rewrites.special import round_to, with_sign
 from torch_pallas.rewrites.tpu.chip import RESHAPES
 from torch_pallas.rewrites.tpu.dots import FULL
+from torch_pallas.rewrites.values import PIPELINE, Site, Value
 
 _WHY = "TPUs have no float16"
+_TIED_TO_THE_TYPE = ("nextafter", "reduce", PIPELINE)
 _REBIAS = (127 - 15) << 23
 # These return some of their operands' elements, up to the sign.
 _EXACT = RESHAPES | set(
@@ -104,8 +106,10 @@ def _compute(eqn: Equation, args: list[Any]) -> list[Any]:
         return [decode(x) if halves[0] else x]
     if name in ("dot_general", "conv_general_dilated") and any(_is_half(atom.aval) for atom in eqn.invars):
         changed["precision"] = FULL  # The default would round the operands to bfloat16.
-    if name == "nextafter" and halves[0]:
-        return jaxprs.bind(eqn, *(x.astype(jnp.float16) for x in args))
+    if name in _TIED_TO_THE_TYPE and any(_is_half(atom.aval) for atom in eqn.invars):
+        raise refuse(
+            Site(eqn, tuple(Value(a.aval) for a in eqn.invars), "a TPU"), _WHY, "Use bfloat16 or float32."
+        )
     results = jaxprs.bind(eqn, *args, **changed)
     is_exact = name in _EXACT
     return [

@@ -1,4 +1,4 @@
-"""Reshapes, transposes and broadcasts."""
+"""Reshapes that move elements between sublanes and lanes."""
 
 import functools
 import math
@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from torch_pallas.rewrites.engine import Table
-from torch_pallas.rewrites.tpu.chip import ELEMENTWISE, LANES, RESHAPES, SUBLANES, Chip
+from torch_pallas.rewrites.tpu import interleaving
+from torch_pallas.rewrites.tpu.chip import LANES, RESHAPES, SUBLANES, Chip
 from torch_pallas.rewrites.tpu.layout import (
     Form,
     Shape,
@@ -17,11 +18,9 @@ from torch_pallas.rewrites.tpu.layout import (
     forms,
     layout,
     only_reshapes,
-    reshaped,
     source,
 )
 from torch_pallas.rewrites.tpu.moves import (
-    extend,
     lay_flat,
     narrow,
     next_power,
@@ -75,7 +74,7 @@ def reshape_fails(value: Value, shape: Shape, chip: Chip) -> bool:
     kept = [form.sides(shape)[0] for form in forms(shape) if form.sides(shape)[1] == lanes]
     if kept:
         is_aligned = rows % SUBLANES == 0 and kept[0] % SUBLANES == 0
-        return chip.early and not is_aligned and (old.offsets[0] not in (0, None) or old.offsets[1] != 0)
+        return chip.early and not is_aligned and old.offsets[1] is None and not old.is_splat
     if old.form is Form.COLUMN and (chip.early or not chip.gathers_sublanes):
         return True
     if chip.early and old.form is Form.ROW and len(value.shape) > 1 and shape[-1] != 1:
@@ -93,6 +92,9 @@ def _split_lanes(x: Any, count: int) -> Any:
         if rows == 1:
             return lax.concatenate(pieces, 0).reshape(1, count, width)
         return lax.concatenate([piece[None] for piece in pieces], 0).transpose(1, 0, 2)
+    if width <= interleaving.MOST_PLANES:
+        planes = [lax.slice_in_dim(x, i, None, width, 1)[None] for i in range(width)]
+        return swap_minor(lax.concatenate(planes, 0).transpose(1, 0, 2))
     return swap_minor(swap_minor(x).reshape(count, width, rows)).transpose(1, 0, 2)
 
 
@@ -106,6 +108,9 @@ def _merge_lanes(x: Any) -> Any:
             return lax.concatenate([settle(part(x[0], 0, i, i + 1)) for i in range(count)], 1)
         slabs = x.transpose(1, 0, 2)
         return lax.concatenate([slabs[i] for i in range(count)], 1)
+    if width <= interleaving.MOST_PLANES:
+        planes = swap_minor(x).transpose(1, 0, 2)
+        return interleaving.interleave([planes[i] for i in range(width)])
     return swap_minor(swap_minor(x.transpose(1, 0, 2)).reshape(count * width, rows))
 
 
@@ -163,77 +168,6 @@ def _second_reshape(site: Site, x: Any) -> Any:
     lambda site: reshape_fails(site.first, expanded_shape(site), site.chip),
 )
 def _general_reshape(site: Site, x: Any) -> Any:
-    return _broadcast_rest(site, _reshape(source(site.first), expanded_shape(site), site.chip))
-
-
-def _spreads_both_ways(value: Value, before: Shape, after: Shape) -> bool:
-    if len(after) < 2 or not value.shape or before[-2:] != (1, 1) or 1 in after[-2:]:
-        return False
-    return None not in reshaped(value, before).offsets
-
-
-def _spread(x: Any, shape: Shape) -> Any:
-    row = jnp.broadcast_to(settle(widen(x)), (*x.shape[:-1], shape[-1]))
-    return narrow(jnp.broadcast_to(settle(row), shape), x.dtype)
-
-
-def _needs_two_steps(site: Site) -> bool:
-    if not site.chip.early:
-        return False
-    if site.name == "broadcast_in_dim":
-        return _spreads_both_ways(site.first, expanded_shape(site), site.out.shape)
-    return any(_spreads_both_ways(value, value.shape, site.out.shape) for value in site.inputs)
-
-
-@RULES.rule(
-    ELEMENTWISE | {"broadcast_in_dim"},
-    "with a broadcast in two steps",
-    "this libtpu cannot broadcast over sublanes and lanes at once",
-    _needs_two_steps,
-)
-def _two_step_broadcast(site: Site, *args: Any) -> Any:
-    shape = site.out.shape
-    if site.name == "broadcast_in_dim":
-        return _spread(args[0].reshape(expanded_shape(site)), shape)
-    return site.bind(*(_spread(x, shape) if x.shape[-2:] == (1, 1) else x for x in args))
-
-
-def _transpose_fails(site: Site) -> bool:
-    order, shape = tuple(site.params["permutation"]), site.first.shape
-    rank = len(shape)
-    if not site.chip.early or rank < 3 or set(order[-2:]) == {rank - 2, rank - 1}:
-        return False
-    return order != (1, 0, 2) or bool(shape[0] % SUBLANES or shape[1] % SUBLANES)
-
-
-def _swap_major(x: Any) -> Any:
-    """Swap the second and third axes from the end."""
-    *outer, first, second, lanes = x.shape
-    if 1 in (first, second):
-        return x.reshape(*outer, second, first, lanes)
-    x = extend(extend(settle(x), -3, 0, -first % SUBLANES), -2, 0, -second % SUBLANES)
-    swapped = x.reshape(-1, *x.shape[-2:]).transpose(1, 0, 2)
-    swapped = jnp.moveaxis(swapped.reshape(-1, *x.shape[:-2], lanes), 0, -3)
-    return part(part(swapped, -3, 0, second), -2, 0, first)
-
-
-@RULES.rule(
-    "transpose", "as swaps of neighbouring axes", "this libtpu lacks the permutation", _transpose_fails
-)
-def _transpose(site: Site, x: Any) -> Any:
-    wanted, now = list(site.params["permutation"]), list(range(x.ndim))
-
-    def to_sublanes(x: Any, axis: int) -> Any:
-        if now[-2] == axis:
-            return x
-        x = jnp.moveaxis(x, now.index(axis), -3)
-        now.remove(axis)
-        now.insert(-1, axis)
-        return _swap_major(x)
-
-    x = widen(x)
-    if now[-1] != wanted[-1]:
-        x = swap_minor(to_sublanes(x, wanted[-1]))
-        now[-2:] = now[-1], now[-2]
-    x = to_sublanes(x, wanted[-2])
-    return narrow(x.transpose([now.index(axis) for axis in wanted]), site.out.dtype)
+    shape = expanded_shape(site)
+    direct = interleaving.merged_directly(site.first, shape)
+    return _broadcast_rest(site, _reshape(source(site.first), shape, site.chip) if direct is None else direct)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from torch_pallas.rewrites.engine import Table, refuse
+from torch_pallas.rewrites.engine import Table
 from torch_pallas.rewrites.tpu.chip import NO_RULE, is_float
 from torch_pallas.rewrites.tpu.dots import FULL
 from torch_pallas.rewrites.tpu.moves import narrow, part, wide_type, widen
@@ -49,18 +49,40 @@ def _pool(site: Site, x: Any) -> Any:
     return narrow(functools.reduce(COMBINERS[kind], (piece for _, piece in taps)), site.out.dtype)
 
 
+@RULES.rule("select_and_scatter_add", "as shifted slices", NO_RULE)
+def _pool_backward(site: Site, source: Any, x: Any) -> Any:
+    """Send each window's gradient to its first extreme element."""
+    params, source, ones = site.params, widen(source), [1] * x.ndim
+    strides, is_max = params["window_strides"], params["select_prim"].name == "ge"
+    padded = _padded(widen(x), -np.inf if is_max else np.inf, params["padding"], ones)
+    taps = list(_taps(padded, params["window_dimensions"], strides, ones, source.shape))
+    best, chosen = taps[0][1], jnp.zeros(source.shape, jnp.int32)
+    for i, (_, piece) in enumerate(taps[1:], 1):
+        stays = params["select_prim"].bind(best, piece)
+        best, chosen = jnp.where(stays, best, piece), jnp.where(stays, chosen, i)
+    total = jnp.zeros(x.shape, source.dtype)
+    for i, (tap, _) in enumerate(taps):
+        starts = [t - low for t, (low, _) in zip(tap, params["padding"])]
+        sizes = zip(starts, x.shape, source.shape, strides)
+        config = [(start, whole - start - (n - 1) * step - 1, step - 1) for start, whole, n, step in sizes]
+        total += lax.pad(jnp.where(chosen == i, source, 0), np.zeros((), source.dtype), config)
+    return narrow(total, site.out.dtype)
+
+
 @RULES.rule("conv_general_dilated", "as a product for each tap", "libtpu has no convolution in a kernel")
 def _convolve(site: Site, x: Any, weights: Any) -> Any:
     params, dtype = site.params, wide_type(site.out.dtype)
-    if params["batch_group_count"] != 1:
-        raise refuse(site, "it has batch groups")
     (batch, feature, *space), (outputs, inputs, *window), out_spec = params["dimension_numbers"]
     x = x.astype(dtype).transpose(batch, *space, feature)
     weights = weights.astype(dtype).transpose(*window, inputs, outputs)
-    x = _padded(x, 0, [(0, 0), *params["padding"], (0, 0)], [1, *params["lhs_dilation"], 1])
+    if (batches := params["batch_group_count"]) > 1:
+        x = jnp.moveaxis(x.reshape(batches, -1, *x.shape[1:]), 0, -2)
+        x = x.reshape(*x.shape[:-2], -1)
+    padding = [(0, 0), *params["padding"], (0, 0)], [1, *params["lhs_dilation"], 1]
+    x, real = _padded(x, 0, *padding), _padded(jnp.ones((*x.shape[:-1], 1), jnp.int32), 0, *padding)
     order = [out_spec[0], *out_spec[2:], out_spec[1]]
     shape = [site.out.shape[axis] for axis in order[:-1]] + [x.shape[-1]]
-    groups, (width, count) = params["feature_group_count"], weights.shape[-2:]
+    groups, (width, count) = params["feature_group_count"] * batches, weights.shape[-2:]
 
     def product(piece: Any, matrix: Any) -> Any:
         if width == 1 and groups in (1, count):
@@ -73,6 +95,11 @@ def _convolve(site: Site, x: Any, weights: Any) -> Any:
         return jnp.concatenate([jnp.dot(*pair, precision=FULL) for pair in pairs], -1)
 
     strides, dilation = [1, *params["window_strides"], 1], [1, *params["rhs_dilation"], 1]
-    taps = _taps(x, [1, *weights.shape[:-2], 1], strides, dilation, shape)
-    total = functools.reduce(lax.add, (product(piece, weights[tap[1:-1]]) for tap, piece in taps))
+    walk = [1, *weights.shape[:-2], 1], strides, dilation
+    # The padding takes no part, so an infinite weight makes no NaN there.
+    terms = (
+        jnp.where(mask != 0, product(piece, weights[tap[1:-1]]), 0)
+        for (tap, piece), (_, mask) in zip(_taps(x, *walk, shape), _taps(real, *walk, [*shape[:-1], 1]))
+    )
+    total = functools.reduce(lax.add, terms)
     return narrow(total.transpose(np.argsort(order).tolist()), site.out.dtype)

@@ -1,4 +1,4 @@
-"""`scan`, `while` and `cond`."""
+"""What goes into and comes out of loops and branches."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,103 +6,38 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import tpu as pltpu
 
-from torch_pallas._private import jaxprs
 from torch_pallas.ir.interpret import HIGHER_ORDER, evaluate
 from torch_pallas.rewrites.constants import constant
 from torch_pallas.rewrites.engine import Table
 from torch_pallas.rewrites.tpu import windows
 from torch_pallas.rewrites.tpu.chip import Chip, is_packed
 from torch_pallas.rewrites.tpu.layout import Form, is_column, layout
-from torch_pallas.rewrites.tpu.moves import lay_flat, narrow, wide_type, widen
+from torch_pallas.rewrites.tpu.moves import lay_flat, narrow, widen
 from torch_pallas.rewrites.values import Site, Value
 
 RULES = Table()
 
 
-def _counter_fails(site: Site) -> bool:
-    """Mosaic takes a first carry that goes up by one for the loop's index, and deletes the addition."""
-    fixed, carried = jaxprs.scan_counts(site.eqn)
-    if not carried:
-        return False
-    (body,) = site.bodies
-    result, first = body.results[0], jaxprs.opened(site.params["jaxpr"]).invars[fixed]
-    step = result.maker
-    counts = step is not None and step.name == "add" and step.eqn.invars[0] is first
-    if not (counts and step and jaxprs.is_literal(step.eqn.invars[1]) and constant(step.inputs[1]) == 1):
-        return site.chip.early
-    if result.shape or result.dtype != jnp.int32:
-        return site.chip.early
-    is_read = any(result in inner.inputs for inner in body.sites) or result in body.results[1:]
-    # Early releases return the number of steps as the counter's last value, wherever it started.
-    is_miscounted = (
-        site.chip.early and constant(site.inputs[fixed]) != 0 and not _is_dropped(site.eqn.outvars[0])
-    )
-    return is_read or is_miscounted
+@RULES.rule(
+    "while",
+    "until every element is done",
+    "Mosaic takes a scalar condition, and vmap made this one an array",
+    lambda site: site.bodies[0].results[0].shape,
+)
+def _batched_while(site: Site, *args: Any) -> list[Any]:
+    params = site.params
+    tests, fixed = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
 
+    def going(carry: list[Any]) -> Any:
+        return evaluate(params["cond_jaxpr"], [*args[:tests], *carry])[0]
 
-def _is_dropped(var: Any) -> bool:
-    return type(var).__name__ == "DropVar"
+    def step(carry: list[Any]) -> list[Any]:
+        mask, results = going(carry), evaluate(params["body_jaxpr"], [*args[tests:fixed], *carry])
+        masks = [lax.broadcast_in_dim(mask, old.shape, range(mask.ndim)) for old in carry]
+        return list(map(jnp.where, masks, results, carry))
 
-
-def _scan_fails(site: Site) -> bool:
-    params, (fixed, carried) = site.params, jaxprs.scan_counts(site.eqn)
-    if len(site.inputs) > fixed + carried or len(site.eqn.outvars) > carried:
-        return True
-    is_partly_unrolled = params["unroll"] not in (1, params["length"])
-    if params["reverse"] or jaxprs.constants(params["jaxpr"]) or (site.chip.early and is_partly_unrolled):
-        return True
-    return _counter_fails(site)
-
-
-def _stack_for(aval: Any) -> Any:
-    """Return a buffer with a slab for each step. Scalars go down a column."""
-    return pltpu.VMEM(aval.shape if len(aval.shape) > 1 else (*aval.shape, 1), wide_type(aval.dtype))
-
-
-def _read_step(ref: Any, step: Any, stacked: Any) -> Any:
-    return narrow(ref[pl.ds(step, 1)].reshape(stacked.shape[1:]), stacked.dtype)
-
-
-def _repeat(count: int, unroll: int, step: Any, carry: Any) -> Any:
-    if unroll in (0, count):
-        return lax.fori_loop(0, count, step, carry, unroll=True)
-    if unroll == 1 or unroll > count:
-        return lax.fori_loop(0, count, step, carry, unroll=unroll > count)
-
-    def several(start: Any, steps: int, carry: Any) -> Any:
-        for offset in range(steps):
-            carry = step(start + offset, carry)
-        return carry
-
-    carry = lax.fori_loop(0, count // unroll, lambda i, carry: several(i * unroll, unroll, carry), carry)
-    return several(count - count % unroll, count % unroll, carry)
-
-
-@RULES.rule("scan", "as a loop over scratch memory", "Mosaic has only loops that count upwards", _scan_fails)
-def _scan(site: Site, *args: Any) -> list[Any]:
-    (fixed, carried), count = jaxprs.scan_counts(site.eqn), site.params["length"]
-    inputs, outputs = args[fixed + carried :], [var.aval for var in site.eqn.outvars[carried:]]
-
-    def loop(sources: Sequence[Any] = (), sinks: Sequence[Any] = ()) -> list[Any]:
-        for ref, x in zip(sources, inputs):
-            ref[...] = widen(x).reshape(ref.shape)
-
-        def step(index: Any, carry: list[Any]) -> list[Any]:
-            index = count - 1 - index if site.params["reverse"] else index
-            slabs = [_read_step(ref, index, x) for ref, x in zip(sources, inputs)]
-            results = evaluate(site.params["jaxpr"], [*args[:fixed], *carry, *slabs])
-            for ref, y, aval in zip(sinks, results[carried:], outputs):
-                ref[pl.ds(index, 1)] = widen(jnp.asarray(y, aval.dtype)).reshape(1, *ref.shape[1:])
-            return [jnp.asarray(new, old.dtype) for new, old in zip(results, args[fixed : fixed + carried])]
-
-        carry = _repeat(count, int(site.params["unroll"]), step, list(args[fixed : fixed + carried]))
-        return [*carry, *(narrow(ref[...].reshape(y.shape), y.dtype) for ref, y in zip(sinks, outputs))]
-
-    if not inputs and not outputs:
-        return loop()
-    return list(pl.run_scoped(loop, [_stack_for(x) for x in inputs], [_stack_for(y) for y in outputs]))
+    return list(lax.while_loop(lambda carry: going(carry).any(), step, list(args[fixed:])))
 
 
 def _sliced_inside(site: Site) -> list[int]:

@@ -1,0 +1,90 @@
+"""Lanes that interleave, as in rotary embeddings and block scales, written without the short last axis.
+
+An array whose last axis has length 2 fills a sixty-fourth of each vector register, so it is best not made.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from torch_pallas.rewrites.engine import Table
+from torch_pallas.rewrites.tpu.layout import Shape, only_reshapes
+from torch_pallas.rewrites.tpu.moves import iota, narrow, part, powers_below, rotate, widen
+from torch_pallas.rewrites.values import Site, Value
+
+RULES = Table()
+MOST_PLANES = 4
+_MOST_COLUMNS = 16
+
+
+def _spaced(x: Any, first: int, stride: int) -> Any:
+    config = [(0, 0, 0)] * (x.ndim - 1) + [(first, stride - 1 - first, stride - 1)]
+    return lax.pad(x, jnp.zeros((), x.dtype), config)
+
+
+def interleave(planes: Sequence[Any]) -> Any:
+    """Like `jnp.stack(planes, -1)` with its last two axes merged."""
+    result = _spaced(planes[0], 0, len(planes))
+    turn = lax.rem(iota(result.shape, -1), len(planes))
+    for i, plane in enumerate(planes[1:], 1):
+        result = jnp.where(turn == i, _spaced(plane, i, len(planes)), result)
+    return result
+
+
+def _repeat(x: Any, count: int) -> Any:
+    if x.shape[-1] <= _MOST_COLUMNS:
+        columns = [part(x, -1, i, i + 1) for i in range(x.shape[-1])]
+        return jnp.concatenate([jnp.broadcast_to(c, (*x.shape[:-1], count)) for c in columns], -1)
+    x = _spaced(x, 0, count)
+    turn = lax.rem(iota(x.shape, -1), count)
+    for step in powers_below(count):
+        x = jnp.where(turn >= step, rotate(x, step, -1), x)
+    return x
+
+
+def _origin(value: Value) -> Value:
+    """Return what `value` was written as a reshape of."""
+    while value.meaning is not None and only_reshapes(value.meaning):
+        value = value.meaning.first
+    return value
+
+
+def merged_directly(value: Value, shape: Shape) -> Any:
+    """Return the reshape of a stack or a broadcast along the last axis, or None if `value` is neither."""
+    value = _origin(value)
+    site, outer, count = value.meaning, value.shape[:-1], value.shape[-1]
+    if site is None or not outer or shape[-1] != outer[-1] * count or not site.first.shape:
+        return None
+    is_last = site.params.get("dimension", site.params.get("axis")) == len(outer)
+    if site.name in ("stack", "concatenate") and is_last and len(site.inputs) == count <= MOST_PLANES:
+        merged = interleave([widen(_origin(plane).array).reshape(outer) for plane in site.inputs])
+    elif site.name == "broadcast_in_dim" and site.first.shape in (outer, (*outer, 1)):
+        if tuple(site.params["broadcast_dimensions"][: len(outer)]) != tuple(range(len(outer))):
+            return None
+        merged = _repeat(widen(_origin(site.first).array).reshape(outer), count)
+    else:
+        return None
+    return narrow(merged.reshape(shape), value.dtype)
+
+
+def _picks_a_plane(site: Site) -> bool:
+    """Whether this drops the last axis of `x.reshape(..., n, k)[..., i:i + 1]`, whose reshape was rewritten."""
+    picking = site.first.meaning
+    if picking is None or picking.name != "slice" or site.out.shape != site.first.shape[:-1]:
+        return False
+    split, before = picking.first, _origin(picking.first).shape
+    if split.meaning is split.maker or split.shape[:-1] != site.out.shape or len(split.shape) < 2:
+        return False
+    return split.shape[-1] > 1 and before[-1] == split.shape[-2] * split.shape[-1]
+
+
+@RULES.rule("reshape squeeze", "as a strided slice", "it follows a rewritten reshape", _picks_a_plane)
+def _plane(site: Site, x: Any) -> Any:
+    picking = site.first.meaning
+    assert picking is not None
+    whole, first = _origin(picking.first).array, picking.params["start_indices"][-1]
+    return lax.slice_in_dim(whole, first, None, picking.first.shape[-1], whole.ndim - 1).reshape(
+        site.out.shape
+    )
