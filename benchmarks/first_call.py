@@ -1,5 +1,6 @@
 """What the first call costs: beside stock Pallas, and in a second process with the disk cache."""
 
+import gc
 import importlib.util
 import json
 import sys
@@ -63,6 +64,7 @@ def time_first_call(way, warm_up):
         # Another shape first, so that starting libtpu and importing modules count for neither side.
         way(torch.randn(1, 1, 128, 128))
     x = torch.randn(1, 2, 512, 128)
+    gc.collect()  # or the first collection after the imports, 0.1 s, lands in whichever call comes next
     start = time.perf_counter()
     way(x)
     return time.perf_counter() - start

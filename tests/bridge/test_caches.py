@@ -84,6 +84,18 @@ def test_the_disk_cache_keeps_to_its_limit_and_to_its_own_files(folder, monkeypa
     assert (folder / "notes.txt").read_text() == "kept"
 
 
+def test_a_second_process_runs_what_the_first_compiled(folder):
+    script = """
+        import logging, sys, jax.numpy as jnp, torch, torch_pallas as tp
+        logging.getLogger("torch_pallas").addHandler(logging.StreamHandler(sys.stdout))
+        logging.getLogger("torch_pallas").setLevel("DEBUG")
+        print(tp.kernel(jnp.linalg.cholesky)(4 * torch.eye(3)).sum().item())
+    """
+    first, second = run_python(script), run_python(script)
+    assert "from the disk cache" in second and "from the disk cache" not in first
+    assert first.split()[-1] == second.split()[-1] == "6.0"
+
+
 def test_evicted_plans_and_dropped_kernels_are_freed(monkeypatch):
     monkeypatch.setattr(planning, "_PLANS", Memo(2))
     monkeypatch.setattr(calling, "CAPACITY", 2)

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 from jax._src import config
-from jax._src.lib import _jax, xla_client
+from jax._src.lib import _jax, lapack, xla_client
 
 from torch_pallas._private import stablehlo
 
@@ -20,6 +20,13 @@ export_buffer: Callable[[Any], Any] = _jax.buffer_to_dlpack_managed_tensor
 @functools.cache
 def device() -> Any:
     return jax.local_devices(backend="cpu")[0]
+
+
+@functools.cache
+def direct_device() -> Any:
+    """A device of our own that runs in the caller's thread. JAX's hands each call to another, which costs more
+    than a small kernel does, and that is a setting of the whole process."""
+    return xla_client.make_cpu_client(asynchronous=False, num_devices=1).local_devices()[0]
 
 
 def lower(name: str, function: Callable[..., Any], avals: Sequence[Any]) -> Any:
@@ -40,11 +47,18 @@ def stands_alone(compiled: Any) -> bool:
 
 
 def serialize(executable: Any) -> bytes:
-    return bytes(device().client.serialize_executable(executable))
+    return bytes(executable.client.serialize_executable(executable))
 
 
 def deserialize(data: bytes) -> Any:
-    return device().client.deserialize_executable(data, xla_client.DeviceList((device(),)))
+    if b"lapack_" in data:
+        # JAX loads LAPACK when it lowers a call of it, and a cached executable was lowered elsewhere.
+        lapack._lapack.initialize()
+    return direct_device().client.deserialize_executable(data, xla_client.DeviceList((direct_device(),)))
+
+
+def on_direct_device(executable: Any) -> Any:
+    return executable if executable.client is direct_device().client else deserialize(serialize(executable))
 
 
 def execute(executable: Any, buffers: list[Any]) -> list[Any]:

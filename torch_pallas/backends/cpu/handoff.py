@@ -17,7 +17,7 @@ from torch_pallas.native import NATIVE
 ALIGNMENT = 64
 
 
-def to_jax(tensor: torch.Tensor) -> Any:
+def to_jax(tensor: torch.Tensor, device: Any = None) -> Any:
     address = tensor.data_ptr()
     if (
         not address
@@ -27,7 +27,7 @@ def to_jax(tensor: torch.Tensor) -> Any:
         or tensor.is_conj()
     ):
         tensor = packed(tensor)
-    return xla_cpu.import_buffer(torch_state.to_dlpack(tensor), xla_cpu.device(), None)
+    return xla_cpu.import_buffer(torch_state.to_dlpack(tensor), device or xla_cpu.device(), None)
 
 
 def packed(tensor: torch.Tensor) -> torch.Tensor:
@@ -39,16 +39,17 @@ def to_torch(array: Any) -> torch.Tensor:
     return torch_state.from_dlpack(xla_cpu.export_buffer(array.block_until_ready()))
 
 
-def on_tensors(function: Callable[[list[Any]], Sequence[Any]]) -> Runner:
-    return lambda tensors: [to_torch(array) for array in function([to_jax(tensor) for tensor in tensors])]
+def on_tensors(function: Callable[[list[Any]], Sequence[Any]], device: Any = None) -> Runner:
+    return lambda tensors: [to_torch(array) for array in function([to_jax(t, device) for t in tensors])]
 
 
 def executable_runner(executable: Any) -> Runner:
+    executable, device = xla_cpu.on_direct_device(executable), xla_cpu.direct_device()
     if NATIVE is None:
-        return on_tensors(functools.partial(xla_cpu.execute, executable))
+        return on_tensors(functools.partial(xla_cpu.execute, executable), device)
     to_buffer = torch_state.to_dlpack, packed, xla_cpu.import_buffer
     from_buffer = xla_cpu.export_buffer, torch_state.from_dlpack
-    return NATIVE.cpu_runner(executable.execute_sharded, xla_cpu.device(), *to_buffer, *from_buffer)
+    return NATIVE.cpu_runner(executable.execute_sharded, device, *to_buffer, *from_buffer)
 
 
 # Older DLPack has no 8-bit floats, so they cross as bytes.
