@@ -1,0 +1,24 @@
+# LANE=xla is torch_xla's stack and LANE=latest is TorchTPU's; see requirements/.
+LANE ?= xla
+BIN = .venv-$(LANE)/bin
+JOBS ?= 2
+
+.PHONY: install demo test lint bench
+
+install: .venv-$(LANE)/installed
+
+.venv-%/installed: pyproject.toml setup.py $(wildcard requirements/*.txt csrc/*)
+	bash .ci/install $*
+
+demo: .venv-xla/installed
+	.venv-xla/bin/python examples/train_transformer.py
+
+test: install
+	$(BIN)/python -m pytest -q -n $(JOBS) --dist worksteal $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+
+bench: install
+	$(BIN)/python benchmarks/run.py $(ARGS)
