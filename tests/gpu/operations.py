@@ -72,6 +72,8 @@ def _indexing(x, ids):
         x.at[ids].add(x),
         x.at[ids, 2].max(x[:, 0]),
         x.at[ids].min(x[::-1]),
+        x.at[ids, 1].subtract(1.0),
+        jnp.searchsorted(jnp.sort(x[0]), x[1]),
         x.at[2, 3:9].set(5.0),
         jax.ops.segment_sum(x, ids, 4),
     ]
@@ -101,6 +103,15 @@ def _control(x, n):
     return rows, counted, never, grown, swapped, chosen, lax.cond(x.sum() > 0, lambda: x * 2, lambda: x + 1)
 
 
+def _random(seed):
+    first, second = jax.random.split(jax.random.fold_in(jax.random.key(seed), seed))
+    return (
+        jax.random.bits(first, (5, 7)),
+        jax.random.normal(second, (33,)),
+        jax.random.randint(first, (3,), 0, 9),
+    )
+
+
 def _dot(spec, **options):
     return lambda a, b: jnp.einsum(spec, a, b, **options)
 
@@ -110,16 +121,13 @@ _UNARY = (
 )
 _UNARY += " floor ceil round erf erfc erf_inv lgamma logistic sign abs neg is_finite square"
 _CASTS = (bool, np.int8, np.uint8, np.int16, np.int32, np.uint32, F16, BF16, np.float32)
-_FLOAT8 = (jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.float8_e4m3fnuz, jnp.float8_e5m2fnuz)
+FLOAT8 = (jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.float8_e4m3fnuz, jnp.float8_e5m2fnuz)
 _COMPARE = (lax.eq, lax.ne, lax.lt, lax.le, lax.gt, lax.ge, lax.max, lax.min)
 _SHIFTS = (lax.shift_left, lax.shift_right_logical, lax.shift_right_arithmetic)
 _INTEGER = (lax.add, lax.sub, lax.mul, lax.div, lax.rem, jnp.floor_divide, jnp.mod, lax.bitwise_xor, *_SHIFTS)
 _BITS = (lax.population_count, lax.clz, lax.bitwise_not, lax.sign, jnp.abs, lambda x: x**3)
 _casts = each(*(lambda x, dtype=dtype: x.astype(dtype) for dtype in _CASTS))
 _ALL_BYTES = np.arange(256, dtype=np.uint8)
-_NEAR_FLOAT8 = np.concatenate(
-    [SPECIAL, f(400) * 2.0 ** i(-20, 18, 400), np.arange(400, 500), np.arange(64) / 2048]
-)
 
 OPERATIONS = {
     "functions": (
@@ -139,10 +147,9 @@ OPERATIONS = {
     "bits": (lambda x: [each(*_BITS)(x.astype(dtype)) for dtype in (np.int32, np.int8, np.uint16)], WHOLE),
     "casts": (lambda x, n: [_casts(x), _casts(n), _casts(n.astype(np.uint8)), _casts(n > 0)], SPECIAL, WHOLE),
     "from float8": (
-        lambda x: [lax.bitcast_convert_type(x, t).astype(np.float32) for t in _FLOAT8],
+        lambda x: [lax.bitcast_convert_type(x, t).astype(np.float32) for t in FLOAT8],
         _ALL_BYTES,
     ),
-    "to float8": (lambda x: [x.astype(t) for t in _FLOAT8], _NEAR_FLOAT8.astype(np.float32)),
     "other widths": (
         lambda x: (x.view(np.uint8), x.view(np.int16).reshape(-1, 2)[:, ::-1].view(np.int32)),
         WHOLE,
@@ -172,6 +179,7 @@ OPERATIONS = {
     "orders": (lambda x: (jnp.sort(x), jnp.argsort(x, 0), lax.top_k(x, 3)), np.round(f(5, 19), 1) + 0.05),
     "sorting NaN": (lambda x: (jnp.sort(x), jnp.argsort(x)), SPECIAL),
     "control": (_control, f(6, 20), np.int32(4)),
+    "random numbers": (_random, np.int32(4)),
     "gradient": (
         jax.grad(lambda x: (jax.nn.softmax(x[:, 2:] @ x[:, :-2].T).max(0) * x[::-1, 0]).sum()),
         f(18, 20),

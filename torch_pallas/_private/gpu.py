@@ -1,20 +1,71 @@
 """What the GPU back end needs from JAX's internals. Pallas's own Triton lowering is not used."""
 
-from collections.abc import Mapping, Sequence
+import functools
+import importlib.util
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jax._src.interpreters import mlir
 from jax._src.lib.mlir import ir
 
+from torch_pallas._private import jaxprs, stablehlo
+from torch_pallas._private.jaxprs import Equation
+
 TRITON_CALL = "__gpu$xla.gpu.triton"
 
 
-def back_end_of(compiler_params: Any, options: Mapping[str, Any]) -> str | None:
-    """Return "triton" or "mosaic_gpu" if the user's call names one of them, by keyword or by its parameters."""
-    module = type(compiler_params).__module__.split(".")
+def back_end_of(call: Any) -> str | None:
+    """Return "triton" or "mosaic_gpu" if a `Call` names one: by keyword, parameters or memory spaces."""
+    spaces = [getattr(var.aval, "memory_space", None) for var in call.jaxpr.invars]
+    named = {part for kind in (call.compiler_params, *spaces) for part in type(kind).__module__.split(".")}
     return next(
-        (name for name in ("triton", "mosaic_gpu") if name in (*module, options.get("backend"))), None
+        (name for name in ("triton", "mosaic_gpu") if name in (*named, call.options.get("backend"))), None
     )
+
+
+def stays_mosaic_gpu(call: Any) -> bool:
+    """Whether a `Call` is written for Mosaic GPU and this JAX still lowers a `pallas_call` with that."""
+    if back_end_of(call) != "mosaic_gpu":
+        return False
+    return importlib.util.find_spec(
+        "jax._src.pallas.mosaic_gpu.pallas_call_registration"
+    ) is not None and hasattr(
+        importlib.import_module("jax._src.pallas.mosaic_gpu.pallas_call_registration"), "pallas_call_lowering"
+    )
+
+
+def lower_level(eqn: Equation) -> Callable[..., Any] | None:
+    """For a primitive that JAX itself writes with simpler ones, the function that does."""
+    expand = getattr(eqn.primitive, "to_lojax", None)
+    return None if expand is None or eqn.effects else functools.partial(expand, **eqn.params)
+
+
+def bind_for_mosaic_gpu(eqn: Equation, args: Sequence[Any]) -> list[Any]:
+    """Older JAX would lower a `pallas_call` with Triton unless it is told otherwise."""
+    return jaxprs.bind(eqn, *args, **({"backend": "mosaic_gpu"} if "backend" in eqn.params else {}))
+
+
+def mosaic_gpu_text(serialized: bytes) -> str:
+    from jax.experimental.mosaic import gpu as mosaic_gpu
+
+    context = mlir.make_ir_context()
+    mosaic_gpu.dialect.register_dialect(context)
+    context.allow_unregistered_dialects = True
+    with context:
+        return str(ir.Module.parse(serialized).operation.get_asm(enable_debug_info=False))
+
+
+def mosaic_gpu_payloads(module: Any) -> Iterator[bytes]:
+    for target, attributes in stablehlo.custom_calls(module):
+        if target.startswith("mosaic_gpu"):
+            config = attributes.get("mhlo.backend_config") or attributes["backend_config"]
+            yield bytes(ir.StringAttr(ir.DictAttr(config)["module"]).value_bytes)
+
+
+def key_functions(dtype: Any) -> Any:
+    """The functions behind a type of key (`seed`, `split`, `fold_in`, `random_bits`), if it is Threefry's."""
+    implementation = getattr(dtype, "_impl", None)
+    return implementation if getattr(implementation, "name", None) == "threefry2x32" else None
 
 
 def triton_custom_call(

@@ -37,13 +37,24 @@ def boxes_of(transforms: Sequence[Any], env: dict[Var, Known]) -> list[Box]:
     return [tuple((int(at), int(at) + n) for at, n in zip(corner, lengths)) for corner in corners]
 
 
-def swept_by(scan: Equation) -> Iterator[tuple[Any, list[Box]]]:
-    """Yield each ref among the operands of a counted loop with boxes that it surely stores to."""
-    ((body, operands),), (fixed, _) = jaxprs.bindings(scan), jaxprs.scan_counts(scan)
-    env: dict[Var, Known] = {}
-    for counter in (body.invars[fixed + position] for position in loops.scan_counters(scan)):
-        start = lookup({}, operands[counter])
-        env[counter] = None if start is None else start + np.arange(scan.params["length"])
+def swept_by(loop: Equation, outer: dict[Var, Known]) -> Iterator[tuple[Any, list[Box]]]:
+    """Yield each ref among the operands of a loop of known length, with boxes that it surely stores to."""
+    body, operands = jaxprs.bindings(loop)[-1]
+    fixed_number = lambda atom: None if np.ndim(known := lookup(outer, atom)) else known
+    if loop.primitive.name == "scan":
+        fixed, counters, turns = jaxprs.scan_counts(loop)[0], loops.scan_counters(loop), loop.params["length"]
+    elif (counted := loops.while_counter(loop)) is not None:
+        fixed, counters = loop.params["body_nconsts"], [counted[0]]
+        start, stop = fixed_number(operands[body.invars[fixed + counted[0]]]), fixed_number(counted[1])
+        turns = 0 if start is None or stop is None else stop - start
+    else:
+        return
+    if not 0 < turns <= _MOST_CELLS:
+        return
+    env = {var: fixed_number(operands[var]) for var in body.invars[:fixed]}
+    for counter in (body.invars[fixed + position] for position in counters):
+        start = fixed_number(operands[counter])
+        env[counter] = None if start is None else start + np.arange(turns)
     for eqn in body.eqns:
         env.update(zip(eqn.outvars, apply_known(eqn, [lookup(env, atom) for atom in eqn.invars], ())))
         if eqn.primitive.name == "swap" and eqn.invars[0] in operands:

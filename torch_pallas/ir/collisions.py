@@ -27,18 +27,14 @@ def colliding_axes(call: Call, *, trust_indices: bool = False) -> list[frozenset
     grid = tuple(2 if size is None else size for size in call.grid)
     found = []
     for ref, footprint in enumerate(footprints_of(call.jaxpr, grid_indices(call.grid))):
-        uses = uses_of(call.jaxpr, call.jaxpr.invars[ref])
-        if (
-            footprint is None
-            or 0 in grid
-            or not analysis.is_written(ref)
-            or all(e.primitive.name in _ATOMICS for e in uses)
-        ):
+        uses, shared = uses_of(call.jaxpr, call.jaxpr.invars[ref]), ref < len(call.operands)
+        atomic = shared and all(eqn.primitive.name in _ATOMICS for eqn in uses)
+        if footprint is None or 0 in grid or atomic or not analysis.is_written(ref):
             found.append(frozenset[int]())
             continue
         labels = _block_labels(call, analysis, ref, grid)
         if not analysis.blocks_overlap(ref):
-            trusting = trust_indices and ref < len(call.operands)
+            trusting = trust_indices and shared
             labels += [label for part in footprint for label in _part_labels(part, grid, trusting)]
         found.append(_linked_axes(call, ref, grid, labels))
     return found

@@ -157,8 +157,8 @@ class _Walk:
                 ends.append([usage.overwrites for usage in self.usages])
                 for usage, overwrites in zip(self.usages, start):
                     usage.overwrites = overwrites
-        if name == "scan" and not unsure:
-            for atom, parts in swept_by(eqn):
+        if loops:
+            for atom, parts in swept_by(eqn, env):
                 if parts and atom in held:
                     self._write_parts(held[atom], atom.aval.shape, parts, reached)
         if unsure and name == "cond":

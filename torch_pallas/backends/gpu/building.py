@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from torch_pallas._private import kernels
+from torch_pallas._private import gpu, kernels
 from torch_pallas.backends.gpu import compiler, resources
 from torch_pallas.backends.gpu.kernel import Argument, Kernel
 from torch_pallas.backends.gpu.translation import WORKSPACE, Settings, Translation, translate
@@ -36,6 +36,9 @@ class Built:
 def build(call: Call, target: GpuTarget, *, in_place: bool) -> Built:
     """Try ever fewer stages and smaller tiles until the kernel fits the target's shared memory."""
     _require_types(call, target)
+    if gpu.back_end_of(call) == "mosaic_gpu":
+        why = f"the installed JAX does not lower a pallas_call with Mosaic GPU for {target}"
+        call = call.noting("lowered a Mosaic GPU kernel with Triton", why)
     unused = [
         n for n, var in enumerate(call.original.outvars if call.original else ()) if kernels.is_unused(var)
     ]

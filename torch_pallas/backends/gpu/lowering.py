@@ -4,7 +4,7 @@ import contextlib
 import functools
 from typing import Any
 
-from torch_pallas._private import jaxprs, stablehlo
+from torch_pallas._private import gpu, jaxprs, stablehlo
 from torch_pallas.backends.family import Module, Payload
 from torch_pallas.backends.gpu.kernel import kernels_in
 from torch_pallas.errors import KernelError, UnsupportedError
@@ -29,4 +29,8 @@ def lower(repaired: Program, target: GpuTarget) -> Module:
             f"{repaired.name} cannot be lowered for {target}: {error}", location=repaired.location
         ) from error
     triton = [Payload("triton", k.name, functools.partial(getattr, k, "text")) for k in kernels_in(repaired)]
-    return Module(repaired, lowered.as_text(), tuple(triton), lowered)
+    mosaic = [
+        Payload("mosaic_gpu", repaired.name, functools.partial(gpu.mosaic_gpu_text, serialized))
+        for serialized in gpu.mosaic_gpu_payloads(lowered.compiler_ir())
+    ]
+    return Module(repaired, lowered.as_text(), (*triton, *mosaic), lowered)

@@ -13,7 +13,7 @@ from torch_pallas._private import gpu
 from torch_pallas.backends.gpu.building import Built, build
 from torch_pallas.backends.gpu.kernel import LAUNCH, Argument
 from torch_pallas.errors import KernelWarning, UnsupportedError
-from torch_pallas.ir.emit import apply, emit
+from torch_pallas.ir.emit import apply
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.record import Call, Rewrite
 from torch_pallas.targets import GpuTarget
@@ -38,8 +38,8 @@ def repair(program: Program, target: GpuTarget, *, fallback: bool = False) -> Pr
         return result
 
     def handle(call: Call, args: Sequence[Any]) -> Sequence[Any]:
-        if gpu.back_end_of(call.compiler_params, call.options) == "mosaic_gpu":
-            return emit(call, args)
+        if target.platform == "cuda" and gpu.stays_mosaic_gpu(call):
+            return gpu.bind_for_mosaic_gpu(call.original, args)
         found = built[call] = built[call] if call in built else attempt(call)
         if found is None:
             return executor.execute(call, args, tuned=False)

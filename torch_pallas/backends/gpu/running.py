@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from torch_pallas._private import jaxprs
+from torch_pallas._private.jaxprs import Equation
 from torch_pallas.backends.dtypes import TO_TORCH
 from torch_pallas.backends.gpu.kernel import Kernel
 from torch_pallas.backends.gpu.steps import Ownership, Step, steps_of, variables
@@ -33,8 +34,7 @@ class Card(Protocol):
 
 def runner(program: Program, card: Card) -> Runner:
     flat = program.retrace(lambda *args: evaluate(program.jaxpr, args, {"*": lambda *_: NotImplemented}))
-    jaxpr = jaxprs.prune(flat.jaxpr)
-    body = jaxprs.opened(jaxpr)
+    jaxpr, body = flat.jaxpr, jaxprs.opened(flat.jaxpr)
     steps = list(steps_of(body, card.device))
     ownership = Ownership(body, steps, program.donated)
     # Each value has a slot in a list that starts with the inputs. Constants are in theirs from the start.
@@ -54,6 +54,8 @@ def runner(program: Program, card: Card) -> Runner:
     for at, step in enumerate(steps):
         if step.is_launch:
             function = _launch(step.eqns[0].params["kernel"], ownership.may_overwrite(at, step), card)
+        elif step.is_loop:
+            function = _loop(program, step.eqns[0], card)
         else:
             function = step.in_torch or _in_jax(program, step, card)
         single = step.in_torch is not None and not step.eqns[0].primitive.multiple_results
@@ -119,6 +121,26 @@ def _launch(kernel: Kernel, may_overwrite: Sequence[bool], card: Card) -> Functi
         ]
         launch(given + made)
         return made
+
+    return run
+
+
+def _loop(program: Program, scan: Equation, card: Card) -> Function:
+    (fixed, carried), body, turns = (
+        jaxprs.scan_counts(scan),
+        scan.params["jaxpr"],
+        range(scan.params["length"]),
+    )
+    avals, order = [var.aval for var in jaxprs.opened(body).invars], -1 if scan.params["reverse"] else 1
+    turn = runner(program.retrace(lambda *args: evaluate(body, args), avals).replace(donated=()), card)
+
+    def run(*args: torch.Tensor) -> list[torch.Tensor]:
+        state, rows = list(args[fixed : fixed + carried]), []
+        for row in turns[::order]:
+            results = turn([*args[:fixed], *state, *(xs[row] for xs in args[fixed + carried :])])
+            state = results[:carried]
+            rows.append(results[carried:])
+        return [*state, *(torch.stack(ys) for ys in zip(*rows[::order]))]
 
     return run
 

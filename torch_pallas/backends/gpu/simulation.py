@@ -19,6 +19,8 @@ from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.program import Program
 from torch_pallas.targets import GpuTarget
 
+_OTHER_KERNELS = ("pallas_call", "core_map", "mpmd_map")
+
 
 def run_kernel(kernel: Kernel, arrays: Sequence[np.ndarray], seed: int = 0) -> None:
     """Do what a launch does, given a contiguous array for each operand and result."""
@@ -35,14 +37,16 @@ def _uninitialised(argument: Argument) -> np.ndarray:
     dtype = argument.dtype
     return np.full(
         argument.shape,
-        np.nan if tensors.is_float(dtype) else True if dtype == bool else np.iinfo(dtype).max,
+        np.nan if tensors.is_float(dtype) else True if dtype.kind == "b" else np.iinfo(dtype).max,
         dtype,
     )
 
 
 def simulate(repaired: Program, target: GpuTarget) -> Callable[..., Sequence[Any]]:
     """The function takes concrete arrays. Each launch gets another order of programs, the same in every run."""
-    program = executor.run_program(repaired, tuned=False) if repaired.calls else repaired
+    # Mosaic GPU kernels have no simulator here, so they get their sequential meaning.
+    others = any(eqn.primitive.name in _OTHER_KERNELS for eqn in jaxprs.equations(repaired.jaxpr))
+    program = executor.run_program(repaired, tuned=False) if others else repaired
 
     def run(*args: Any) -> Sequence[Any]:
         seeds = itertools.count()

@@ -9,13 +9,14 @@ import torch
 
 from torch_pallas._private import jaxprs
 from torch_pallas._private.jaxprs import Equation, Jaxpr, Var
+from torch_pallas.backends.dtypes import TO_TORCH
 from torch_pallas.backends.gpu.kernel import LAUNCH
 from torch_pallas.backends.gpu.torch_ops import VIEWS, Function, fills, torch_function
 
 
 @dataclass(frozen=True)
 class Step:
-    """A launch, an operation that torch does, or a run of equations that are left to JAX."""
+    """A launch, a scan around launches, an operation that torch does, or a run of equations that are left to JAX."""
 
     eqns: Sequence[Equation]
     inputs: Sequence[Any]  # variables and literals
@@ -26,6 +27,19 @@ class Step:
     def is_launch(self) -> bool:
         return self.eqns[0].primitive is LAUNCH
 
+    @property
+    def is_loop(self) -> bool:
+        return _loops_over_launches(self.eqns[0])
+
+
+def _loops_over_launches(eqn: Equation) -> bool:
+    """A scan has a known length, so the host can run it without waiting for the card."""
+    inner = (
+        jaxprs.equations(eqn.params["jaxpr"]) if eqn.primitive.name == "scan" and eqn.params["length"] else ()
+    )
+    shared = all(getattr(atom.aval, "dtype", None) in TO_TORCH for atom in eqn.invars)
+    return shared and any(nested.primitive is LAUNCH for nested in inner)
+
 
 def variables(atoms: Sequence[Any]) -> list[Var]:
     return [atom for atom in atoms if not jaxprs.is_literal(atom)]
@@ -33,8 +47,10 @@ def variables(atoms: Sequence[Any]) -> list[Var]:
 
 def steps_of(body: Jaxpr, device: torch.device) -> Iterator[Step]:
     """Between two launches, JAX gets everything from the first equation that torch lacks to the last."""
-    done = 0
-    for launches, group in itertools.groupby(body.eqns, lambda eqn: eqn.primitive is LAUNCH):
+    done, live = 0, _live(body)
+    for launches, group in itertools.groupby(
+        live, lambda eqn: eqn.primitive is LAUNCH or _loops_over_launches(eqn)
+    ):
         eqns = list(group)
         functions = [torch_function(eqn, device) for eqn in eqns]
         lacking = [n for n, function in enumerate(functions) if function is None and not launches]
@@ -42,9 +58,18 @@ def steps_of(body: Jaxpr, device: torch.device) -> Iterator[Step]:
             if not lacking or not lacking[0] <= n <= lacking[-1]:
                 yield Step([eqn], eqn.invars, eqn.outvars, function)
             elif n == lacking[0]:
-                later = [atom for after in body.eqns[done + lacking[-1] + 1 :] for atom in after.invars]
+                later = [atom for after in live[done + lacking[-1] + 1 :] for atom in after.invars]
                 yield _for_jax(eqns[n : lacking[-1] + 1], set(variables([*later, *body.outvars])))
         done += len(eqns)
+
+
+def _live(body: Jaxpr) -> list[Equation]:
+    wanted, kept = set(variables(body.outvars)), []
+    for eqn in reversed(body.eqns):
+        if eqn.effects or not wanted.isdisjoint(eqn.outvars):
+            wanted.update(variables(eqn.invars))
+            kept.append(eqn)
+    return kept[::-1]
 
 
 def _for_jax(eqns: Sequence[Equation], wanted: set[Var]) -> Step:

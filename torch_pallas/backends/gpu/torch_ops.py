@@ -50,6 +50,15 @@ def _slice(eqn: Equation, device: torch.device) -> Function:
     return lambda x: x[index]
 
 
+def _fixed_dynamic_slice(eqn: Equation, device: torch.device) -> Function | None:
+    (shape, _), (source, *starts) = _result(eqn), eqn.invars
+    if not all(map(jaxprs.is_literal, starts)):
+        return None
+    corner = [min(max(int(at.val), 0), size - n) for at, size, n in zip(starts, source.aval.shape, shape)]
+    index = tuple(slice(at, at + size) for at, size in zip(corner, shape))
+    return lambda x, *starts: x[index]
+
+
 def _bitcast(eqn: Equation, device: torch.device) -> Function | None:
     shape, dtype = _result(eqn)
     return (lambda x: x.view(dtype)) if shape == eqn.invars[0].aval.shape else None
@@ -113,6 +122,7 @@ VIEWS: dict[str, Maker] = {
     "transpose": lambda eqn, device: lambda x: x.permute(eqn.params["permutation"]),
     "broadcast_in_dim": _broadcast,
     "slice": _slice,
+    "dynamic_slice": _fixed_dynamic_slice,
     "split": lambda eqn, device: lambda x: x.split([int(n) for n in eqn.params["sizes"]], eqn.params["axis"]),
     "unstack": lambda eqn, device: lambda x: x.unbind(eqn.params["axis"]),
     "bitcast_convert_type": _bitcast,
@@ -153,6 +163,7 @@ _OTHERS: dict[str, Maker] = {
     "reduce_min": _reduction(torch.amin),
     "concatenate": lambda eqn, device: lambda *parts: torch.cat(parts, eqn.params["dimension"]),
     "stack": lambda eqn, device: lambda *parts: torch.stack(parts, eqn.params["axis"]),
+    "rev": lambda eqn, device: _on(_NUMBERS, lambda x: x.flip(eqn.params["dimensions"]))(eqn, device),
     "pad": _pad,
     "iota": _iota,
 }

@@ -12,7 +12,7 @@ from torch_pallas.backends.gpu.ttir import barriers, ops, passes
 from torch_pallas.backends.gpu.ttir.ops import I32, Block, Value
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.record import Call
-from torch_pallas.layouts.gpu.buffers import fills_all
+from torch_pallas.layouts.gpu.buffers import needs_zeros
 from torch_pallas.layouts.gpu.schedule import Schedule, written_for_triton
 from torch_pallas.targets import GpuTarget
 
@@ -46,7 +46,7 @@ def translate(call: Call, plan: Schedule, settings: Settings) -> Translation:
     donors = {call.first_output + result: source for source, result in call.aliases}
     for ref in written:
         donor = donors.get(ref, ref if ref < call.first_output else None)
-        if donor is None and fills_all(call, ref):
+        if donor is None and not needs_zeros(call, ref):
             starts.append(None)
         elif donor == ref or (
             donor is not None

@@ -11,16 +11,23 @@ import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from torch_pallas._private import kernels
 from torch_pallas.errors import UnsupportedError
+from torch_pallas.executor import aliases
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.collisions import colliding_axes
 from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.record import Call
+from torch_pallas.ir.usage import uses_of
 
 
-def fills_all(call: Call, ref: int) -> bool:
-    """Whether the kernel surely writes every element of an output before anything reads it."""
+def needs_zeros(call: Call, ref: int) -> bool:
+    """Whether an output must start as zeros. One that gets only masked stores is left to those, as in Triton."""
+    masked = all(eqn.primitive.name == "masked_swap" for eqn in uses_of(call.jaxpr, call.jaxpr.invars[ref]))
+    return not fills_all(call, ref, in_part=masked)
+
+
+def fills_all(call: Call, ref: int, *, in_part: bool = False) -> bool:
+    """Whether the kernel surely writes every block of an output, in full unless `in_part`, before it reads any."""
     analysis, operand = analyse(call), call.operands[ref]
     numbers, usage = analysis.block_numbers(ref), analysis.usages[ref]
     if numbers is None or not all(isinstance(dim, pl.Blocked | pl.Squeezed) for dim in operand.block):
@@ -32,7 +39,7 @@ def fills_all(call: Call, ref: int) -> bool:
     ):
         return False
     reads_old = analysis.per_step(usage.reads_old)
-    deciding = np.flatnonzero(reads_old | analysis.per_step(usage.overwrites))
+    deciding = np.flatnonzero(reads_old | analysis.per_step(usage.writes if in_part else usage.overwrites))
     blocks, first = np.unique(numbers[deciding], return_index=True)
     return len(blocks) == math.prod(counts) and not reads_old[deciding[first]].any()
 
@@ -43,52 +50,35 @@ def merge_aliases(call: Call, *, in_place: bool) -> tuple[Call, list[int]]:
     Also return the inputs that have blocks of their own but must see what the output's steps write.
     Without `in_place`, an alias that would only cost a copy is dropped.
     """
-    watching = []
+    watching, shared = [], aliases.shared_pairs(call)
     for source, result in call.aliases:
         analysis, output = analyse(call), call.first_output + result
-        if (
-            not in_place
-            and fills_all(call, output)
-            and not analysis.is_written(source)
-            and not _may_see(call, source, output)
-        ):
-            call = call.replace(aliases=tuple(pair for pair in call.aliases if pair != (source, result)))
-        elif analysis.is_written(source) and kernels.ALIASES_SEE_WRITES:
-            if analysis.is_written(output) or not _same_blocks(call, source, output):
+        writes, same = analysis.is_written(source), _same_blocks(call, source, output)
+        if source in shared and aliases.is_one_ref(call, source, output):
+            call = _redirected(call, source, output)
+        elif source in shared and writes:
+            if analysis.is_written(output) or not same:
                 raise UnsupportedError(
                     f"{call.name} writes to {call.operands[source].name}, an input that is aliased to an output.",
                     location=call.location,
                     remedy=f"Write to {call.operands[output].name} alone.",
                 )
             call = _redirected(call, source, output)
-        elif not analysis.is_read(source) or analysis.is_written(source):
-            continue
-        elif _may_see(call, source, output):
+        elif source in shared and not (same and _apart(call, source, output)):
             call = call if _reads_first(call, source, output) else _with_snapshot(call, source)
-            if _same_blocks(call, source, output):
-                call = _redirected(call, source, output)
-            else:
-                watching.append(source)
-        elif _reads_first(call, source, output) and _apart(call, source, output):
+            call, watching = (
+                (_redirected(call, source, output), watching) if same else (call, [*watching, source])
+            )
+        elif not in_place and fills_all(call, output):
+            call = call.replace(aliases=tuple(pair for pair in call.aliases if pair != (source, result)))
+        elif same and not writes and _reads_first(call, source, output) and _apart(call, source, output):
             call = _redirected(call, source, output)
     return call, watching
 
 
-def _may_see(call: Call, source: int, output: int) -> bool:
-    """Whether one step may read, through the input, what an earlier one wrote to the output."""
-    several_steps = any(size != 1 for size in call.grid)
-    return (
-        kernels.ALIASES_SEE_WRITES
-        and several_steps
-        and analyse(call).is_read(source)
-        and not _apart(call, source, output)
-    )
-
-
 def _apart(call: Call, source: int, output: int) -> bool:
-    return (
-        _same_blocks(call, source, output) and not colliding_axes(_redirected(call, source, output))[output]
-    )
+    """Whether no step would read, through the input, what another writes to the output."""
+    return not colliding_axes(_redirected(call, source, output))[output]
 
 
 def _same_blocks(call: Call, first: int, second: int) -> bool:

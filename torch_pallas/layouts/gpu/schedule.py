@@ -23,7 +23,7 @@ class Schedule:
 
 
 def written_for_triton(call: Call) -> bool:
-    return gpu.back_end_of(call.compiler_params, call.options) == "triton"
+    return gpu.back_end_of(call) == "triton"
 
 
 def schedule(call: Call, *, in_order: bool = False) -> tuple[Call, Schedule]:

@@ -11,6 +11,7 @@ from torch_pallas._private.jaxprs import Equation
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.record import Call
+from torch_pallas.ir.usage import uses_of
 
 
 def without_for_loops(call: Call) -> Call:
@@ -48,6 +49,9 @@ def dropping_outputs(call: Call, unused: frozenset[int]) -> Call:
         for result in sorted(unused - aliased)
         if not analyse(call).placements[call.first_output + result].all_axes
         and analyse(call).is_read(call.first_output + result)
+        and all(
+            "args_tree" not in eqn.params for eqn in uses_of(body, body.invars[call.first_output + result])
+        )
         and call.outputs[result].shape == call.outputs[result].ref_shape
     ]
     kept = [result for result in range(len(call.outputs)) if result not in dropped]

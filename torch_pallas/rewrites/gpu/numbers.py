@@ -1,5 +1,7 @@
 """Arithmetic on the bits of numbers."""
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +11,7 @@ from jax import lax
 
 from torch_pallas._private.jaxprs import Equation
 from torch_pallas.executor.views import bitcast
+from torch_pallas.rewrites import special
 
 
 def _unsigned(dtype: Any) -> np.dtype:
@@ -38,8 +41,53 @@ def _reduce_precision(eqn: Equation, x: Any) -> Any:
     return jnp.where(x != x, x, rounded)
 
 
+def _population_count(x: Any) -> Any:
+    """Add up neighbouring fields of 1, 2, 4, ... bits."""
+    bits, width = lax.bitcast_convert_type(x, _unsigned(x.dtype)), 8 * x.dtype.itemsize
+    for field in (1 << power for power in range(width.bit_length() - 1)):
+        low = bits.dtype.type((2**width - 1) // (2**field + 1))
+        bits = (bits & low) + ((bits >> field) & low)
+    return bits.astype(x.dtype)
+
+
+def _leading_zeros(eqn: Equation, x: Any) -> Any:
+    for power in range((8 * x.dtype.itemsize).bit_length() - 1):
+        x |= lax.shift_right_logical(x, x.dtype.type(1 << power))
+    return _population_count(~x)
+
+
+def _threefry(eqn: Equation, key_0: Any, key_1: Any, x: Any, y: Any) -> list[Any]:
+    keys = [key_0, key_1, key_0 ^ key_1 ^ np.uint32(0x1BD11BDA)]
+    x, y = x + keys[0], y + keys[1]
+    for turn in range(5):
+        for rotation in (17, 29, 16, 24) if turn % 2 else (13, 15, 26, 6):
+            x += y
+            y = x ^ ((y << rotation) | (y >> (32 - rotation)))
+        x, y = x + keys[(turn + 1) % 3], y + keys[(turn + 2) % 3] + np.uint32(turn + 1)
+    return [x, y]
+
+
+def _counters(eqn: Equation) -> list[Any]:
+    """The high and low words of each element's position. No block has 2**32 elements."""
+    shape = eqn.params["shape"]
+    terms = (lax.broadcasted_iota(np.uint32, shape, a) * math.prod(shape[a + 1 :]) for a in range(len(shape)))
+    return [jnp.zeros(shape, np.uint32), sum(terms, jnp.zeros(shape, np.uint32))]
+
+
+def _polynomial(eqn: Equation, x: Any, *coefficients: Any) -> Any:
+    total = functools.reduce(lambda total, term: total * x + term, reversed(coefficients))
+    return jnp.broadcast_to(total, eqn.outvars[0].aval.shape)
+
+
 EXPANSIONS: dict[str, Callable[..., Any]] = {
     "bitcast_convert_type": _bitcast_to_other_width,
     "bitcast": lambda eqn, x: bitcast(x, eqn.params["ty"], eqn.params.get("dim", -2)),
+    "population_count": lambda eqn, x: _population_count(x),
+    "threefry2x32": _threefry,
+    "iota_2x32_shape": _counters,
+    "polynomial": _polynomial,
+    "digamma": lambda eqn, x: special.digamma(x.astype(np.float32)).astype(x.dtype),
+    "empty": lambda eqn: jnp.zeros(eqn.outvars[0].aval.shape, eqn.outvars[0].aval.dtype),
+    "clz": _leading_zeros,
     "reduce_precision": _reduce_precision,
 }

@@ -88,6 +88,8 @@ EXPANSIONS: dict[str, Callable[..., Any]] = {
     "argmax": functools.partial(_arg_best, jnp.max),
     "argmin": functools.partial(_arg_best, jnp.min),
     "sort": _sort,
+    "lt_to": lambda eqn, a, b: _ordinal(a, canonical=False) < _ordinal(b, canonical=False),
+    "le_to": lambda eqn, a, b: _ordinal(a, canonical=False) <= _ordinal(b, canonical=False),
     "top_k": _top_k,
     "cumlogsumexp": _cumlogsumexp,
     "stack": _stack,

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from torch_pallas._private import kernels
 from torch_pallas._private import refs as private_refs
 from torch_pallas._private.jaxprs import Equation
 from torch_pallas._private.refs import Access
@@ -14,6 +15,7 @@ from torch_pallas.backends.gpu.codegen.tiles import Window
 from torch_pallas.backends.gpu.codegen.unit import Rule, unit
 from torch_pallas.backends.gpu.ttir import arith, casts, tensors
 from torch_pallas.backends.gpu.ttir.ops import Value
+from torch_pallas.executor.views import bitcast
 
 
 def _at(array: Array | None, window: Window) -> Any:
@@ -23,11 +25,11 @@ def _at(array: Array | None, window: Window) -> Any:
 
 def read(ref: Ref, mask: Array | None = None, other: Array | None = None, **options: Any) -> Array:
     storage = ref.storage
-    if isinstance(storage, Register):
+    if isinstance(storage, Register) and mask is None:
         source = storage.array
         return arrays.computed(ref, lambda window: source.at(ref.locate(window)[0]), [source], view=True)
-    if storage is None:
-        raise unit().refusal(f"it reads the semaphore {ref.name}")
+    if not isinstance(storage, Memory):
+        raise unit().refusal(f"it reads {ref.name}, which is a semaphore or is bitcast under a mask")
 
     def formula(window: Window) -> Value:
         value = storage.load(*ref.locate(window, _at(mask, window)), **options)
@@ -76,7 +78,14 @@ def _update(kind: str, ref: Ref, value: Array, mask: Array | None, *, used: bool
 
 def _decoded(eqn: Equation, args: tuple[Any, ...]) -> tuple[Ref, Access]:
     access = private_refs.decode_access(eqn, args)
-    return transformed(access.ref, access.transforms, clamps="tree" in eqn.params), access
+    ref, seen, clamps = access.ref, access.transforms, "tree" in eqn.params
+    casts_at = [n for n, transform in enumerate(seen) if kernels.transform_kind(transform) == "bitcast"]
+    if len(casts_at) == 1 and eqn.primitive.name in private_refs.READS:
+        # Reading through a bitcast is reading from the bitcast value.
+        source, dtype = read(transformed(ref, seen[: casts_at[0]])), seen[casts_at[0]].dtype
+        (value,) = unit().apply(lambda x: bitcast(x, dtype), source)
+        ref, seen = Ref(ref.name, value.shape, value.dtype, Register(value)), seen[casts_at[0] + 1 :]
+    return transformed(ref, seen, clamps=clamps), access
 
 
 def _load(eqn: Equation, *args: Any) -> Array:

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from torch_pallas._private import gpu
 from torch_pallas.backends.gpu.codegen import memory, tiles
 from torch_pallas.backends.gpu.codegen.memory import Memory
 from torch_pallas.backends.gpu.codegen.tiles import Window
@@ -103,6 +104,11 @@ def _picked(bits: Value, axis: int, index: Value) -> Value:
     return casts.convert(arith.fold("add", tensors.broadcast(chosen, bits.shape), axis), bits.dtype)
 
 
+def dtype_of(like: Any) -> np.dtype:
+    """A Threefry key is kept as one 64-bit number."""
+    return np.dtype(np.uint64) if gpu.key_functions(like.dtype) else like.dtype
+
+
 def held(shape: Shape, tensor: Value, *, zero_padded: bool = False) -> Array:
     return Array(shape, tensor.dtype, tensor, shuffles=bool(tensor.shape), zero_padded=zero_padded)
 
@@ -116,7 +122,7 @@ def computed(
     zero_padded: bool = False,
 ) -> Array:
     """An array with the shape and dtype of `like`. A `view` only moves the elements of its operands."""
-    shape, dtype = tuple(like.shape), np.dtype(like.dtype)
+    shape, dtype = tuple(like.shape), dtype_of(like)
     cost, shuffles = 1 + sum(a.cost for a in operands), any(a.shuffles for a in operands)
     if not tiles.fits(shape):
         unit().note(

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from torch_pallas._private import jaxprs, refs
+from torch_pallas._private import gpu, jaxprs, refs
 from torch_pallas._private.jaxprs import Equation, Jaxpr, Var
 from torch_pallas.backends.gpu.codegen import (
     accesses,
@@ -15,6 +15,7 @@ from torch_pallas.backends.gpu.codegen import (
     flow,
     gathers,
     hints,
+    keys,
     reductions,
     shapes,
     tiles,
@@ -27,7 +28,7 @@ from torch_pallas.rewrites.gpu import EXPANSIONS
 
 _RULES: dict[str, Rule] = {
     name: rule
-    for family in (accesses, dots, elementwise, flow, gathers, hints, reductions, shapes)
+    for family in (accesses, dots, elementwise, flow, gathers, hints, keys, reductions, shapes)
     for name, rule in family.RULES.items()
 }
 _PART_OF_A_VALUE = (
@@ -40,6 +41,7 @@ _PART_OF_A_VALUE = (
     "roll",
     "gather",
 )
+_REMEDIES = dict.fromkeys(("prng_seed", "prng_random_bits"), "Use jax.random with a key made in the kernel.")
 _MOST_CONSTANTS = 1024
 
 
@@ -92,14 +94,15 @@ def _constant(value: Any, atom: Any) -> Any:
 
 
 def _require_type(aval: Any) -> None:
-    if not text.has_type(getattr(aval, "dtype", None)):
+    if not hasattr(aval, "dtype") or not text.has_type(arrays.dtype_of(aval)):
         raise unit().refusal(f"Triton has no type for a value of {aval.str_short()}")
 
 
 def _apply(eqn: Equation, args: list[Any]) -> list[Any]:
     name, current = eqn.primitive.name, unit()
     for var in eqn.outvars:
-        _require_type(var.aval)
+        if not refs.is_ref(var.aval):
+            _require_type(var.aval)
         if (
             var in current.used
             and tiles.padded(var.aval.shape) != tuple(var.aval.shape)
@@ -114,8 +117,10 @@ def _apply(eqn: Equation, args: list[Any]) -> list[Any]:
     result = _RULES[name](eqn, *args) if name in _RULES else NotImplemented
     if result is not NotImplemented:
         return list(result) if eqn.primitive.multiple_results else [result]
+    if name not in EXPANSIONS and (expand := gpu.lower_level(eqn)) is not None:
+        return current.apply(expand, *args)
     if name not in EXPANSIONS:
-        raise current.refusal(f"Triton has nothing for its `{name}` operation")
+        raise current.refusal(f"Triton has nothing for its `{name}` operation", _REMEDIES.get(name))
     if name not in ("argmax", "argmin"):
         current.note(f"wrote `{name}` with simpler operations", "Triton has no such operation")
     return current.apply(functools.partial(EXPANSIONS[name], eqn), *args)

@@ -12,7 +12,7 @@ from torch_pallas.backends.gpu.codegen import arrays
 from torch_pallas.backends.gpu.codegen.arrays import Array
 from torch_pallas.backends.gpu.codegen.unit import Rule, unit
 from torch_pallas.backends.gpu.ttir import arith, casts, tensors
-from torch_pallas.backends.gpu.ttir.ops import BOOL, F32, I32, Value, emit
+from torch_pallas.backends.gpu.ttir.ops import BOOL, F32, Value, emit
 
 Function = Callable[..., Value]
 
@@ -156,13 +156,6 @@ def _product(eqn: Equation, a: Value, b: Value) -> Value:
     return arith.mul(*(widened(casts.convert(value, dtype), 2) for value in (a, b)))
 
 
-def _bit_count(name: str, x: Value) -> Value:
-    if x.dtype.itemsize >= 4:
-        return emit(f"math.{name}", [x], x.like())
-    wide = casts.convert(casts.bitcast(x, np.dtype(f"u{x.dtype.itemsize}")), I32)
-    return arith.sub(_bit_count(name, wide), (32 - 8 * x.dtype.itemsize) * (name == "ctlz"))
-
-
 def _bitcast(eqn: Equation, x: Array) -> Any:
     aval = eqn.outvars[0].aval
     if aval.dtype.itemsize != x.dtype.itemsize:
@@ -187,6 +180,7 @@ RULES: dict[str, Rule] = {
     "not": _rule(lambda x: arith.binary("xor", x, -1)),
     "square": _rule(lambda x: arith.mul(x, x), 2),
     "one_minus_square": _rule(lambda x: arith.mul(arith.add(1, x), arith.sub(1, x))),
+    "fmuladd": _rule(lambda a, b, c: arith.add(arith.mul(a, b), c)),
     "reciprocal": _rule(lambda x: arith.div(1, x)),
     "integer_pow": _rule(lambda eqn, x: _integer_power(x, eqn.params["y"]), takes_equation=True),
     "pow": _library_rule(lambda x, y: _library("pow", x, casts.convert(y, x.dtype))),
@@ -197,8 +191,6 @@ RULES: dict[str, Rule] = {
     "clamp": _rule(lambda low, x, high: arith.minimum(arith.maximum(x, low), high)),
     "select_n": _rule(_chosen, 2),
     "nextafter": _rule(_next_after, 0),
-    "population_count": _rule(_each(_bit_count, "ctpop")),
-    "clz": _rule(_each(_bit_count, "ctlz")),
     "convert_element_type": _rule(lambda x: x, 0),
     "bitcast_convert_type": _bitcast,
     "elementwise_inline_asm": _rule(_assembly, 0, takes_equation=True),

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch_pallas._private import jaxprs
 from torch_pallas._private.jaxprs import Equation
-from torch_pallas.backends.gpu.codegen import arrays, memory, refs, shapes, tiles
+from torch_pallas.backends.gpu.codegen import accesses, arrays, memory, refs, shapes, tiles
 from torch_pallas.backends.gpu.codegen.arrays import Array
 from torch_pallas.backends.gpu.codegen.refs import Ref, Register
 from torch_pallas.backends.gpu.codegen.unit import Rule, unit
@@ -23,7 +23,8 @@ class Carried:
     def __init__(self, likes: Sequence[Any], registers: Sequence[Register]) -> None:
         self._shapes, self._registers = [tuple(like.shape) for like in likes], registers
         self._memories = [
-            None if tiles.fits(a.shape) else memory.allocate(tuple(a.shape), a.dtype) for a in likes
+            None if tiles.fits(a.shape) else memory.allocate(tuple(a.shape), arrays.dtype_of(a))
+            for a in likes
         ]
         self._unpacked: list[Array] = []
 
@@ -106,7 +107,9 @@ def _scan(eqn: Equation, *args: Any) -> list[Array]:
     starts, sequences, counters = args[fixed : fixed + count], args[fixed + count :], loops.scan_counters(eqn)
     if sequences or len(eqn.outvars) > count:
         unit().note("made a scan a loop over rows", "Triton's loops take no stacked inputs or outputs")
-    stacks = [memory.allocate(tuple(var.aval.shape), var.aval.dtype) for var in eqn.outvars[count:]]
+    stacks = [
+        memory.allocate(tuple(var.aval.shape), arrays.dtype_of(var.aval)) for var in eqn.outvars[count:]
+    ]
     rows = [var.aval for var in jaxprs.opened(eqn.params["jaxpr"]).invars[fixed + count :]]
 
     def with_counters(turn: Value | int, others: Sequence[Array]) -> list[Array]:
@@ -167,10 +170,22 @@ def _run_scoped(eqn: Equation, *args: Any) -> list[Array]:
     return unit().run(inner, [*args, *(refs.scratch_ref("a scoped buffer", inner, var) for var in allocated)])
 
 
+def _new_ref(eqn: Equation, *start: Array) -> Ref:
+    aval = eqn.outvars[0].aval
+    ref = Ref(
+        "a ref made in the kernel", tuple(aval.shape), aval.dtype, memory.allocate(aval.shape, aval.dtype)
+    )
+    for value in start:
+        accesses.write(ref, value)
+    return ref
+
+
 RULES: dict[str, Rule] = {
     **dict.fromkeys(
         CALLS, lambda eqn, *args: unit().run(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], args)
     ),
+    **dict.fromkeys(("new_ref", "mutable_array", "empty_ref"), _new_ref),
+    "freeze": lambda eqn, ref: accesses.read(ref),
     "cond": _cond,
     "scan": _scan,
     "while": _while,

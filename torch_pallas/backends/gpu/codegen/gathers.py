@@ -12,7 +12,7 @@ from torch_pallas.backends.gpu.codegen import arrays, memory, tiles
 from torch_pallas.backends.gpu.codegen.arrays import Array
 from torch_pallas.backends.gpu.codegen.reductions import working_dtype
 from torch_pallas.backends.gpu.codegen.tiles import Window
-from torch_pallas.backends.gpu.codegen.unit import Rule
+from torch_pallas.backends.gpu.codegen.unit import Rule, unit
 from torch_pallas.backends.gpu.ttir import arith, casts, tensors
 from torch_pallas.backends.gpu.ttir.ops import I32, Shape, Value
 
@@ -72,8 +72,13 @@ def _scatter(kind: str | None, eqn: Equation, x: Array, indices: Array, updates:
     return arrays.computed(x, lambda window: casts.convert(result.load(window), np.dtype(x.dtype)))
 
 
+def _scatter_sub(eqn: Equation, x: Array, indices: Array, updates: Array) -> Array:
+    return _scatter("add", eqn, x, indices, unit().apply(lax.neg, updates)[0])
+
+
 RULES: dict[str, Rule] = {
     "gather": _gather,
+    **dict.fromkeys(("scatter-sub", "scatter_sub"), _scatter_sub),
     "scatter": functools.partial(_scatter, None),
     **{f"scatter{s}{k}": functools.partial(_scatter, k) for s in "-_" for k in ("add", "max", "min")},
 }

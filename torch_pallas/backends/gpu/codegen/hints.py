@@ -10,6 +10,8 @@ from torch_pallas.backends.gpu.ttir import ops
 
 _KEEPING = (
     "copy",
+    "device_put",
+    "stage",
     "stop_gradient",
     "name",
     "pvary",
@@ -67,6 +69,8 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("debug_print", "debug_callback"), _print),
     "program_id": lambda eqn: arrays.held((), unit().ids[eqn.params["axis"]]),
     "num_programs": lambda eqn: arrays.held((), unit().sizes[eqn.params["axis"]]),
+    # The branch is chosen by its platform's name.
+    "platform_index": lambda eqn: arrays.literal(0, eqn.outvars[0].aval),
     "multiple_of": _hint("tt.divisibility"),
     "max_contiguous": _hint("tt.contiguity"),
 }

@@ -54,7 +54,9 @@ class Unit:
     def apply(self, function: Callable[..., Any], *arrays: Any) -> list[Any]:
         """Translate what a JAX function computes from `arrays`."""
         avals = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
-        return self.run(jaxprs.trace(lambda *args: jax.tree.leaves(function(*args)), avals), arrays)
+        with jaxprs.x64(jaxprs.x64_enabled() or any(aval.dtype.itemsize == 8 for aval in avals)):
+            traced = jaxprs.trace(lambda *args: jax.tree.leaves(function(*args)), avals)
+        return self.run(traced, arrays)
 
 
 _UNIT: contextvars.ContextVar[Unit] = contextvars.ContextVar("gpu_unit")

@@ -41,13 +41,13 @@ class Buffer:
         self._loaded, self._stored = (np.zeros(data.size if watched else 0, np.int32) for _ in range(2))
 
     def load(self, op: Op, pointers: np.ndarray, mask: np.ndarray | None = None, other: Any = None) -> Any:
-        places = self._places(op, pointers, mask)
+        places = _as_slice(self._places(op, pointers, mask))
         if self._watched and not op.attrs.get("volatile"):
             self._require_order(op, self._stored[places], "reads", "writes")
             # Keep the time of an earlier program's load, which a store must not follow.
             earlier = self._loaded[places]
             self._loaded[places] = np.where(self._elsewhere(earlier), earlier, self._clock.now)
-        values = self._data[places].view(op.results[0].dtype)
+        values = self._data[places].view(op.results[0].dtype).copy()
         if mask is None:
             return values.reshape(pointers.shape)
         result = np.array(other, order="C")
@@ -55,7 +55,7 @@ class Buffer:
         return result
 
     def store(self, op: Op, pointers: np.ndarray, value: np.ndarray, mask: np.ndarray | None = None) -> None:
-        places = self._places(op, pointers, mask)
+        places = _as_slice(self._places(op, pointers, mask))
         values = _chosen(value, mask).view(self._data.dtype)
         if self._watched:
             stored, loaded = self._stored[places], self._loaded[places]
@@ -119,6 +119,13 @@ class Buffer:
                 f"One thread {does} an element of {self._name} that another {other_does}, with no barrier between.",
                 location=op.location,
             )
+
+
+def _as_slice(places: np.ndarray) -> Any:
+    """NumPy is many times faster with a slice than with the same indices."""
+    if len(places) > 256 and places[-1] - places[0] == len(places) - 1 and (places[1:] > places[:-1]).all():
+        return slice(places[0], places[-1] + 1)
+    return places
 
 
 def _chosen(values: np.ndarray, mask: np.ndarray | None) -> np.ndarray:

@@ -30,10 +30,6 @@ def _same(x: Any) -> Any:
     return x
 
 
-def _bit_count(x: Any, counted: Callable[[Any, int], Any]) -> Any:
-    return sum(counted(x, bit).astype(np.int8) for bit in range(8 * x.dtype.itemsize))
-
-
 _COMBINERS: dict[str, tuple[str | None, np.ufunc]] = {
     "addf": (None, np.add),
     "addi": (None, np.add),
@@ -91,8 +87,6 @@ _PLAIN: dict[str, Function] = {
     "math.absf": np.abs,
     "math.exp": np.exp,
     "math.exp2": np.exp2,
-    "math.ctpop": _as("u", lambda x: _bit_count(x, lambda x, bit: (x >> bit) & 1)),
-    "math.ctlz": _as("u", lambda x: _bit_count(x, lambda x, bit: (x >> bit) == 0)),
     "tt.addptr": lambda pointer, offset: pointer + _as("i", _same)(offset),
     "tt.gather": lambda source, indices: source[indices],
 }

@@ -1,0 +1,239 @@
+"""Which axes run in parallel, and that the result is still that of the steps in order."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from corpus.random_kernels import random_kernel
+from gpu.operations import f, i
+from gpu.support import assert_close, interpreted, kernel_of, repaired, simulated
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from torch_pallas.backends.gpu import building
+
+ROWS = pl.BlockSpec((8, 20), lambda step, *_: (step, 0))
+
+
+def like(x, *shape):
+    return jax.ShapeDtypeStruct(shape or x.shape, x.dtype)
+
+
+def disjoint_windows(x):
+    def body(x, out):
+        rows = pl.ds(pl.program_id(0) * 8, 8)
+        out[rows, :] = x[rows, :] * 2
+
+    return pl.pallas_call(body, grid=(4,), out_shape=like(x))(x)
+
+
+def overlapping_windows(x):
+    def body(x, out):
+        out[pl.ds(pl.program_id(0) * 6, 8), :] = x[...]
+
+    return pl.pallas_call(body, grid=(4,), in_specs=[ROWS], out_shape=like(x, 26, 20))(x)
+
+
+def last_write_wins(x):
+    def body(x, out):
+        out[...] = x[...]
+
+    half = pl.BlockSpec((8, 20), lambda step: (step // 2, 0))
+    return pl.pallas_call(body, grid=(4,), in_specs=[ROWS], out_specs=half, out_shape=like(x, 16, 20))(x)
+
+
+def with_scratch(body, x):
+    scratch = [pltpu.VMEM((8, 20), x.dtype)]
+    return pl.pallas_call(
+        body, grid=(4,), in_specs=[ROWS], out_specs=ROWS, out_shape=like(x), scratch_shapes=scratch
+    )(x)
+
+
+def scratch_filled_in_halves(x):
+    def body(x, out, scratch):
+        scratch[:, :12], scratch[:, 12:] = x[:, 8:], x[:, :8]
+        out[...] = scratch[...]
+
+    return with_scratch(body, x)
+
+
+def scratch_filled_by_rows(x):
+    def body(x, out, scratch):
+        @pl.loop(0, 8)
+        def _(row):
+            scratch[row] = x[7 - row]
+
+        out[...] = scratch[...]
+
+    return with_scratch(body, x)
+
+
+def scratch_carried_in_part(x):
+    def body(x, out, scratch):
+        @pl.when(pl.program_id(0) == 0)
+        def _():
+            scratch[...] = jnp.ones((8, 20))
+
+        scratch[:7] = x[:7]
+        out[...] = scratch[...]
+        scratch[7] = x[0]
+
+    return with_scratch(body, x)
+
+
+def state_in_the_padding(x):
+    """The block is wider than its array, and each step reads what the last one left past the end."""
+
+    def body(x, out):
+        first = pl.program_id(0) == 0
+        out[...] = jnp.where(first, 0, out[...][:, ::-1]) + x[...]
+
+    wide = pl.BlockSpec((8, 20), lambda step, again: (again, 0))
+    return pl.pallas_call(body, grid=(4, 2), in_specs=[ROWS], out_specs=wide, out_shape=like(x, 16, 3))(x)
+
+
+def dynamic_grid(x):
+    def body(x, _, out):
+        out[...] = x[...] + pl.num_programs(0)
+
+    steps = jnp.argmax(x[0]) % 2 + 2
+    options = {"in_specs": [ROWS, ROWS], "out_specs": ROWS, "input_output_aliases": {1: 0}}
+    return pl.pallas_call(body, grid=(steps,), out_shape=like(x), **options)(x, -x)
+
+
+def aliased(in_spec, body):
+    return lambda x: pl.pallas_call(
+        body, grid=(4,), in_specs=[in_spec], out_specs=ROWS, out_shape=like(x), input_output_aliases={0: 0}
+    )(x)
+
+
+def _reads_after_writing(x, out):
+    out[:4] = x[4:]
+    out[4:7] = x[:3]
+
+
+def _doubles_a_row(x, out):
+    out[3] = x[2] * 2
+
+
+def padded_elements(x):
+    def body(x, out):
+        rows = lax.broadcasted_iota(np.int32, (10, 20), 0) + pl.program_id(0) * 8 - 1
+        halo = jnp.where((rows >= 0) & (rows < 32), x[...], 0)
+        out[...] = halo[2:] - halo[:-2]
+
+    halo = pl.BlockSpec((pl.Element(10, (1, 1)), pl.Element(20)), lambda step: (step * 8, 0))
+    return pl.pallas_call(body, grid=(4,), in_specs=[halo], out_specs=ROWS, out_shape=like(x))(x)
+
+
+def views_of_refs(x):
+    def body(x, out):
+        inner = x.at[2:6].at[:, ::2]
+        out[...] = jnp.zeros((8, 20)) + inner[3, 1]
+        out.at[:, 10:][::2] = inner[...]
+        out[jnp.arange(3) * 2 + 1, 4] = x[0, :3]
+
+    return pl.pallas_call(body, grid=(4,), in_specs=[ROWS], out_specs=ROWS, out_shape=like(x))(x)
+
+
+@pytest.mark.parametrize(
+    ("function", "programs"),
+    [
+        (disjoint_windows, 4),
+        (overlapping_windows, 1),
+        (last_write_wins, 1),
+        (scratch_filled_in_halves, 4),
+        (scratch_filled_by_rows, 4),
+        (scratch_carried_in_part, 1),
+        (state_in_the_padding, 2),
+        (dynamic_grid, 1024),
+        (padded_elements, 4),
+        (views_of_refs, 4),
+        (aliased(ROWS, _reads_after_writing), 4),
+        (aliased(ROWS, _doubles_a_row), 4),
+        (aliased(pl.BlockSpec((8, 20), lambda step: (3 - step, 0)), _doubles_a_row), None),
+        (lambda x: jax.vmap(jax.vmap(disjoint_windows))(jnp.stack([jnp.stack([x, -x, x * x])] * 2)), 24),
+    ],
+)
+def test_steps_run_at_once_only_where_that_changes_nothing(function, programs):
+    x = f(32, 20)
+    assert_close(simulated(function, x), interpreted(function, x))
+    assert programs in (None, kernel_of(function, x).programs)
+
+
+def check_random_kernel(seed):
+    kernel = random_kernel(seed)
+    assert_close(simulated(kernel.fn, *kernel.args), interpreted(kernel.fn, *kernel.args), tolerance=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_random_kernel_matches_the_interpreter(seed):
+    check_random_kernel(seed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(20, 300))
+def test_many_more_random_kernels(seed):
+    check_random_kernel(seed)
+
+
+def test_programs_take_turns_when_their_scratch_would_take_too_much_memory(monkeypatch):
+    x = f(32, 20)
+    monkeypatch.setattr(building, "_WORKSPACE_BYTES", 3 * 8 * 20 * 4)
+    assert kernel_of(scratch_filled_in_halves, x).programs == 3
+    assert_close(simulated(scratch_filled_in_halves, x), interpreted(scratch_filled_in_halves, x))
+
+
+def test_an_accumulator_is_set_up_and_finished_outside_its_loop():
+    def matmul(a, b):
+        def body(a, b, out):
+            @pl.when(pl.program_id(0) == 0)
+            def _():
+                out[...] = jnp.zeros(out.shape)
+
+            out[...] += a[...] @ b[...]
+
+            @pl.when(pl.program_id(0) == 3)
+            def _():
+                out[...] = jnp.tanh(out[...] / 8)
+
+        specs = [pl.BlockSpec((32, 16), lambda k: (0, k)), pl.BlockSpec((16, 32), lambda k: (k, 0))]
+        return pl.pallas_call(body, grid=(4,), in_specs=specs, out_shape=like(a, 32, 32))(a, b)
+
+    a, b = f(32, 64), f(64, 32)
+    assert_close(simulated(matmul, a, b), [np.tanh(a @ b / 8)])
+    text = kernel_of(matmul, a, b).text
+    assert [text.count(name) for name in ("scf.if", "arith.addf", "tt.load", "tt.store")] == [0, 0, 2, 1]
+
+
+@pytest.mark.parametrize(("rows", "block"), [(1000, 512), (700, 300), (130, 1024)])
+def test_a_large_ragged_block_is_shared_among_programs_with_no_copy(rows, block):
+    def softmax(x):
+        def body(x, out):
+            out[...] = jax.nn.softmax(x[...])
+
+        spec = pl.BlockSpec((block, 100), lambda step: (step, 0))
+        return pl.pallas_call(
+            body, grid=(pl.cdiv(rows, block),), in_specs=[spec], out_specs=spec, out_shape=like(x)
+        )(x)
+
+    x = f(rows, 100)
+    assert_close(simulated(softmax, x), [jax.nn.softmax(x)])
+    (launch,) = repaired(softmax, x).jaxpr.eqns
+    assert launch.params["kernel"].programs >= rows // 32
+
+
+def test_blocks_that_data_places_are_updated_in_order():
+    def scatter(ids, x):
+        def body(ids, x, _, out):
+            out[...] = out[...] * 2 + x[...]
+
+        placed = pl.BlockSpec((8, 20), lambda step, ids: (ids[step], 0))
+        layout = pltpu.PrefetchScalarGridSpec(1, grid=(4,), in_specs=[ROWS, placed], out_specs=placed)
+        return pl.pallas_call(body, grid_spec=layout, out_shape=like(x), input_output_aliases={2: 0})(
+            ids, x, x
+        )
+
+    ids, x = i(0, 2, 4), f(32, 20)
+    assert_close(simulated(scatter, ids, x), interpreted(scatter, ids, x))
