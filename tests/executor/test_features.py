@@ -96,6 +96,18 @@ def test_masked_accesses_may_reach_past_both_ends(with_arrays):
     np.testing.assert_array_equal(run(body, x, grid=(3,)), np.convolve(x, np.ones(3), "same"))
 
 
+@pytest.mark.parametrize("swapped", [False, True])
+def test_masked_tiles_picked_by_index_arrays(swapped):
+    def body(x, out):
+        rows, columns = (pl.program_id(axis) * size + jnp.arange(size) for axis, size in enumerate((3, 5)))
+        rows, columns = (rows[None], columns[:, None]) if swapped else (rows[:, None], columns[None])
+        inside = (rows < 8) & (columns < 16)
+        plt.store(out.at[rows, columns], plt.load(x.at[1, rows, columns], mask=inside) + rows, mask=inside)
+
+    found = run(body, np.stack([X * 0, X]), shape=X.shape, grid=(3, 4))
+    np.testing.assert_array_equal(found, X + np.arange(8)[:, None])
+
+
 def test_atomics_count_every_repeated_index():
     def body(keys, out):
         out[...] = jnp.zeros(out.shape, out.dtype)

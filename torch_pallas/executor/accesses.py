@@ -10,9 +10,10 @@ import numpy as np
 from torch_pallas._private import kernels, refs
 from torch_pallas._private.jaxprs import Equation
 from torch_pallas.errors import UnsupportedError
+from torch_pallas.executor import ramps
 from torch_pallas.executor.control import allocate, repeat
 from torch_pallas.executor.machine import Machine
-from torch_pallas.executor.storage import Cell, strong
+from torch_pallas.executor.storage import Cell, dense, strong
 from torch_pallas.executor.views import Points, View
 
 _COMBINERS: dict[str, Callable[[Any, Any], Any]] = {
@@ -29,7 +30,10 @@ _COMBINERS: dict[str, Callable[[Any, Any], Any]] = {
 def _view(machine: Machine, eqn: Equation, args: Any) -> tuple[View, refs.Access]:
     access = refs.decode_access(eqn, args)
     masked = access.mask is not None or eqn.primitive.name.startswith("masked")
-    return View.of(access.ref, access.transforms, machine.mode, masked=masked), access
+    transforms = access.transforms
+    if access.mask is not None:
+        transforms = ramps.as_slices(eqn, access, machine.makers, machine.read)
+    return View.of(access.ref, transforms, machine.mode, masked=masked), access
 
 
 def _load(machine: Machine, eqn: Equation, *args: Any) -> Any:
@@ -149,5 +153,5 @@ RULES: dict[str, Callable[..., Any]] = {
     "semaphore_signal": _signal,
     "semaphore_wait": _wait,
     "semaphore_read": _read_semaphore,
-    "freeze": lambda machine, eqn, cell: cell.value,
+    "freeze": lambda machine, eqn, cell: dense(cell.value),
 }

@@ -20,7 +20,7 @@ from torch_pallas.executor.machine import (
     written_operands,
     written_refs,
 )
-from torch_pallas.executor.storage import Cell, strong
+from torch_pallas.executor.storage import Cell, dense, strong
 from torch_pallas.ir.interpret import CALLS, HIGHER_ORDER
 
 # JAX can run these outside a kernel, so a function with a custom derivative may keep them.
@@ -139,7 +139,7 @@ def _while(machine: Machine, eqn: Equation, *args: Any) -> list[Any]:
 
 
 def allocate(machine: Machine, variables: Sequence[Any]) -> list[Cell]:
-    return [Cell(machine.mode.blank(var.aval.shape, var.aval.dtype)) for var in variables]
+    return [Cell(machine.mode.kept(machine.mode.blank(var.aval.shape, var.aval.dtype))) for var in variables]
 
 
 def _run_scoped(machine: Machine, eqn: Equation, *args: Any) -> list[Any]:
@@ -155,7 +155,7 @@ def _run_state(machine: Machine, eqn: Equation, *args: Any) -> list[Any]:
     ]
     cells = [x if isinstance(x, Cell) else Cell(strong(x, v.aval.dtype)) for x, v in zip(held, body.invars)]
     machine.run(body, cells)
-    return [x if isinstance(x, Cell) else cell.value for x, cell in zip(held, cells)]
+    return [x if isinstance(x, Cell) else dense(cell.value) for x, cell in zip(held, cells)]
 
 
 def _for(machine: Machine, eqn: Equation, *args: Any) -> list[Any]:
@@ -169,7 +169,7 @@ def _for(machine: Machine, eqn: Equation, *args: Any) -> list[Any]:
         machine.run(body, [typed(steps - 1 - n if eqn.params["reverse"] else n), *cells])
 
     repeat(steps, [*(cells[ref - 1] for ref in written_refs(body)), *machine.hidden.values()], step)
-    return [x if isinstance(x, Cell) else cell.value for x, cell in zip(args, cells)]
+    return [x if isinstance(x, Cell) else dense(cell.value) for x, cell in zip(args, cells)]
 
 
 def _shard_map(machine: Machine, eqn: Equation, *args: Any) -> list[Any]:

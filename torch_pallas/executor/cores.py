@@ -10,7 +10,7 @@ from torch_pallas.executor import generator
 from torch_pallas.executor.control import allocate, repeat
 from torch_pallas.executor.indices import Index
 from torch_pallas.executor.machine import Machine, primitives_in, written_by
-from torch_pallas.executor.storage import Cell, strong
+from torch_pallas.executor.storage import Cell, dense, strong
 
 
 def entering(machine: Machine, body: Jaxpr, sizes: Sequence[Index]) -> Machine:
@@ -51,12 +51,13 @@ def _mpmd_map(machine: Machine, eqn: Equation, *args: Any) -> list[Any]:
             remedy="Run it on a TPU.",
         )
     held = [
-        x if isinstance(x, Cell) else Cell(strong(x, atom.aval.dtype)) for x, atom in zip(args, eqn.invars)
+        x if isinstance(x, Cell) else Cell(machine.mode.kept(strong(x, atom.aval.dtype)))
+        for x, atom in zip(args, eqn.invars)
     ]
     sources = {result: held[source] for source, result in params["input_output_aliases"].items()}
     results = [sources.get(n) or allocate(machine, [var])[0] for n, var in enumerate(eqn.outvars)]
     _on_each_core(machine, params["meshes"][0], params["jaxprs"][0], [*held, *results])
-    return [cell.value for cell in results]
+    return [dense(cell.value) for cell in results]
 
 
 RULES: dict[str, Callable[..., Any]] = {"core_map": _core_map, "mpmd_map": _mpmd_map}

@@ -86,10 +86,3 @@ class Journal:
             starts=mode.place(self.starts, jnp.stack([typed(s) for s in starts])[None], [self.count, 0]),
             boxes=mode.place(self.boxes, box[None], [self.count, *[0] * box.ndim]),
         )
-
-
-def dense(array: Any) -> Any:
-    """Return `array`, which is about to be used as a whole."""
-    if isinstance(array, Journal):
-        raise NoJournal
-    return array

@@ -13,7 +13,7 @@ from torch_pallas.executor.blocks import Stop
 from torch_pallas.executor.indices import Index, typed
 from torch_pallas.executor.machine import written_refs
 from torch_pallas.executor.schedule import Schedule
-from torch_pallas.executor.storage import Cell
+from torch_pallas.executor.storage import Cell, dense, in_form_of
 from torch_pallas.ir.record import Call
 
 Stops = Mapping[int, Stop]
@@ -68,8 +68,13 @@ def across(
         return {ref: cells[ref].value for ref in written}
 
     ids = lax.iota(np.int32, stop.width) + typed(stop.first)
-    values = {ref: jnp.zeros_like(held[ref].value) if ref in summed else held[ref].value for ref in lanes}
+    values = {
+        ref: jnp.zeros_like(dense(held[ref].value)) if ref in summed else held[ref].value for ref in lanes
+    }
     for ref, value in jax.vmap(lane, (0, places), {ref: places[ref] or 0 for ref in written})(
         ids, values
     ).items():
-        held[ref].value = held[ref].value + value.sum(0).astype(value.dtype) if ref in summed else value
+        old = held[ref].value
+        held[ref].value = (
+            in_form_of(old, dense(old) + value.sum(0).astype(value.dtype)) if ref in summed else value
+        )

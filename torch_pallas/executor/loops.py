@@ -12,7 +12,7 @@ from torch_pallas.executor.indices import Index, plus, times
 from torch_pallas.executor.lanes import Held, Stops, across, lanes_of
 from torch_pallas.executor.machine import Machine, used_refs, written_refs
 from torch_pallas.executor.schedule import Piece, Schedule
-from torch_pallas.executor.storage import Cell, reshaped
+from torch_pallas.executor.storage import Cell, dense, reshaped
 from torch_pallas.executor.windows import Window
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.record import Call
@@ -58,7 +58,7 @@ class Nest:
         windows = {self.arrays[ref]: blocks.padded_window(self.call.operands[ref]) for ref in self.padded}
         originals = {array: array.value for array in windows}
         for array, window in windows.items():
-            array.value = window.get(array.value, mode)
+            array.value = mode.kept(dense(window.get(array.value, mode)))
         self._visit({}, {})
         for array, window in windows.items():
             array.value = window.put(originals[array], array.value, None, mode)
@@ -130,7 +130,7 @@ class Nest:
         own = iter(aval.shape)
         shape = [next(own) if axis is None else stops[axis].width for axis in self.lanes[ref]]
         if window is None:
-            return mode.blank(shape, aval.dtype)
+            return mode.blank(shape, aval.dtype) if self.merged else mode.kept(mode.blank(shape, aval.dtype))
         return reshaped(window.get(self.arrays[ref].value, mode), shape)
 
     def _step(self, eqns: Sequence[Equation], stops: Stops, held: Held) -> None:

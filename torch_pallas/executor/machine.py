@@ -1,7 +1,7 @@
 """Replay a jaxpr that uses refs and Pallas's primitives as a pure function of values."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch_pallas._private import jaxprs, kernels, refs
@@ -23,6 +23,9 @@ class Machine:
     # State that no ref holds, such as the random generator's. Every loop and branch carries it.
     hidden: Mapping[str, Cell] = field(default_factory=dict)
     counts_semaphores: bool = False  # only a kernel that reads a semaphore can tell its value
+    # The value of each variable of the jaxpr that is running, and the equation that gave it.
+    read: Callable[[Any], Any] = lambda atom: None
+    makers: Mapping[Any, Equation] = field(default_factory=dict)
 
     def run(self, jaxpr: Jaxpr, args: Sequence[Any], eqns: Sequence[Equation] | None = None) -> list[Any]:
         """Run `jaxpr`, or only those of its equations that are in `eqns`."""
@@ -34,9 +37,11 @@ class Machine:
         def read(atom: Any) -> Any:
             return atom.val if jaxprs.is_literal(atom) else env[atom]
 
+        makers = {var: eqn for eqn in inner.eqns for var in eqn.outvars}
+        machine = replace(self, read=read, makers=makers)
         for eqn in inner.eqns if eqns is None else eqns:
             with jaxprs.as_equation(eqn):
-                env.update(zip(eqn.outvars, self._apply(eqn, [read(atom) for atom in eqn.invars])))
+                env.update(zip(eqn.outvars, machine._apply(eqn, [read(atom) for atom in eqn.invars])))
         return [read(atom) for atom in inner.outvars]
 
     def _apply(self, eqn: Equation, args: list[Any]) -> list[Any]:

@@ -19,10 +19,9 @@ from torch_pallas.executor import (
     schedule,
 )
 from torch_pallas.executor.indices import index, is_static
-from torch_pallas.executor.journal import Journal
 from torch_pallas.executor.loops import Nest
 from torch_pallas.executor.machine import Machine, values_of
-from torch_pallas.executor.storage import Cell, Mode, strong
+from torch_pallas.executor.storage import Cell, Mode, dense, in_form_of, is_journaled, strong
 from torch_pallas.ir.emit import apply
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.read import read
@@ -98,15 +97,15 @@ def _run(call: Call, args: Sequence[Any], outer: Machine, codes: dict[int, int])
         values = _run_grid(call, machine, values)
     for arg, value in zip(passed, values):
         if isinstance(arg, Cell):
-            arg.value = value
+            arg.value = in_form_of(arg.value, value)
     return values[call.first_output :]
 
 
 def _run_grid(call: Call, machine: Machine, values: list[Any]) -> list[Any]:
-    arrays = [Cell(value) for value in values]
+    arrays = [Cell(machine.mode.kept(value)) for value in values]
     for source, result in aliases.shared_pairs(call).items():
         arrays[source] = arrays[result]
-    in_order = machine.hidden or not machine.mode.tuned or any(isinstance(x, Journal) for x in values)
+    in_order = machine.hidden or not machine.mode.tuned or any(map(is_journaled, values))
     plan = schedule.plain(call) if in_order else schedule.tuned(call)
     Nest(call, plan, machine, arrays).run()
-    return [cell.value for cell in arrays]
+    return [array if is_journaled(array) else dense(array) for array in values_of(arrays)]

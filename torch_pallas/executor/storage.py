@@ -10,8 +10,9 @@ import numpy as np
 from jax import lax
 
 from torch_pallas._private import kernels
+from torch_pallas.executor.bits import Bits, packed
 from torch_pallas.executor.indices import Index, is_static, typed
-from torch_pallas.executor.journal import Journal, dense
+from torch_pallas.executor.journal import Journal, NoJournal
 
 
 @dataclass(eq=False)
@@ -46,7 +47,7 @@ class Mode:
         """Return a box that lies inside `array`."""
         if tuple(sizes) == array.shape:
             return array
-        if isinstance(array, Journal):
+        if isinstance(array, Journal | Bits):
             return array.take(starts, sizes, self)
         if is_static(*starts):
             return lax.slice(array, starts, [start + size for start, size in zip(starts, sizes)])
@@ -55,21 +56,34 @@ class Mode:
     def place(self, array: Any, box: Any, starts: Sequence[Index]) -> Any:
         """Return `array` with a box inside it replaced."""
         if box.shape == array.shape:
-            return box
-        if isinstance(array, Journal):
+            return in_form_of(array, box)
+        if isinstance(array, Journal | Bits):
             return array.place(box, starts, self)
-        dtype = array.dtype
-        if self._moves_as_bits(dtype):
-            bits = np.dtype(f"uint{8 * dtype.itemsize}")
-            array, box = (lax.bitcast_convert_type(x, bits) for x in (array, box))
-        array = lax.dynamic_update_slice(array, box, [typed(s) for s in starts], allow_negative_indices=False)
-        return array if array.dtype == dtype else lax.bitcast_convert_type(array, dtype)
+        return lax.dynamic_update_slice(array, box, [typed(s) for s in starts], allow_negative_indices=False)
 
-    def _moves_as_bits(self, dtype: Any) -> bool:
-        """XLA's CPU compiler widens the whole array, on every step, to update a box of these types."""
-        if not self.tuned or self.differentiable or jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
-            return False
-        return dtype == jnp.bfloat16 or dtype.name.startswith("float8")
+    def kept(self, array: Any) -> Any:
+        """Return `array` in the form that a cell is best off holding it in."""
+        return packed(array) if self.tuned and not self.differentiable else array
+
+
+def is_journaled(array: Any) -> bool:
+    return isinstance(array.words if isinstance(array, Bits) else array, Journal)
+
+
+def dense(array: Any) -> Any:
+    """Return what a cell holds as a JAX array, to be used as a whole."""
+    if is_journaled(array):
+        raise NoJournal
+    return lax.bitcast_convert_type(array.words, array.dtype) if isinstance(array, Bits) else array
+
+
+def in_form_of(old: Any, new: Any) -> Any:
+    """Return `new` in the form of `old`, since what a loop carries must keep its form."""
+    if is_journaled(old) and not is_journaled(new):
+        raise NoJournal
+    if isinstance(old, Bits) and not isinstance(new, Bits):
+        return Bits(lax.bitcast_convert_type(new, old.words.dtype), old.dtype)
+    return new if isinstance(old, Bits | Journal) else dense(new)
 
 
 def reshaped(array: Any, shape: Sequence[int]) -> Any:
@@ -78,6 +92,6 @@ def reshaped(array: Any, shape: Sequence[int]) -> Any:
 
 def strong(value: Any, dtype: Any) -> Any:
     """Return `value` as an array whose type is not weak, as what a loop carries must be."""
-    if isinstance(value, Journal) or jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
+    if isinstance(value, Journal | Bits) or jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
         return value
     return lax.convert_element_type(value, dtype)

@@ -14,6 +14,7 @@ import numpy as np
 
 from torch_pallas._private import jaxprs, kernels
 from torch_pallas._private.jaxprs import Equation
+from torch_pallas.executor.bits import Bits, packed
 from torch_pallas.executor.journal import Journal, NoJournal
 from torch_pallas.executor.run import translate
 from torch_pallas.executor.storage import Mode
@@ -52,8 +53,14 @@ class Update:
         def adapt(eqn: Equation, args: Sequence[Any]) -> Sequence[Any]:
             if eqn is not last:
                 return args
-            journals.extend(Journal.over(args[n], capacity, box) for n, box in zip(self.operands, boxes))
-            return [dict(zip(self.operands, journals)).get(n, arg) for n, arg in enumerate(args)]
+            args = list(args)
+            for n, box in zip(self.operands, boxes):
+                array = packed(args[n])
+                journals.append(
+                    Journal.over(array.words if isinstance(array, Bits) else array, capacity, box)
+                )
+                args[n] = Bits(journals[-1], array.dtype) if isinstance(array, Bits) else journals[-1]
+            return args
 
         return translate(self.head, Mode(printing=True), checked=True, adapt=adapt)
 

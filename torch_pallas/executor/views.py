@@ -13,8 +13,7 @@ from jax.experimental import pallas as pl
 from torch_pallas._private import kernels, refs
 from torch_pallas.errors import UnsupportedError
 from torch_pallas.executor.indices import index, is_static, typed
-from torch_pallas.executor.journal import Journal, NoJournal, dense
-from torch_pallas.executor.storage import Cell, Mode, strong
+from torch_pallas.executor.storage import Cell, Mode, dense, in_form_of, strong
 from torch_pallas.executor.windows import Window
 
 
@@ -97,9 +96,7 @@ class View:
             value = jnp.broadcast_to(value, self.shape)
         for stage, array in zip(reversed(self.stages), reversed(arrays)):
             value, mask, how = stage.put(array, value, mask, self.mode, **how), None, {}
-        if isinstance(self.cell.value, Journal) and not isinstance(value, Journal):
-            raise NoJournal
-        self.cell.value = value
+        self.cell.value = in_form_of(self.cell.value, value)
 
     def limited(self, shape: Sequence[int]) -> "View":
         if tuple(shape) == self.shape:

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from torch_pallas._private import jaxprs, refs
+from torch_pallas._private import jaxprs, kernels, refs
+from torch_pallas.executor.blocks import padded_window
 from torch_pallas.executor.machine import primitives_in
 from torch_pallas.executor.survey import Survey
 from torch_pallas.ir.analysis import analyse
@@ -50,7 +51,8 @@ def streams(call: Call) -> bool:
         elif name.startswith(_REDUCTIONS) and eqn.invars[0].aval.size >= largest:
             stored += eqn.invars[0] not in loaded | costly
     room = sum(math.prod(out.ref_shape) == largest and out.dtype.itemsize >= 4 for out in call.outputs)
-    return len(costly) + stored <= room
+    is_ragged = any(padded_window(operand).shape != operand.shape for operand in call.operands)
+    return not is_ragged and len(costly) + stored <= room and (kernels.FUSES_REDUCTIONS or not costly)
 
 
 def widened(call: Call, widths: Mapping[int, int], axes: Sequence[int], survey: Survey) -> dict[int, int]:

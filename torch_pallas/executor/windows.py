@@ -10,8 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from torch_pallas.executor.indices import Index, clamp, index, is_static, plus, times, typed, wrap
-from torch_pallas.executor.journal import dense
-from torch_pallas.executor.storage import Mode, reshaped
+from torch_pallas.executor.storage import Mode, dense, in_form_of, reshaped
 
 
 @dataclass(frozen=True)
@@ -28,6 +27,14 @@ class Span:
     @property
     def extent(self) -> int:
         return max((self.size - 1) * self.stride + 1, 0)
+
+    @property
+    def is_plain(self) -> bool:
+        return (
+            self.count is None
+            and (not self.loose or (is_static(self.start) and self.start == 0))
+            and self.stride == 1
+        )
 
     def narrow(self, part: Any, loose: bool) -> "Span":
         """Apply a slice or a scalar index. Unless `loose`, one that sticks out is moved inside."""
@@ -86,8 +93,10 @@ class Window:
     def put(self, array: Any, value: Any, mask: Any, mode: Mode) -> Any:
         if 0 in array.shape or 0 in self.shape:
             return array
+        if mask is None and self.shape == array.shape and all(span.is_plain for span in self.spans):
+            return in_form_of(array, value)
         sizes = [span.size for span in self.spans]
-        box = reshaped(value, sizes)
+        box = reshaped(dense(value), sizes)
         mask = None if mask is None else lax.reshape(jnp.broadcast_to(mask, self.shape), sizes)
         for axis, span in enumerate(self.spans):
             if span.count is not None:
@@ -104,8 +113,10 @@ class Window:
             mask = None if mask is None else _shifted(mask, axis, -shift, np.False_)
             mask = _both(mask, (source >= 0) & (source < box.shape[axis]))
         if mask is not None:
-            box = lax.select(mask, dense(box), dense(mode.take(grown, starts, box.shape)))
-        return mode.take(mode.place(grown, box, starts), [0] * len(array.shape), array.shape)
+            box = lax.select(mask, box, dense(mode.take(grown, starts, box.shape)))
+        return in_form_of(
+            array, mode.take(mode.place(grown, box, starts), [0] * len(array.shape), array.shape)
+        )
 
     def _trimmed(self, shape: Sequence[int], box: Any, mask: Any) -> tuple["Window", Any, Any]:
         """Drop the part of a dense box that is known to lie outside the array."""

@@ -12,8 +12,7 @@ import torch
 from torch_pallas import executor
 from torch_pallas._private import jaxprs, meshes, xla_cpu
 from torch_pallas.backends import cpu
-from torch_pallas.backends.cpu import handoff, in_place
-from torch_pallas.backends.dtypes import is_float8
+from torch_pallas.backends.cpu import handoff, in_place, words
 from torch_pallas.backends.place import Job, Runner, family_of
 from torch_pallas.backends.stored import stored
 from torch_pallas.ir.program import Program
@@ -28,7 +27,7 @@ def load(job: Job) -> Runner:
     program = job.program
     if job.target.family == "cpu":
         return in_place.runner(program, functools.partial(_load_part, job))
-    return handoff.with_float8(_simulated(job), program.in_avals, program.out_avals)
+    return words.on_floats(_simulated(job), program.in_avals, program.out_avals)
 
 
 def _load_part(job: Job, part: str, program: Program, translate: Callable[[], Program] | None) -> Runner:
@@ -42,7 +41,7 @@ def _load_part(job: Job, part: str, program: Program, translate: Callable[[], Pr
         )
         if executor.checked_operands(program):
             run = _checked(run, program)
-    return handoff.with_float8(run, program.in_avals, (plain or program).out_avals)
+    return words.on_floats(run, program.in_avals, (plain or program).out_avals)
 
 
 def _checked(run: Runner, program: Program) -> Runner:
@@ -55,23 +54,15 @@ def _checked(run: Runner, program: Program) -> Runner:
     return checked
 
 
-def _on_bytes(program: Program, function: Callable[..., Any]) -> Callable[..., list[Any]]:
-    def adapted(*args: Any) -> list[Any]:
-        results = function(
-            *(handoff.from_bytes(arg, aval.dtype) for arg, aval in zip(args, program.in_avals))
-        )
-        return [handoff.as_bytes(result) for result in results]
-
-    return adapted
-
-
 def _compile(program: Program) -> tuple[Runner, Callable[[], bytes] | None]:
     if meshes.mesh_of(program.jaxpr) is not None:  # a shard_map runs on stand-in devices, through JAX
-        return _through_jax(program, meshes.jit_on_cpus(_on_bytes(program, program), program.jaxpr)), None
-    avals = [jax.ShapeDtypeStruct(a.shape, np.uint8) if is_float8(a.dtype) else a for a in program.in_avals]
+        return _through_jax(
+            program, meshes.jit_on_cpus(words.on_words(program, program.in_avals), program.jaxpr)
+        ), None
+    avals = [words.crossing(aval) for aval in program.in_avals]
     with jaxprs.x64(program.x64):
-        lowered = xla_cpu.lower(program.name, _on_bytes(program, program), avals)
-        compiled = xla_cpu.compile(lowered, getattr(executor, "COMPILER_OPTIONS", {}))
+        lowered = xla_cpu.lower(program.name, words.on_words(program, program.in_avals), avals)
+        compiled = xla_cpu.compile(lowered, executor.COMPILER_OPTIONS)
     if xla_cpu.stands_alone(compiled):
         executable = compiled.runtime_executable()
         return handoff.executable_runner(executable), functools.partial(xla_cpu.serialize, executable)
@@ -89,7 +80,7 @@ def _through_jax(program: Program, function: Callable[..., Any]) -> Runner:
 def _simulated(job: Job) -> Runner:
     family, repaired = family_of(job.target), job.repaired()
     with jaxprs.x64(repaired.x64):
-        simulation = _on_bytes(repaired, family.simulate(repaired, job.target))
+        simulation = words.on_words(family.simulate(repaired, job.target), repaired.in_avals)
 
     def call(*arrays: Any) -> list[Any]:
         with jax.default_device(xla_cpu.device()):
