@@ -117,10 +117,12 @@ class _Rewriter:
 
     def visit(self, eqn: Equation, *args: Any) -> Any:
         inputs = tuple(self.value_of(arg, atom) for arg, atom in zip(args, eqn.invars))
-        site = Site(eqn, inputs, self.chip)
+        site = Site(eqn, inputs, self.chip, rewriting=True)
         rule = self.find(site)
         if rule is None and site.name in HIGHER_ORDER:
             return NotImplemented
+        if (plain := mosaic_rules.in_plain_operations(eqn)) is not None:
+            return self.run(plain, args)
         if site.name == PIPELINE:
             return site.bind(*args, body_jaxpr=mosaic_rules.retraced(eqn.params["body_jaxpr"], self.run))
         older = len(self.values)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from torch_pallas._private import jaxprs
+from torch_pallas._private import jaxprs, mosaic_rules
 from torch_pallas._private.jaxprs import Equation, Jaxpr
 from torch_pallas.ir.interpret import CALLS, HIGHER_ORDER
 
@@ -38,6 +38,9 @@ class Site:
     eqn: Equation
     inputs: tuple[Value, ...]
     chip: Any  # what the rules know about the target
+    rewriting: bool = (
+        False  # whether the body is being rewritten anyway, so that a rule may err on the safe side
+    )
 
     @property
     def name(self) -> str:
@@ -92,6 +95,11 @@ def read_body(jaxpr: Jaxpr, chip: Any, given: dict[Any, Value] | None = None) ->
     sites: list[Site] = []
     for eqn in inner.eqns:
         site = Site(eqn, tuple(map(read, eqn.invars)), chip)
+        if (plain := mosaic_rules.in_plain_operations(eqn)) is not None:
+            body = read_body(plain, chip, dict(zip(plain.jaxpr.invars, site.inputs)))
+            sites.extend(body.sites)
+            env.update(zip(eqn.outvars, body.results))
+            continue
         sites.append(site)
         bodies = site.bodies if site.name in HIGHER_ORDER or site.name == PIPELINE else ()
         for body in bodies:

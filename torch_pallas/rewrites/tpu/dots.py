@@ -10,6 +10,7 @@ from jax import lax
 
 from torch_pallas.rewrites.engine import Table
 from torch_pallas.rewrites.tpu.chip import bits, is_float, is_integer, is_packed, is_unsigned
+from torch_pallas.rewrites.tpu.layout import layout, plain
 from torch_pallas.rewrites.tpu.moves import narrow, part, wide_type, widen
 from torch_pallas.rewrites.values import Site
 
@@ -58,6 +59,8 @@ def _vector_fails(site: Site) -> bool:
         return False
     is_float32 = all(value.dtype == jnp.float32 for value in (*site.inputs, site.out))
     rank = len(site.first.shape)
+    if any(layout(value).form is not plain(value.shape).form for value in site.inputs):
+        return True
     is_simple = (
         bool(site.out.shape)
         and not batch

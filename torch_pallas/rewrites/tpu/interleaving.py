@@ -3,6 +3,7 @@
 An array whose last axis has length 2 fills a sixty-fourth of each vector register, so it is best not made.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,13 +11,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from torch_pallas.rewrites.engine import Table
-from torch_pallas.rewrites.tpu.layout import Shape, only_reshapes
+from torch_pallas.rewrites.tpu.layout import only_reshapes
 from torch_pallas.rewrites.tpu.moves import iota, narrow, part, powers_below, rotate, widen
 from torch_pallas.rewrites.values import Site, Value
 
 RULES = Table()
 MOST_PLANES = 4
 _MOST_COLUMNS = 16
+_ROWS_THAT_FILL_VMEM = 2**14
 
 
 def _spaced(x: Any, first: int, stride: int) -> Any:
@@ -51,36 +53,53 @@ def _origin(value: Value) -> Value:
     return value
 
 
-def merged_directly(value: Value, shape: Shape) -> Any:
-    """Return the reshape of a stack or a broadcast along the last axis, or None if `value` is neither."""
-    value = _origin(value)
-    site, outer, count = value.meaning, value.shape[:-1], value.shape[-1]
-    if site is None or not outer or shape[-1] != outer[-1] * count or not site.first.shape:
+def _merged(site: Site) -> Site | None:
+    """Return the stack or broadcast along the last axis that this reshape merges with the axis before it."""
+    if not site.first.shape or not site.out.shape:
         return None
-    is_last = site.params.get("dimension", site.params.get("axis")) == len(outer)
-    if site.name in ("stack", "concatenate") and is_last and len(site.inputs) == count <= MOST_PLANES:
-        merged = interleave([widen(_origin(plane).array).reshape(outer) for plane in site.inputs])
-    elif site.name == "broadcast_in_dim" and site.first.shape in (outer, (*outer, 1)):
-        if tuple(site.params["broadcast_dimensions"][: len(outer)]) != tuple(range(len(outer))):
-            return None
-        merged = _repeat(widen(_origin(site.first).array).reshape(outer), count)
-    else:
+    value = _origin(site.first)
+    made, outer, count = value.meaning, value.shape[:-1], value.shape[-1]
+    if made is None or not outer or site.out.shape[-1] != outer[-1] * count or 1 in (count, outer[-1]):
         return None
-    return narrow(merged.reshape(shape), value.dtype)
+    if made.name in ("stack", "concatenate"):
+        is_last = made.params.get("dimension", made.params.get("axis")) == len(outer)
+        return made if is_last and len(made.inputs) == count <= MOST_PLANES else None
+    if made.name != "broadcast_in_dim" or made.first.shape not in (outer, (*outer, 1)):
+        return None
+    return (
+        made if tuple(made.params["broadcast_dimensions"][: len(outer)]) == tuple(range(len(outer))) else None
+    )
+
+
+def _should_merge(site: Site) -> bool:
+    made = _merged(site)
+    return made is not None and (site.rewriting or math.prod(made.out.shape[:-1]) >= _ROWS_THAT_FILL_VMEM)
+
+
+@RULES.rule("reshape", "as rotations and selects", "its operand would fill VMEM with padding", _should_merge)
+def _merge(site: Site, x: Any) -> Any:
+    made = _merged(site)
+    assert made is not None
+    *outer, count = made.out.shape
+    planes = [widen(_origin(plane).array).reshape(outer) for plane in made.inputs]
+    merged = _repeat(planes[0], count) if made.name == "broadcast_in_dim" else interleave(planes)
+    return narrow(merged.reshape(site.out.shape), x.dtype)
 
 
 def _picks_a_plane(site: Site) -> bool:
-    """Whether this drops the last axis of `x.reshape(..., n, k)[..., i:i + 1]`, whose reshape was rewritten."""
+    """Whether this drops the last axis of `x.reshape(..., n, k)[..., i:i + 1]`."""
     picking = site.first.meaning
     if picking is None or picking.name != "slice" or site.out.shape != site.first.shape[:-1]:
         return False
     split, before = picking.first, _origin(picking.first).shape
-    if split.meaning is split.maker or split.shape[:-1] != site.out.shape or len(split.shape) < 2:
+    if not site.rewriting or split.shape[:-1] != site.out.shape or len(split.shape) < 2:
         return False
     return split.shape[-1] > 1 and before[-1] == split.shape[-2] * split.shape[-1]
 
 
-@RULES.rule("reshape squeeze", "as a strided slice", "it follows a rewritten reshape", _picks_a_plane)
+@RULES.rule(
+    "reshape squeeze", "as a strided slice", "the reshape before it is then not needed", _picks_a_plane
+)
 def _plane(site: Site, x: Any) -> Any:
     picking = site.first.meaning
     assert picking is not None

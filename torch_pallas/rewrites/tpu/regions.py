@@ -11,7 +11,7 @@ from torch_pallas.ir.interpret import HIGHER_ORDER, evaluate
 from torch_pallas.rewrites.constants import constant
 from torch_pallas.rewrites.engine import Table
 from torch_pallas.rewrites.tpu import windows
-from torch_pallas.rewrites.tpu.chip import Chip, is_packed
+from torch_pallas.rewrites.tpu.chip import is_packed
 from torch_pallas.rewrites.tpu.layout import Form, is_column, layout
 from torch_pallas.rewrites.tpu.moves import lay_flat, narrow, widen
 from torch_pallas.rewrites.values import Site, Value
@@ -77,22 +77,22 @@ def _rebuild(site: Site, args: Sequence[Any], replay: Any) -> list[Any]:
     return list(HIGHER_ORDER[site.name](site.eqn, list(args), replay))
 
 
-def _is_awkward(values: Sequence[Value], chip: Chip) -> bool:
+def _is_awkward(values: Sequence[Value], site: Site) -> bool:
     """Whether Mosaic fails to join these values, which all become one result of a loop or branch."""
-    shape, dtype = values[0].shape, values[0].dtype
+    shape, dtype, chip = values[0].shape, values[0].dtype, site.chip
     if not shape:
         return is_packed(dtype)
     if dtype == jnp.bool_ or (not chip.gathers_sublanes and any(map(is_column, values))):
         return True
     is_odd = is_packed(dtype) or any(layout(v).thin or layout(v).form is Form.COLUMN for v in values)
-    return chip.early and len(shape) == 1 and is_odd
+    return chip.early and len(shape) == 1 and (is_odd or site.rewriting)
 
 
 def _awkward_results(site: Site) -> dict[int, Sequence[Value]]:
     origins = [body.results for body in (site.bodies[1:] if site.name == "while" else site.bodies)]
     if site.name != "cond":
         origins.append(site.inputs[len(site.inputs) - len(site.eqn.outvars) :])
-    return {i: values for i, values in enumerate(zip(*origins)) if _is_awkward(values, site.chip)}
+    return {i: values for i, values in enumerate(zip(*origins)) if _is_awkward(values, site)}
 
 
 @RULES.rule(

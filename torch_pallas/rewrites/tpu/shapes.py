@@ -168,6 +168,4 @@ def _second_reshape(site: Site, x: Any) -> Any:
     lambda site: reshape_fails(site.first, expanded_shape(site), site.chip),
 )
 def _general_reshape(site: Site, x: Any) -> Any:
-    shape = expanded_shape(site)
-    direct = interleaving.merged_directly(site.first, shape)
-    return _broadcast_rest(site, _reshape(source(site.first), shape, site.chip) if direct is None else direct)
+    return _broadcast_rest(site, _reshape(source(site.first), expanded_shape(site), site.chip))

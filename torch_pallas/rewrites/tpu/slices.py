@@ -128,6 +128,8 @@ def _concatenate_fails(site: Site) -> bool:
     from_end = site.out.ndim - site.params["dimension"]
     if site.out.ndim == 1:
         starts = itertools.accumulate(value.shape[0] for value in site.inputs[:-1])
+        if site.rewriting or any(layout(value).offsets[0] for value in site.inputs):
+            return True
         return not is_word(site.out.dtype) or any(start % (SUBLANES * LANES) >= LANES for start in starts)
     if from_end > 2:
         return False
