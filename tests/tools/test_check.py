@@ -259,6 +259,7 @@ def test_results_from_unwritten_memory_fail(check, dtype):
     """
     done = check("total", f"{dtype}[2,128]", "-t", "cpu", source=source)
     assert done.status == 1 and "128 of 256 elements, from (1, 0) on" in done.out
+    assert ("The values of `x` were random" in done.out) == (dtype == "i32")
     assert check("total", f"{dtype}[2,128]", "-t", "cpu", "--allow-unwritten", source=source).status == 0
 
 
@@ -267,6 +268,13 @@ def test_inputs_are_chosen_inside_the_kernels_domain(check):
     assert check("log", TILE, "-t", "cpu", "--json", source=source).json["inputs"][0]["values"] == "0.1..0.9"
     done = check("log", f"{TILE}=-2..-1", "-t", "cpu", source=source)
     assert done.status == 1 and "nothing to compare" in done.out
+
+
+def test_shapes_too_large_to_simulate_can_still_be_compiled(check):
+    words = ["f32[1000000,1000000]", "-t", "cpu"]
+    done = check("scale", *words)
+    assert done.status == 1 and "too much to simulate" in done.out and "--compile-only" in done.out
+    assert check("scale", *words, "--compile-only").status == 0
 
 
 def test_random_indices_are_in_range_and_given_ones_are_checked(tmp_path):

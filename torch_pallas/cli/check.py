@@ -8,13 +8,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch_pallas.cli.request import WrongCall, chosen_targets
-from torch_pallas.cli.rows import REFERENCE, TRACING, Row, Setup, work
+from torch_pallas.cli.rows import REFERENCE, TRACING, WITHOUT_VALUES, Row, Setup, work
 from torch_pallas.cli.supervisor import Died, Note, Stage, supervised
 from torch_pallas.cli.terminal import Progress, print_json, print_text, verdict
 from torch_pallas.layouts.tpu.vmem import size_text
 from torch_pallas.reports.text import table
 
 _HEADINGS = ("target", "compiles", "values match", "repairs", "on-chip", "temporary", "time")
+_GUESSED = (
+    "The values of {} were random. If they must be sorted, distinct or add up to a size, give them, as in "
+    '"i32[4]=0,3,8,16" or "i32[64]=randperm".'
+)
 
 
 @dataclass
@@ -36,6 +40,8 @@ def run(options: argparse.Namespace) -> int:
     targets, skipped = chosen_targets(options.target or ["all"])
     passes = (False, True) if options.backward else (False,)
     findings = examine(options, [Row(target, backward) for target in targets for backward in passes])
+    if findings.setup.guessed and any(row.compiles for row in findings.failed):
+        findings.notes[_GUESSED.format(", ".join(f"`{name}`" for name in findings.setup.guessed))] = None
     if options.json:
         print_json(_as_json(options, findings, skipped))
     else:
@@ -74,7 +80,7 @@ def _blame(findings: Findings, stage: Stage, error: str, progress: Progress) -> 
     if stage.is_import:
         raise WrongCall(error)
     if stage == REFERENCE:
-        findings.setup.failure = f"{error}\n  To check without values, pass --compile-only."
+        findings.setup.failure = error + WITHOUT_VALUES
         return
     for row in findings.pending if stage == TRACING else findings.pending[:1]:
         row.fail(error)

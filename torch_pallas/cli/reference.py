@@ -1,6 +1,7 @@
 """Choose inputs that a kernel can take, and compute what it means for them on the CPU."""
 
 import math
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -13,9 +14,10 @@ from torch_pallas.bridge.plan import Plan
 from torch_pallas.cli.arguments import Invocation
 from torch_pallas.cli.tensors import Described, filled
 from torch_pallas.comparison import TOLERANCES, differing, has_fractions, mismatch, tolerance_for
-from torch_pallas.errors import KernelError
+from torch_pallas.errors import KernelError, UnsupportedError
 from torch_pallas.ir.program import Program
 
+_COPIES = 3  # that a simulation holds, at the least
 _GIVE_VALUES = 'Give values that the kernel can take, as in "f32[8, 128]=0.5..2" or "i32[4]=0,2,5,9".'
 
 
@@ -47,6 +49,7 @@ class Reference:
 
 def reference_for(call: Invocation, plan: Plan, seed: int, tolerance: float | None) -> Reference:
     """Use the first of a few choices of inputs that gives no error and no NaN, or else the best of them."""
+    _refuse_if_too_large(plan.program)
     tried: list[Reference] = []
     errors: list[KernelError] = []
     for fills in dict.fromkeys(_choices(call.tensors, plan.program)):
@@ -85,6 +88,15 @@ def refuse_if_meaningless(reference: Reference, program: Program, allow_unwritte
             f"Every result of {program.name} is NaN or unwritten for these inputs, so there is nothing to compare.",
             location=program.location,
             remedy=_GIVE_VALUES,
+        )
+
+
+def _refuse_if_too_large(program: Program) -> None:
+    size = sum(aval.size * aval.dtype.itemsize for aval in (*program.in_avals, *program.out_avals))
+    if _COPIES * size > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
+        raise UnsupportedError(
+            f"The inputs and results of {program.name} take {size / 2**30:,.1f} GiB, too much to simulate here.",
+            remedy="Use smaller shapes.",
         )
 
 

@@ -13,11 +13,13 @@ from torch_pallas.cli.arguments import Invocation, invocation
 from torch_pallas.cli.reference import Reference, reference_for, refuse_if_meaningless
 from torch_pallas.cli.request import unavailable
 from torch_pallas.cli.supervisor import Note, Stage, text_of
+from torch_pallas.comparison import has_fractions
 from torch_pallas.errors import KernelError, MissingPackageError, UnsupportedError
 from torch_pallas.ir.record import Rewrite
 from torch_pallas.targets import CPU, find_target
 
 TRACING, REFERENCE = Stage("tracing the kernel"), Stage("computing the reference")
+WITHOUT_VALUES = "\n  To check without values, pass --compile-only."
 
 
 @dataclass
@@ -47,6 +49,7 @@ class Setup:
     """What is known before any target is tried."""
 
     inputs: list[dict[str, Any]] = field(default_factory=list)
+    guessed: list[str] = field(default_factory=list)  # the integer tensors whose values we chose
     tolerance: float | None = None
     failure: str | None = None  # why there is no reference
 
@@ -59,7 +62,7 @@ def work(options: argparse.Namespace, rows: Sequence[Row], setup: Setup) -> Iter
         try:
             reference = yield from _prepare(options, call, setup)
         except Exception as error:
-            setup.failure = text_of(error)
+            setup.failure = text_of(error) + (WITHOUT_VALUES if isinstance(error, UnsupportedError) else "")
         yield setup
     for row in rows:
         start = time.monotonic()
@@ -86,6 +89,9 @@ def _prepare(
     setup.inputs = [{"name": name, "type": str(t)} for name, t in zip(plan.signature.names, call.tensors)]
     if options.compile_only:
         return None
+    named = zip(plan.signature.names, call.tensors)
+    setup.guessed = [name for name, tensor in named if tensor.fill is None and not has_fractions(tensor.meta)]
+    yield setup
     yield REFERENCE
     reference = reference_for(call, plan, options.seed, options.tolerance)
     setup.inputs = [{**known, "values": fill} for known, fill in zip(setup.inputs, reference.fills)]

@@ -160,16 +160,12 @@ def _tile(operand: Operand, target: Target) -> tuple[int, ...] | None:
         return None
     if isinstance(target, GpuTarget):
         # Triton holds a block as one value, with a power of two for each side.
-        return tuple(map(_power_of_two, operand.block_shape[-2:]))
+        return tuple(map(pl.next_power_of_2, operand.block_shape[-2:]))
     if not isinstance(target, TpuTarget) or space_of(operand) != "vmem":
         return None
     tiling = Tiling(target.generation, mosaic.is_lenient())
     if len(operand.shape) == 1:
         return (tiling.vector_tile(operand.shape[0], operand.dtype),)
     # An array with few rows gets a lower tile.
-    rows = min(_power_of_two(operand.shape[-2]), SUBLANES * packing(operand.dtype))
+    rows = min(pl.next_power_of_2(operand.shape[-2]), SUBLANES * packing(operand.dtype))
     return max(rows, tiling.least_rows(operand.dtype)), LANES
-
-
-def _power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()
