@@ -302,7 +302,7 @@ def scatter_add_of_rows(ids, x, table):
     return prefetching(body, like(table.shape, f32), 1, {2: 0}, grid=(6,), **specs)(ids, x, table)
 
 
-@kernel("filled each block", given(3, 37), normal(2, 128, dtype=bf16), normal(2, 40, 128, dtype=bf16))
+@kernel("filled each", given(3, 37), normal(2, 128, dtype=bf16), normal(2, 40, 128, dtype=bf16))
 def append_to_a_cache(positions, new, cache):
     def body(positions, new, _, out):
         out[...] = new[...]

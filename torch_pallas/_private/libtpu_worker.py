@@ -7,6 +7,7 @@ import functools
 import inspect
 import json
 import os
+import re
 import sys
 from typing import Any
 
@@ -35,6 +36,11 @@ def compile_module(topology: str, stablehlo: str | None = None, partitions: int 
     )
     options.executable_build_options.use_spmd_partitioning = partitions > 1
     options.executable_build_options.use_shardy_partitioner = "sdy." in stablehlo
+    if partitions > 1 and "sdy." not in stablehlo:
+        # As torch_xla and JAX do: what has no sharding of its own takes the one that suits it.
+        build, placed = options.executable_build_options, re.search(r"@main\(.*mhlo\.sharding", stablehlo)
+        build.allow_spmd_sharding_propagation_to_output = [True]
+        build.allow_spmd_sharding_propagation_to_parameters = [not placed]
     client, device_list = devices[0].client, xla_client.DeviceList(tuple(devices))
     with mlir.make_ir_context():
         module = ir.Module.parse(stablehlo)

@@ -25,13 +25,15 @@ from torch_pallas.targets import TpuTarget
 
 _TARGET: contextvars.ContextVar[TpuTarget | None] = contextvars.ContextVar("tpu_target", default=None)
 
-# The newest Mosaic version that each libtpu release reads, from its own error message.
-_MOSAIC_VERSIONS = {Version("0.0.21"): 7}
+# The newest Mosaic version that these libtpu releases were seen to read.
+_MOSAIC_VERSIONS = {Version("0.0.21"): 7, Version("0.0.27"): 8, Version("0.0.34"): 9, Version("0.0.42"): 15}
 # From this release on, the version that JAX writes for a TPU that it cannot see is readable.
 _READS_JAX_DEFAULT = Version("0.0.53")
 # The first releases seen to follow the lenient rules of layouts/tpu/, and to compile for a generation.
-_LENIENT = Version("0.0.53")
-_FIRST_FOR_GENERATION = {7: Version("0.0.53")}
+_LENIENT = Version("0.0.42")
+_FIRST_FOR_GENERATION = {7: Version("0.0.27")}
+# Before this release, the function of a kernel had to be called `main`.
+_TAKES_ANY_NAME = Version("0.0.42")
 
 
 @functools.cache
@@ -116,9 +118,10 @@ def _install_answers() -> None:
     pipeline = importlib.import_module("jax._src.pallas.mosaic.pipeline")
     for module in (lowering, tpu_custom_call):
         # On a TPU VM this reads the CPU backend's build date and concludes that libtpu is too old.
-        _answer(module, "is_cloud_tpu_older_than", lambda target, original, *args: False)
+        _answer(module, "is_cloud_tpu_older_than", lambda *args, **kwargs: False)
     _answer(pipeline, "_get_tpu_generation", lambda target, original: target.generation)
     _answer(tpu_custom_call, "get_ir_version", _ir_version)
+    _answer(lowering, "lower_jaxpr_into_pipelined_module", _with_readable_name)
     meshes.put_meshes_on_chip(lambda: _TARGET.get() is not None)
 
 
@@ -129,17 +132,21 @@ def _answer(module: Any, name: str, answer: Callable[..., Any]) -> None:
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         target = _TARGET.get()
-        return (
-            original(*args, **kwargs) if target is None else answer(target, original, *args, *kwargs.values())
-        )
+        return original(*args, **kwargs) if target is None else answer(target, original, *args, **kwargs)
 
     setattr(module, name, wrapper)
 
 
 def _ir_version(target: TpuTarget, original: Callable[..., int | None], context: Any) -> int | None:
-    # jax 0.7.1 answers None for its own version, 8.
-    written, readable = original(context) or 8, readable_mosaic_version()
-    return written if readable is None else min(written, readable)
+    written, readable = original(context), readable_mosaic_version()
+    # None stands for JAX's own newest version, which is 8 in the oldest JAX that we support.
+    return written if readable is None else min(written or 8, readable)
+
+
+def _with_readable_name(target: TpuTarget, original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    installed = libtpu_version()
+    is_old = installed is not None and installed < _TAKES_ANY_NAME
+    return original(*args, **({**options, "name": "main"} if is_old else options))
 
 
 def payload_text(backend_config: str) -> str:

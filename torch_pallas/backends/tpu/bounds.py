@@ -17,7 +17,9 @@ from torch_pallas.ir.interpret import Rules
 from torch_pallas.ir.record import Call, Operand
 from torch_pallas.layouts.tpu.reshaping import reach_of
 
-Report = Callable[[str, Location | None], None]
+Report = Callable[[str, Location | None, str], None]  # what went wrong, where, and the remedy
+OUT_OF_BOUNDS = "A TPU neither clamps nor wraps an index. Keep it within its ref."
+UNSORTED = "Sort the table that the index map reads, or drop dimension_semantics to have this repaired."
 
 
 def checked(index: Any, limit: Any, what: str, location: Location | None, report: Report) -> Any:
@@ -26,7 +28,11 @@ def checked(index: Any, limit: Any, what: str, location: Location | None, report
         return index
 
     def tell(index: Any, limit: Any) -> None:
-        report(f"{what} is out of bounds: it starts at {index}, and only 0 to {limit} fit", location)
+        report(
+            f"{what} is out of bounds: it starts at {index}, and only 0 to {limit} fit",
+            location,
+            OUT_OF_BOUNDS,
+        )
 
     index, limit = jnp.asarray(index, jnp.int32), jnp.asarray(limit, jnp.int32)
     lax.cond((index < 0) | (index > limit), lambda: jax.debug.callback(tell, index, limit), lambda: None)
@@ -51,8 +57,6 @@ def rules(report: Report) -> Rules:
 
     def access(eqn: Equation, *args: Any) -> Any:
         old = refs.decode_access(eqn, args)
-        if old.mask is not None:
-            return NotImplemented
         what = "a read" if eqn.primitive.name in refs.READS else "a write"
         return refs.bind_access(eqn, dataclasses.replace(old, transforms=inside(old.transforms, what, eqn)))[
             0
@@ -69,6 +73,24 @@ def rules(report: Report) -> Rules:
         return checked(index, eqn.params["limit"], "a read or write", jaxprs.location_of(eqn), report)
 
     return {**dict.fromkeys(refs.READS | refs.WRITES, access), "dma_start": copy, "within": within}
+
+
+def watching_revisits(name: str, location: Location | None, report: Report) -> Callable[..., None]:
+    """Return a function to call at each step with the step and its block. The steps must run in order."""
+    left: set[tuple[int, ...]] = set()
+    current: list[tuple[int, ...]] = []
+
+    def visit(step: Sequence[Any], indices: Sequence[Any]) -> None:
+        block = tuple(map(int, indices))
+        if not any(step):
+            left.clear()
+            current.clear()
+        left.update(old for old in current if old != block)
+        current[:] = [block]
+        if block in left:
+            report(f"it comes back to block {block} of `{name}` after leaving it", location, UNSORTED)
+
+    return lambda step, indices: jax.debug.callback(visit, step, indices)
 
 
 def limits(call: Call, ref: int) -> dict[int, int]:

@@ -20,6 +20,7 @@ from torch_pallas.ir.record import Call, Operand
 from torch_pallas.layouts.operands import Change, change_operands, is_unused, padding, step_of, with_donor
 from torch_pallas.layouts.tpu.reshaping import reach_of
 from torch_pallas.layouts.tpu.semantics import in_order, parallel_axes
+from torch_pallas.layouts.tpu.sequence import is_scheduled
 from torch_pallas.targets import TpuTarget
 
 # What the interpreter says, what that means, and the remedy.
@@ -28,10 +29,10 @@ _FINDINGS = (
     ("non-zero count", "it ends with a copy or a signal that it never waited for", "Wait for each one."),
     (
         "Revisited block",
-        "it comes back to an output block that it has left, which loses what was written",
-        "Sort the table that the index map reads, or drop dimension_semantics to have this repaired.",
+        "it comes back to an output block that it has left",
+        bounds.UNSORTED,
     ),
-    ("[Oo]ut.of.bounds", "an access is out of bounds", "Keep every index within its ref."),
+    ("[Oo]ut.of.bounds", "an access is out of bounds", bounds.OUT_OF_BOUNDS),
 )
 
 
@@ -40,9 +41,8 @@ def simulate(repaired: Program, target: TpuTarget) -> Callable[..., Sequence[Any
     start = f"{repaired.name} fails on a simulated {target}"
     location = repaired.calls[0].location if len(repaired.calls) == 1 else repaired.location
 
-    def report(what: str, where: Location | None) -> None:
+    def report(what: str, where: Location | None, remedy: str) -> None:
         if not faults:
-            remedy = "A TPU neither clamps nor wraps an index. Keep it within its ref."
             faults.append(KernelError(f"{start}: {what}.", location=where or location, remedy=remedy))
 
     def refusal(error: Exception) -> KernelError:
@@ -51,9 +51,10 @@ def simulate(repaired: Program, target: TpuTarget) -> Callable[..., Sequence[Any
         remedy = "Run it on CPU tensors outside tp.simulate, and check it with tp.lower(...).compile()."
         return UnsupportedError(summary, location=location, details=details, remedy=remedy)
 
+    alone = meshes.device_count(repaired.jaxpr) == 1
     try:
         with mosaic.on_chip(target):
-            program = repaired.map_calls(lambda call, args: _interpreted(call, args, target, report))
+            program = repaired.map_calls(lambda call, args: _interpreted(call, args, target, report, alone))
     except KernelError:
         raise
     except Exception as error:
@@ -93,7 +94,9 @@ def _finding(text: str, start: str, location: Location | None) -> KernelError | 
     return None
 
 
-def _interpreted(call: Call, args: Sequence[Any], target: TpuTarget, report: bounds.Report) -> Sequence[Any]:
+def _interpreted(
+    call: Call, args: Sequence[Any], target: TpuTarget, report: bounds.Report, alone: bool
+) -> Sequence[Any]:
     equations = list(jaxprs.equations(call.jaxpr))
     copies = [refs.decode_copy(eqn, eqn.invars) for eqn in equations if eqn.primitive.name == "dma_start"]
     remote = any(copy.device is not None for copy in copies)
@@ -101,10 +104,13 @@ def _interpreted(call: Call, args: Sequence[Any], target: TpuTarget, report: bou
     shared = list(
         itertools.takewhile(lambda a: a in parallel_axes(call) and call.grid[a], range(len(call.grid)))
     )
-    cores = target.cores if shared and np.prod([call.grid[a] for a in shared]) > 1 and not remote else 1
+    # The interpreter sees no revisit of an aliased output, so we watch those, on one core.
+    aliased = [call.first_output + output for _, output in call.aliases]
+    watched = [ref - call.first_output for ref in aliased if is_scheduled(call, ref) and alone]
+    cores = target.cores if np.prod([call.grid[a] for a in shared]) > 1 and not remote and not watched else 1
     call = in_order(call, range(len(shared) if cores > 1 else 0, len(call.grid)))
     params = tpu_interpreter.parameters(cores, detect_races=bool(copies) or cores > 1)
-    return emit(_checked(_with_plain_aliases(call), report), args, interpret=params)
+    return emit(_checked(_with_plain_aliases(call), watched, report), args, interpret=params)
 
 
 def _with_plain_aliases(call: Call) -> Call:
@@ -126,7 +132,7 @@ def _with_plain_aliases(call: Call) -> Call:
     return change_operands(call, changes)
 
 
-def _checked(call: Call, report: bounds.Report) -> Call:
+def _checked(call: Call, watched: Sequence[int], report: bounds.Report) -> Call:
     jaxpr, count = call.jaxpr, len(call.jaxpr.invars)
     limits = [bounds.limits(call, ref) for ref in range(len(call.operands))]
     operands = list(map(bounds.clamped, call.operands, limits))
@@ -138,6 +144,9 @@ def _checked(call: Call, report: bounds.Report) -> Call:
             for axis, limit in greatest.items():
                 what = f"dimension {axis} of the block of `{operand.name}`"
                 bounds.checked(indices[axis], limit, what, call.location, report)
+        for output in (call.outputs[n] for n in watched):
+            step, visit = step_of(call, held), bounds.watching_revisits(output.name, call.location, report)
+            visit(step[: len(call.grid)], output.index_map(*step))
         evaluate(jaxpr, held[:count], stand_ins.rules(bounds.rules(report), held[-1]))
 
     return call.replace(

@@ -64,14 +64,14 @@ def rules(checks: Rules, state: Any) -> Rules:
         return []
 
     def access(eqn: Equation, *args: Any) -> Any:
-        """The interpreter cannot reshape or bitcast a ref, so that is done to the value."""
+        """The interpreter cannot reshape or bitcast a ref, nor mask part of one: do it to the value."""
         old = refs.decode_access(eqn, args)
         plain = len(list(itertools.takewhile(lambda t: isinstance(t, refs.Indexer), old.transforms)))
-        if plain == len(old.transforms):
+        if plain == len(old.transforms) and old.mask is None:
             return checks[eqn.primitive.name](eqn, *args)
         window = refs.view(old.ref, old.transforms[:plain])
         cell = Cell(window[...])
-        seen = View.of(cell, old.transforms[plain:], Mode())
+        seen = View.of(cell, old.transforms[plain:], Mode(tuned=False))
         result = seen.get()
         if old.value is not None:
             seen.put(old.value, old.mask)

@@ -1,0 +1,70 @@
+"""What cannot be repaired is refused with the user's line, or with `fallback=True` runs as plain XLA."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+import torch
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+from layouts.support import CHIPS, assert_simulates, meta, needs_libtpu, repairs
+
+import torch_pallas as tp
+from torch_pallas.backends import tpu
+from torch_pallas.errors import CompileError, KernelWarning
+from torch_pallas.targets import TARGETS
+
+pytestmark = needs_libtpu
+
+
+def spectrum(x):
+    def body(x, out):
+        out[...] = jnp.fft.fft(x[...]).real
+
+    return pl.pallas_call(body, x)(x)
+
+
+def unaligned_copy(x):
+    def body(x, out, done):
+        copy = pltpu.make_async_copy(x.at[:, pl.ds(3, 100)], out, done)
+        copy.start()
+        copy.wait()
+
+    options = {"in_specs": [pl.BlockSpec(memory_space=pl.ANY)], "scratch_shapes": [pltpu.SemaphoreType.DMA]}
+    return pl.pallas_call(body, jax.ShapeDtypeStruct((8, 100), x.dtype), **options)(x)
+
+
+def test_an_operation_that_a_tpu_lacks_is_named():
+    with pytest.raises(tp.KernelError, match="spectrum cannot run on v6e") as caught:
+        tp.lower(tp.kernel(spectrum), (meta(8, 128),), target="v6e")
+    assert "jnp.fft.fft" in caught.value.location.source
+
+
+def test_what_libtpu_refuses_is_named():
+    lowered = tp.lower(tp.kernel(unaligned_copy), (meta(8, 256),), target="v5e")
+    with pytest.raises(CompileError, match="unaligned_copy cannot run on v5e: .* `copy` operation") as caught:
+        lowered.compile()
+    assert caught.value.location.source == "copy.start()"
+
+
+@pytest.mark.parametrize(
+    ("fn", "reference"),
+    [(spectrum, lambda x: torch.fft.fft(x).real), (unaligned_copy, lambda x: x[:, 3:103])],
+)
+def test_fallback_moves_only_the_refused_call(fn, reference):
+    def add_one(x, out):
+        out[...] = x[...] + 1
+
+    kernel, x = tp.kernel(lambda x: fn(pl.pallas_call(add_one, x)(x)), fallback=True), torch.randn(8, 256)
+    with pytest.warns(KernelWarning, match="plain XLA"):
+        lowered = tp.lower(kernel, (x,), target="v5e")
+        assert_simulates(kernel, [x], reference(x + 1), "v5e", 1e-5)
+    assert repairs(lowered) == ["ran the call as plain XLA"]
+    assert [kernel.name for kernel in lowered.compile().kernels] == ["add_one"]
+
+
+@pytest.mark.skipif("v7x" in CHIPS, reason="this libtpu compiles for every chip")
+def test_a_chip_that_libtpu_does_not_know():
+    assert "Install libtpu" in tpu.unavailable(TARGETS["v7x"])
+    lowered = tp.lower(tp.kernel(lambda x: x + 1), (meta(8),), target="v7x")
+    with pytest.raises(tp.KernelError, match="cannot compile for v7x"):
+        lowered.compile()

@@ -1,0 +1,75 @@
+"""Each layout repair compiles with libtpu, and computes what `interpret=True` does."""
+
+import itertools
+import re
+
+import pytest
+import torch
+from jax.experimental import pallas as pl
+from layouts.kernels import KERNELS
+from layouts.random_kernels import FAMILIES, draw
+from layouts.support import CHIPS, assert_simulates, interpreted, meta, needs_libtpu, repairs, to_torch
+
+import torch_pallas as tp
+
+pytestmark = needs_libtpu
+
+
+def check(fn, arrays, chips, tolerance):
+    """Compile for each of `chips` and simulate the first, whose lowering is returned."""
+    kernel, tensors = tp.kernel(fn), list(map(to_torch, arrays))
+    lowerings = [tp.lower(kernel, tensors, target=chip) for chip in chips]
+    for lowered in lowerings:
+        lowered.compile()
+    assert_simulates(kernel, tensors, interpreted(fn, arrays), chips[0], tolerance)
+    return lowerings[0]
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_kernel(name):
+    case = KERNELS[name]
+    lowered = check(case.fn, case.inputs(), ["v5e"], 1e-5)
+    assert any(case.repair in what for what in repairs(lowered))
+    assert all(rewrite.file.endswith("kernels.py") and rewrite.why for rewrite in lowered.rewrites)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", KERNELS)
+def test_kernel_on_other_chips(name):
+    check(KERNELS[name].fn, KERNELS[name].inputs(), ["v4", *set(CHIPS) - {"v3", "v4", "v5e"}], 1e-5)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 40))]
+)
+def test_random_kernel(family, seed):
+    _, fn, arrays = draw(family, seed)
+    first = seed + list(FAMILIES).index(family)
+    check(fn, arrays, list(itertools.islice(itertools.cycle(CHIPS), first, first + 3, 2)), 0)
+
+
+@tp.kernel
+def doubled(x, block):
+    def body(x, out):
+        out[...] = x[...] * 2
+
+    spec = pl.BlockSpec((block,), lambda i: (i,))
+    return pl.pallas_call(body, x, grid=(pl.cdiv(len(x), block),), in_specs=[spec], out_specs=spec)(x)
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize(
+    ("length", "block", "dtype"),
+    [
+        (192, 128, torch.float32),
+        (1536, 128, torch.int32),
+        (1536, 384, torch.float32),
+        (2**20, 256, torch.float32),
+    ],
+)
+def test_an_aligned_vector_is_not_copied(length, block, dtype, chip):
+    report = tp.lower(doubled, (meta(length, dtype=dtype), block), target=chip).compile()
+    operations = set(re.findall(r"= \S+ ([a-z-]+)\(", report.text))
+    assert {"custom-call"} <= operations <= {"parameter", "bitcast", "custom-call", "tuple"}
+    assert report.temp_bytes == 0
