@@ -24,15 +24,16 @@ _OPS: dict[str, Any] = {}
 
 def target_of(device: torch.device) -> Target:
     startup.check_tpu_is_free()
-    return tpu_of_kind(_public("torch.tpu").get_device_name(device))
+    name = _public("torch.tpu").get_device_name(device)
+    return tpu_of_kind("TPU v7x" if name == "TPU v7" else name)
 
 
 def load(job: Job) -> Runner:
     program, target = job.program, job.target
     assert isinstance(target, TpuTarget)
-    if meshes.device_count(program.jaxpr) > 1:
+    if (count := meshes.device_count(program.jaxpr)) > 1:
         raise UnsupportedError(
-            f"{program.name} is split over {meshes.device_count(program.jaxpr)} devices, and a TorchTPU process has one.",
+            f"{program.name} is split over {count} devices, and a TorchTPU process has one.",
             location=program.location,
             remedy="Give tp.sharded a DeviceMesh, and pass DTensors.",
         )

@@ -12,8 +12,9 @@ import jax
 import numpy as np
 import torch
 
-from torch_pallas._private import meshes, startup, torch_xla_api
+from torch_pallas._private import meshes, stablehlo, startup, torch_xla_api
 from torch_pallas.backends import spmd
+from torch_pallas.backends.dtypes import TO_TORCH
 from torch_pallas.backends.family import Module
 from torch_pallas.backends.place import Job, Runner, family_of
 from torch_pallas.backends.stored import stored
@@ -24,6 +25,8 @@ from torch_pallas.targets import CPU, Target, tpu_of_kind
 # Each program is in a function with such a name, by which `tp.lower_step` finds it in the graph.
 MARKER = re.compile(r"torch_pallas_[0-9a-f]{16}")
 _LOADED: weakref.WeakValueDictionary[str, Job] = weakref.WeakValueDictionary()
+# torch_xla calls results of these dtypes signed, though its graph has them right.
+_MISLABELLED = {torch.uint16, torch.uint32, torch.uint64}
 
 
 def target_of(device: torch.device) -> Target:
@@ -41,12 +44,16 @@ def load(job: Job) -> Runner:
     def build() -> tuple[bytes, Callable[[], bytes]]:
         with meshes.as_gspmd():
             module = family_of(job.target).lower(_marked(job.repaired(), job.target, marker), job.target)
+            _refuse_host_routines(module)
             proto = torch_xla_api.hlo_proto(spmd.fit(module, devices))
         return proto, lambda: proto
 
     proto = stored(dataclasses.replace(job, cache_key=lambda: key), build, bytes)
     call = torch_xla_api.computation_caller(marker, proto)
     run = call if job.program.in_avals else lambda tensors: call([torch.zeros((), device=job.device)])
+    dtypes = [TO_TORCH[aval.dtype] for aval in job.program.out_avals]
+    if not _MISLABELLED.isdisjoint(dtypes):
+        run = _relabelled(run, dtypes)
     if devices is not None and len(devices) == 1 < devices.size:
         run = _warning_once(job.program, run)
     # Equal programs share a marker, and any living runner of theirs keeps its entry alive.
@@ -61,6 +68,10 @@ def lower_for(marker: str, target: Target) -> Module:
     return dataclasses.replace(module, stablehlo=spmd.fit(module, spmd.devices_for(module.program)).as_text())
 
 
+def _relabelled(run: Runner, dtypes: Sequence[torch.dtype]) -> Runner:
+    return lambda tensors: [result.to(dtype) for result, dtype in zip(run(tensors), dtypes)]
+
+
 def _warning_once(program: Program, run: Runner) -> Runner:
     waiting = [program]
 
@@ -70,6 +81,17 @@ def _warning_once(program: Program, run: Runner) -> Runner:
         return run(tensors)
 
     return watched
+
+
+def _refuse_host_routines(module: Module) -> None:
+    """torch_xla would accept these, and then fail at the next sync with all else in the graph."""
+    for name, _ in stablehlo.custom_calls(module.lowered.compiler_ir()):
+        if re.search(r"^(lapack|blas|cpu)_|_ffi$", name):
+            raise UnsupportedError(
+                f"{module.program.name} needs {name}, a routine of jaxlib's that torch_xla's CPU device lacks.",
+                location=module.program.location,
+                remedy="Do that step in torch, or run the kernel on CPU tensors.",
+            )
 
 
 def _marked(repaired: Program, target: Target, marker: str) -> Program:

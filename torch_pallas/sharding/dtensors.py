@@ -41,7 +41,7 @@ class OnDeviceMesh:
         for tensor in tensors:
             if isinstance(tensor, DTensor) and tensor.device_mesh != self.mesh:
                 raise KernelError(
-                    f"{self.kernel.definition.name} is sharded over {self.mesh}, but got a DTensor on {tensor.device_mesh}.",
+                    f"{self.kernel.definition.name} runs on {self.mesh}, but got a DTensor on {tensor.device_mesh}.",
                     location=caller(),
                     remedy="Give tp.sharded the mesh that its tensors are on.",
                 )

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from torch_pallas._private import jaxprs, meshes
-from torch_pallas._private.jaxprs import Equation
+from torch_pallas._private.jaxprs import Equation, Jaxpr
 from torch_pallas.backends.dtypes import TO_TORCH
 from torch_pallas.bridge import in_place, trees
 from torch_pallas.bridge.definition import Definition
@@ -77,6 +77,7 @@ def trace_shard(
     else:
         named = {axis for eqn in jaxprs.equations(jaxpr) for axis in meshes.axes_named_by(eqn)}
         active = tuple(axis for axis in specs.axes.names if axis in named | used_axes([*inputs, *outputs]))
+    signature = replace(signature, definition=_with_usable_rule(definition, jaxpr, outputs))
     shard = Shard(signature, traced, inputs, outputs, active)
     if not meshes.has_remote_copies(jaxpr):
         _check_replicated_results(shard, specs.axes)
@@ -112,19 +113,22 @@ def _check_replicated_results(shard: Shard, axes: Axes) -> None:
 
 def ruled(shard: Shard, axes: Axes) -> Callable[..., list[Any]]:
     """Return the shard's program as a function, with the user's backward attached."""
-    definition = shard.signature.definition
-    combined = {axis for eqn in jaxprs.equations(shard.traced.program.jaxpr) for axis in _equalised(eqn)}
-    if definition.rule is not None and any(combined - used_axes([split]) for split in shard.outputs):
-        # The shards each get a share of a replicated result's gradient, and a rule would expect all of it.
-        raise GradientError(
-            f"{definition.name} combines its shards into a replicated result, so its backward cannot run on one shard.",
-            location=definition.location,
-            remedy="Put a jax.custom_vjp around the pallas_call instead, and leave the collective outside it.",
-        )
     with meshes.with_axes(axes.shape):
         program = with_rule(shard.signature, shard.traced)
     return lambda *arrays: program(*arrays)
 
 
-def _equalised(eqn: Equation) -> frozenset[Any]:
-    return meshes.axes_named_by(eqn) if eqn.primitive.name in _EQUALISING else frozenset()
+def _with_usable_rule(definition: Definition, jaxpr: Jaxpr, outputs: Sequence[Split]) -> Definition:
+    """Each shard gets a share of a replicated result's gradient. After a `psum`, a rule would need all of it."""
+
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise GradientError(
+            f"{definition.name} combines its shards into a replicated result, so its backward cannot run on one shard.",
+            location=definition.location,
+            remedy="Put a jax.custom_vjp around the pallas_call instead, and leave the collective outside it.",
+        )
+
+    collectives = [eqn for eqn in jaxprs.equations(jaxpr) if eqn.primitive.name in _EQUALISING]
+    combined = {axis for eqn in collectives for axis in meshes.axes_named_by(eqn)}
+    is_usable = definition.rule is None or not any(combined - used_axes([split]) for split in outputs)
+    return definition if is_usable else replace(definition, rule=refuse)
