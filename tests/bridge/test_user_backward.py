@@ -116,6 +116,17 @@ def test_a_gradient_of_a_gradient_goes_through_residuals():
     torch.testing.assert_close(torch.autograd.grad(slope.sum(), x)[0], -x.sin())
 
 
+def test_a_complex_rule_follows_torchs_convention():
+    kernel = with_backward(lambda grad, out, x, weight: (grad * weight.conj(), None))
+    x, weight = (
+        torch.randn(4, dtype=torch.complex64, requires_grad=True),
+        torch.randn(4, dtype=torch.complex64),
+    )
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y, x, weight + 1j) for y in (kernel(x, weight), x * weight))
+    )
+
+
 def test_a_kernel_called_by_another_keeps_its_rule():
     inner = with_backward(lambda grad, out, x, weight, scale: (grad * 5, None))
     x, weight = leaves(2)

@@ -1,9 +1,12 @@
 """Lower a JAX function for a platform that has no device here, and look inside the result."""
 
+import contextlib
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+from jax._src import config
 from jax._src.interpreters import mlir
 from jax._src.lib.mlir import ir
 
@@ -19,7 +22,14 @@ def lower_for(
     main.__name__ = name
     shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
     jitted = jax.jit(main, keep_unused=True, donate_argnums=tuple(donated))
-    return jitted.trace(*shapes).lower(lowering_platforms=(platform,))
+    with _constants_embedded():
+        return jitted.trace(*shapes).lower(lowering_platforms=(platform,))
+
+
+def _constants_embedded() -> contextlib.AbstractContextManager[Any]:
+    """Newer JAX turns large constants into more arguments, which only its own runtime would pass."""
+    limit = getattr(config, "embedded_constants_max_bytes", None)
+    return contextlib.nullcontext() if limit is None else limit(sys.maxsize)
 
 
 def custom_calls(module: Any) -> Iterator[tuple[str, dict[str, Any]]]:

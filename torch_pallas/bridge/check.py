@@ -3,15 +3,18 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import torch
 
+from torch_pallas._private import jaxprs
+from torch_pallas.backends.dtypes import is_inexact
 from torch_pallas.bridge.definition import location_of
 from torch_pallas.bridge.kernel import Kernel
 from torch_pallas.bridge.lowered import gradient_masks, plan_on
 from torch_pallas.bridge.plan import Mask, Plan
 from torch_pallas.bridge.signature import caller
 from torch_pallas.bridge.simulation import SIMULATION
-from torch_pallas.comparison import mismatch, tolerance_for
+from torch_pallas.comparison import TOLERANCES, mismatch
 from torch_pallas.errors import GradientError, KernelError
 from torch_pallas.targets import CPU
 
@@ -44,7 +47,7 @@ def check_backward(
     found = _gradients(plan, wanted, used, tensors, grads, reference=False)
     expected = _gradients(plain, wanted, used, tensors, grads, reference=True)
     if tolerance is None:
-        tolerance = tolerance_for([*tensors, *grads])
+        tolerance = _default_tolerance(plain)
     names = [name for name, is_wanted in zip(plan.signature.names, wanted) if is_wanted]
     faults = {
         name: fault
@@ -59,6 +62,13 @@ def check_backward(
             details=[f"{name}: {fault}" for name, fault in faults.items()],
             remedy="Correct it, or remove it to get the derived backward.",
         )
+
+
+def _default_tolerance(plan: Plan) -> float:
+    """Two right gradients differ by the rounding of the narrowest float anywhere in the kernel."""
+    results = [var.aval for eqn in jaxprs.equations(plan.program.jaxpr) for var in eqn.outvars]
+    dtypes = {getattr(aval, "dtype", bool) for aval in (*plan.program.in_avals, *results)}
+    return max(TOLERANCES[max(jnp.finfo(dtype).bits // 8, 1)] for dtype in dtypes if is_inexact(dtype))
 
 
 def _gradients(

@@ -29,7 +29,10 @@ def with_rule(signature: Signature, traced: Traced) -> Program:
 
     def backward(saved: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
         arrays, results = saved
-        grads = (grad if is_inexact(result.dtype) else None for grad, result in zip(cotangents, results))
+        # A complex gradient in torch is the conjugate of JAX's, and the rule speaks torch's.
+        grads = (
+            jnp.conj(grad) if is_inexact(result.dtype) else None for grad, result in zip(cotangents, results)
+        )
         args, kwargs = trees.rebuild(signature.tree, iter(arrays))
         grad, out = trees.rebuild(traced.results, grads), trees.rebuild(traced.results, iter(results))
         with explained(f"Tracing the backward of {program.name}", location_of(rule), kind=GradientError):
@@ -107,7 +110,7 @@ def _checked(signature: Signature, name: str, array: Any, grad: Any) -> Any:
             f"returned {describe(grad)} as the gradient of `{name}`, which is {describe(array)}",
             "A gradient has its argument's shape: sum over any broadcast axes, and keep the arguments' order.",
         )
-    return grad.astype(array.dtype)
+    return jnp.conj(grad).astype(array.dtype)
 
 
 def _wrong(signature: Signature, fault: str, remedy: str) -> GradientError:

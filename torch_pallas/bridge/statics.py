@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import types
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -53,7 +52,7 @@ def is_hashable(value: Any) -> bool:
     return True
 
 
-def key_of(value: Any, depth: int = 0) -> Hashable:
+def key_of(value: Any, depth: int = 0) -> tuple[Any, ...]:
     kind = type(value)
     if kind in _ATOMS:
         return kind, value

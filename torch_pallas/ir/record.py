@@ -132,7 +132,8 @@ class Call:
         return self.grid.count(None)
 
     def replace(self, **changes: Any) -> "Call":
-        return dataclasses.replace(self, **{"original": None, **changes})
+        changes.setdefault("original", None)
+        return dataclasses.replace(self, **changes)
 
     def around(self, before: Arrays | None = None, after: Arrays | None = None) -> "Call":
         """Add JAX code next to the call: `before(*arguments)` and `after(*results)` return new lists."""

@@ -1,0 +1,61 @@
+"""The rules that docs/architecture.md states."""
+
+import ast
+import re
+from pathlib import Path
+
+import torch_pallas
+
+ROOT = Path(torch_pallas.__file__).parent
+SOURCES = [path for path in ROOT.rglob("*.py") if path.parent != ROOT or not path.name.startswith("__")]
+LAYERS = [
+    *(
+        "errors",
+        "targets",
+        "native",
+        "comparison",
+        "caches",
+        "_private",
+        "ir",
+        "executor",
+        "rewrites",
+        "layouts",
+    ),
+    *("autograd", "backends", "reports", "bridge", "sharding", "compat", "testing", "cli"),
+]
+PRIVATE = re.compile(r"(jax|jaxlib|torch|torch_xla|torch_tpu|triton)(\.\w+)*\._[A-Za-z]")
+
+
+def package_of(path):
+    return path.relative_to(ROOT).parts[0].removesuffix(".py")
+
+
+def dotted_names(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Attribute):
+            yield ast.unparse(node)
+
+
+def test_each_package_imports_only_from_those_before_it():
+    upward = [
+        f"{path.relative_to(ROOT)} imports {name}"
+        for path in SOURCES
+        for name in dotted_names(path)
+        if name.startswith("torch_pallas.")
+        and name.split(".")[1] in LAYERS[LAYERS.index(package_of(path)) + 1 :]
+    ]
+    assert not upward
+
+
+def test_private_upstream_names_stay_in_one_package():
+    outside = [path for path in SOURCES if package_of(path) != "_private"]
+    assert not [
+        f"{path.relative_to(ROOT)}: {name}"
+        for path in outside
+        for name in dotted_names(path)
+        if PRIVATE.match(name)
+    ]
