@@ -17,6 +17,7 @@ from benchmarks.timing import best_times, duration, markdown
 from torch_pallas.comparison import mismatch
 
 BLOCK = 128
+TPU_SCALE = 64  # memory is measured with this many times the rows or heads
 
 
 def like(x, *shape):
@@ -252,7 +253,12 @@ def temporary_bytes(kernel, inputs):
     """What the v5e compiler sets aside in HBM for the backward, and for a forward that saves residuals."""
     if importlib.util.find_spec("libtpu") is None:
         return "needs libtpu"
-    return tp.lower(kernel, inputs, target="v5e", backward=True).compile().temp_bytes
+    # The compiler keeps small temporaries on the chip, where they are not counted.
+    shapes = [
+        (len(x) * TPU_SCALE, *x.shape[1:]) if n == 0 or x.ndim == 3 else x.shape for n, x in enumerate(inputs)
+    ]
+    larger = [torch.empty(shape, device="meta") for shape in shapes]
+    return tp.lower(kernel, larger, target="v5e", backward=True).compile().temp_bytes
 
 
 def measure():
@@ -272,7 +278,10 @@ def measure():
                 "first argument": " × ".join(map(str, shapes[0])),
                 **{f"{way}, CPU": duration(seconds) for way, seconds in times.items()},
                 "ratio": round(times["derived"] / times["by hand"], 2),
-                **{f"{way}, v5e temporary bytes": temporary_bytes(k, inputs) for way, k in kernels.items()},
+                **{
+                    f"{way}, v5e temporary bytes at {TPU_SCALE}× the batch": temporary_bytes(k, inputs)
+                    for way, k in kernels.items()
+                },
             }
         )
     return rows

@@ -172,10 +172,10 @@ def test_a_grid_of_dynamic_size():
 
 
 def test_with_no_derivative_the_forward_works_and_the_backward_asks_for_one():
-    kernel, x = tp.kernel(lambda x: mapped(lambda x: lax.nextafter(x, x + 1), x)), leaf()
+    kernel, x = tp.kernel(lambda x: mapped(lambda x: lax.zeta(x * x + 2, x * 0 + 1), x)), leaf()
     result = kernel(x)
-    assert_close(result, x)
-    with pytest.raises(tp.GradientError, match=r"(?s)nextafter.*test_rules_and_limits.py.*backward"):
+    assert_close(result, torch.special.zeta(x * x + 2, 1))
+    with pytest.raises(tp.GradientError, match=r"(?s)zeta.*test_rules_and_limits.py.*backward"):
         result.sum().backward()
 
 
@@ -183,7 +183,7 @@ def test_a_remote_copy_has_no_derivative():
     @tp.kernel
     def sent(x):
         def body(x, out, send, receive):
-            logical = pltpu.DeviceIdType.LOGICAL
+            logical = (getattr(pl, "DeviceIdType", None) or pltpu.DeviceIdType).LOGICAL
             pltpu.async_remote_copy(x, out, send, receive, 0, device_id_type=logical).wait()
 
         return pl.pallas_call(body, like(x), scratch_shapes=[pltpu.SemaphoreType.DMA] * 2)(x)

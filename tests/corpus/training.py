@@ -505,6 +505,20 @@ def scalars_in_smem(scalars, x):
     )(scalars, x)
 
 
+@case(lambda x: x.roll(3, 1) / (x * x + 1) + x.cumsum(0), normal(16, 128), on=TPU)
+def tpu_operations_and_unrolled_rows(x):
+    """JAX has no derivative for a roll or a reciprocal."""
+
+    def body(x, out):
+        tile, total = x[...], 0
+        out[...] = pltpu.roll(tile, 3, 1) * pl.reciprocal(tile * tile + 1)
+        for row in range(16):
+            total += tile[row]
+            out[row, :] += total
+
+    return pl.pallas_call(body, out_shape=like(x))(x)
+
+
 @jax.custom_vjp
 def _rounded(x):
     return jnp.round(x)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jax._src.interpreters import partial_eval
+from jax._src.interpreters import ad, partial_eval
 from jax._src.pallas import primitives as pallas_primitives
 from jax._src.state import primitives as state_primitives
 from jax.extend.core import ClosedJaxpr
@@ -32,3 +32,7 @@ def masked_store(ref: Any, index: tuple[Any, ...], value: Any, mask: Any) -> Non
 def add_at(ref: Any, index: tuple[Any, ...], value: Any) -> None:
     """Add to a ref. Unlike `ref[index] += value`, an index that repeats gets each of its terms."""
     state_primitives.ref_addupdate(ref, index, value)
+
+
+def has_derivative(primitive: Any) -> bool:
+    return primitive in ad.primitive_jvps or primitive.name.startswith("custom_")

@@ -56,10 +56,6 @@ class Reversible:
                 if not self.reference:
                     return derive(call, moving)(args)
             except Exception as error:  # where there is no derivative at all, the reference gradient says so
-                import os
-
-                if os.environ.get("AG_RAISE"):
-                    raise
                 why = reason(error)
             program = Program.trace(alone, [atom.aval for atom in eqn.invars], call.name)
             return self._by_reference(program.replace(location=call.location), why, args, moving)

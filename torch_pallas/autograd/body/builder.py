@@ -29,7 +29,9 @@ Names = dict[Value, Value]
 class Builder:
     """`source` is the user's equation that the next operations stand for."""
 
-    def __init__(self, read: Callable[["Builder", Jaxpr, Sequence[Any]], list[Any]], source: Equation = None):
+    def __init__(
+        self, read: Callable[["Builder", Jaxpr, Sequence[Any]], list[Any]], source: Equation = None
+    ) -> None:
         self.ops: list[Op] = []
         self.source = source
         self._read = read

@@ -6,7 +6,6 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-
 from torch_pallas._private import jaxprs
 from torch_pallas._private.jaxprs import Equation
 from torch_pallas.autograd.body.builder import Builder

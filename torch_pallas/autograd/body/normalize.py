@@ -1,5 +1,6 @@
 """Put a body into the form whose derivative does least work."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 
 import jax.numpy as jnp
@@ -21,6 +22,8 @@ from torch_pallas.autograd.body.nodes import (
 )
 from torch_pallas.autograd.body.reading import builder
 from torch_pallas.autograd.body.simplify import place
+
+_FEW_SLICES = 8
 
 
 def with_sums(ops: Sequence[Op]) -> list[Op]:
@@ -52,7 +55,7 @@ def sunk(ops: Sequence[Op], results: Collection[Value] = ()) -> list[Op]:
     users: dict[Value, set[Block | None]] = {value: {None} for value in results}
     moved: dict[Block, list[Op]] = {}
     spoiled: dict[Block, set[Ref]] = {}  # the refs written between here and each later branch
-    kept = []
+    kept: list[Op] = []
     for op in reversed(ops):
         homes = set().union(*(users.get(out, ()) for out in op.outs))
         home = next(iter(homes)) if len(homes) == 1 and op.kind in ("pure", "load") else None
@@ -75,7 +78,7 @@ def sunk(ops: Sequence[Op], results: Collection[Value] = ()) -> list[Op]:
 
 
 def with_direct_slices(ops: Sequence[Op], read_only: Collection[Value]) -> list[Op]:
-    """Take dynamic slices from refs and not from values, so that a slice's gradient is no bigger than it is."""
+    """Take repeated slices from refs and not from values, so that a slice's gradient is no bigger than it is."""
     everything = list(walk(ops))
     loaded = {op.outs[0]: op.ref for op in everything if op.kind == "load" and op.is_whole}
     sources = {value: ref for value, ref in loaded.items() if ref in read_only and not ref.staged}
@@ -87,18 +90,20 @@ def with_direct_slices(ops: Sequence[Op], read_only: Collection[Value]) -> list[
         if op.ref in local and op.kind == "store" and op.is_whole and op.ins[0] in sources
         if sum(other.ref is op.ref for other in stores) == 1
     }
+    cuts = Counter(op.ins[0] for op in everything if op.primitive == "slice" and op.ins[0].dtype != bool)
     b = builder()
 
     def fill(block: Block) -> Sequence[Value]:
         for op in block.ops:
             b.source = op.eqn
-            for value in _sliced_in_loop(op):
+            often = op.primitive == "slice" and cuts[op.ins[0]] > _FEW_SLICES
+            for value in op.ins if often else _sliced_in_loop(op):
                 if value not in sources:
                     sources[value] = b.alloc(value.shape, value.dtype)
                     b.store(sources[value], value)
                     scoped.setdefault(block, []).append(value)
-            if op.primitive == "dynamic_slice" and op.ins[0] in sources:
-                b.ops.append(Op("load", (), op.outs, (), sources[op.ins[0]], _clamped(b, op), eqn=op.eqn))
+            if often or op.primitive == "dynamic_slice" and op.ins[0] in sources:
+                b.ops.append(Op("load", (), op.outs, (), sources[op.ins[0]], _window(b, op), eqn=op.eqn))
             elif op.blocks:
                 b.ops.append(
                     op.replace(blocks=[b.block(i.params, lambda *_, i=i: fill(i)) for i in op.blocks])
@@ -120,7 +125,15 @@ def _sliced_in_loop(op: Op) -> list[Value]:
     return [v for v in free_values(op) if v in sliced and v.dtype != bool] if op.kind == "loop" else []
 
 
-def _clamped(b: Builder, op: Op) -> Window:
+def _window(b: Builder, op: Op) -> Window:
+    """What a `slice` or a `dynamic_slice` takes. The latter moves a window that sticks out."""
+    if op.primitive == "slice":
+        starts, strides = (
+            op.eqn.params["start_indices"],
+            op.eqn.params["strides"] or [1] * len(op.outs[0].shape),
+        )
+        return tuple(map(Span, map(constant, starts), op.outs[0].shape, strides))
+
     def start(index: Value, last: int) -> Value:
         if index.literal is not None or last == 0:
             return constant(np.clip(index.literal or 0, 0, last))

@@ -48,11 +48,12 @@ def _first_order(b: Builder, eqn: Equation, *args: Value) -> list[Value]:
         raise Underivable(f"it applies `{name}` to a ref")
     if any(holds(inner, *_GRID) for inner in jaxprs.subjaxprs(eqn)):
         raise Underivable(f"it asks for `program_id` inside `{name}`")
-    random = name.startswith("prng_")
-    if eqn.effects and not random and not name.startswith("debug_"):
+    # The effect of `axis_index` only records which mesh axis it needs.
+    acts = name.startswith("prng_") or bool(eqn.effects) and name != "axis_index"
+    if acts and not name.startswith(("prng_", "debug_")):
         raise Underivable(f"`{name}` has a side effect")
     outs = [Value.like(var.aval) for var in eqn.outvars]
-    b.ops.append(Op("effect" if random or eqn.effects else "pure", args, outs, eqn=eqn))
+    b.ops.append(Op("effect" if acts else "pure", args, outs, eqn=eqn))
     return outs
 
 

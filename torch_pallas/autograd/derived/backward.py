@@ -16,11 +16,12 @@ from torch_pallas.autograd.body.steps import Steps
 from torch_pallas.autograd.common import is_inexact, wide
 from torch_pallas.autograd.derived.checkpoints import Checkpoint, checkpoints, ports_of, recording, tape_of
 from torch_pallas.autograd.derived.kernel import Kernel, Route
-from torch_pallas.autograd.derived.primal import Primal, nbytes
+from torch_pallas.autograd.derived.primal import Primal
 from torch_pallas.autograd.derived.replay import Replay
 from torch_pallas.autograd.derived.shadows import Shadow, attach, shadow_of
 from torch_pallas.autograd.derived.sweep import Sweep
 from torch_pallas.autograd.derived.tape import Restore, Site, changing, sites
+from torch_pallas.autograd.derived.tiling import nbytes
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,10 @@ from torch_pallas.autograd.custom import Rule
 from torch_pallas.autograd.derived.backward import Backward, backward_of
 from torch_pallas.autograd.derived.checkpoints import checkpoints, ports_of, recording
 from torch_pallas.autograd.derived.kernel import Kernel
-from torch_pallas.autograd.derived.primal import Primal, nbytes, read_kernel
+from torch_pallas.autograd.derived.primal import Primal, read_kernel
 from torch_pallas.autograd.derived.stripes import in_stripes
 from torch_pallas.autograd.derived.tape import changing, sites
+from torch_pallas.autograd.derived.tiling import nbytes
 from torch_pallas.ir.emit import emit
 from torch_pallas.ir.record import Call
 

@@ -7,11 +7,13 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from torch_pallas._private import jaxprs
+from torch_pallas._private import derivatives, jaxprs
 from torch_pallas._private.jaxprs import Equation
 from torch_pallas.autograd.body.builder import Builder
 from torch_pallas.autograd.common import Arrays, Flags, like, merge, pick, present, vjp, wide
 from torch_pallas.autograd.guard import dependents, guarded
+from torch_pallas.executor import run_program
+from torch_pallas.ir.program import Program
 
 Pull = Callable[..., Arrays]  # from the cotangents that there are to the moving operands' gradients
 
@@ -37,8 +39,24 @@ def pull(
     return merge(moving, [None if jaxprs.is_literal(v) or v not in linear else grad for v, grad in results])
 
 
+def differentiable(eqn: Equation) -> Callable[..., Arrays]:
+    """Return `eqn` as a function. Where JAX has no derivative for it, as for `pltpu.repeat`, that is plain JAX."""
+    function = functools.partial(jaxprs.bind, eqn)
+    if derivatives.has_derivative(eqn.primitive):
+        return function
+    return run_program(
+        Program.trace(function, [atom.aval for atom in eqn.invars]), tuned=False, differentiable=True
+    )
+
+
 def _by_jax(eqn: Equation, args: Arrays, moving: Flags, used: Flags) -> Pull:
-    return vjp(functools.partial(jaxprs.bind, eqn), args, moving, used)
+    return vjp(differentiable(eqn), args, moving, used)
+
+
+def _roll(eqn: Equation, args: Arrays, moving: Flags, used: Flags) -> Pull:
+    if eqn.params["stride"] is not None:
+        return _by_jax(eqn, args, moving, used)
+    return lambda cotangent: jaxprs.bind(eqn, cotangent, -args[1] % cotangent.shape[eqn.params["axis"]])
 
 
 def _convert(eqn: Equation, args: Arrays, moving: Flags, used: Flags) -> Pull:
@@ -76,4 +94,4 @@ def _dot(eqn: Equation, args: Arrays, moving: Flags, used: Flags) -> Pull:
     return lambda cotangent: [gradient(side, cotangent) for side in pick(moving, (0, 1))]
 
 
-_RULES = {"dot_general": _dot, "convert_element_type": _convert}
+_RULES = {"dot_general": _dot, "convert_element_type": _convert, "roll": _roll}

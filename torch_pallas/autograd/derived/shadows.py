@@ -16,7 +16,8 @@ from torch_pallas.autograd.body.nodes import Op, Ref, Value, walk
 from torch_pallas.autograd.body.reading import builder
 from torch_pallas.autograd.common import wide
 from torch_pallas.autograd.derived.kernel import Kernel
-from torch_pallas.autograd.derived.primal import Primal, Tiling, nbytes, start_of
+from torch_pallas.autograd.derived.primal import Primal
+from torch_pallas.autograd.derived.tiling import Tiling, nbytes, start_of
 from torch_pallas.ir.record import Operand
 
 

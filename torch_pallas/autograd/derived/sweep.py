@@ -12,7 +12,6 @@ from torch_pallas.autograd.common import pick, wide
 from torch_pallas.autograd.derived.pulls import pull
 from torch_pallas.autograd.derived.replay import Replay
 
-
 Given = Sequence[Value | None]  # the cotangent of each result
 Passed = Sequence[tuple[Value, Value | None]]  # operands and their cotangents
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import jax
 
-from torch_pallas._private import jaxprs
 from torch_pallas.autograd.body import dependence
 from torch_pallas.autograd.body.builder import Names
 from torch_pallas.autograd.body.nodes import WRITES, Block, Op, Ref, Value, refs_in
 from torch_pallas.autograd.body.reading import builder
 from torch_pallas.autograd.common import Arrays, is_inexact, merge, pick, present, vjp, zeros
 from torch_pallas.autograd.derived.primal import read_kernel
+from torch_pallas.autograd.derived.pulls import differentiable
 from torch_pallas.autograd.derived.tape import Copy
 from torch_pallas.ir.record import Call
 
@@ -114,7 +114,7 @@ class _Both(Copy):
 
         def push(*values: Any) -> Arrays:
             args, given = values[:count], list(values[count:])
-            function = functools.partial(jaxprs.bind, op.eqn)
+            function = differentiable(op.eqn)
             if op.primitive != "custom_vjp_call":
                 return jax.jvp(
                     lambda *x: pick(wanted, function(*merge(moving, x, args))), pick(moving, args), given

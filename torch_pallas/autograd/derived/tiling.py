@@ -1,0 +1,85 @@
+"""Where the blocks of one operand lie."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jax.experimental import pallas as pl
+
+from torch_pallas.ir.analysis import Placement
+from torch_pallas.ir.record import Operand
+
+
+def nbytes(operand: Operand) -> int:
+    return math.prod(operand.shape) * operand.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How the grid cuts up one operand."""
+
+    operand: Operand
+    placement: Placement
+    grid: tuple[int, ...]
+
+    @functools.cached_property
+    def axes(self) -> frozenset[int]:
+        """The grid axes that move the block."""
+        return frozenset(axis for axis in self.placement.all_axes if self.grid[axis] > 1)
+
+    @functools.cached_property
+    def starts(self) -> np.ndarray | None:
+        """Where the block starts, for each index along `axes` and each dimension. None where data decides."""
+        if not self.placement.known:
+            return None
+        shape = [size if axis in self.axes else 1 for axis, size in enumerate(self.grid)]
+        starts = np.zeros((*shape, len(self.operand.shape)), np.int64)
+        for dim, (index, block) in enumerate(zip(self.placement.indices, self.operand.block)):
+            starts[..., dim] = start_of(block, index)
+        return starts
+
+    @functools.cached_property
+    def is_ragged(self) -> bool:
+        return bool(self.ragged_dims)
+
+    @functools.cached_property
+    def ragged_dims(self) -> list[int]:
+        """The dimensions in which a block may reach beyond the array."""
+
+        def ragged(dim: int, size: int, extent: int) -> bool:
+            if self.starts is not None:
+                return bool(self.starts[..., dim].min() < 0 or self.starts[..., dim].max() + extent > size)
+            return isinstance(self.operand.block[dim], pl.Element) or size % extent != 0
+
+        sizes = zip(self.operand.shape, self.operand.block_shape)
+        return [dim for dim, (size, extent) in enumerate(sizes) if ragged(dim, size, extent)]
+
+    @functools.cached_property
+    def is_regular(self) -> bool:
+        """Whether each index along `axes` has a block of its own, which lies in the array."""
+        if self.starts is None or any(isinstance(dim, pl.Element) for dim in self.operand.block):
+            return False
+        flat = self.starts.reshape(self.blocks, -1)
+        return bool(((flat >= 0) & (flat < self.operand.shape)).all()) and all_differ(flat)
+
+    @property
+    def blocks(self) -> int:
+        return math.prod(self.grid[axis] for axis in self.axes)
+
+    @property
+    def covers(self) -> bool:
+        """Whether the blocks of a regular tiling leave nothing out."""
+        return self.blocks == math.prod(map(pl.cdiv, self.operand.shape, self.operand.block_shape))
+
+
+def start_of(block: Any, index: Any) -> Any:
+    """Where a block starts in one dimension, given what the index map says."""
+    if isinstance(block, pl.Element):
+        return index - block.padding[0]
+    return index * getattr(block, "block_size", 1)
+
+
+def all_differ(rows: np.ndarray) -> bool:
+    return len(rows) < 2 or bool(rows.size) and len(np.unique(rows, axis=0)) == len(rows)
