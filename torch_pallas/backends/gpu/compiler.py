@@ -25,7 +25,7 @@ def unavailable(target: GpuTarget) -> str | None:
 
 
 def request_for(kernel: Kernel, target: GpuTarget) -> dict[str, Any]:
-    options = {"num_warps": kernel.num_warps, "num_stages": kernel.num_stages}
+    options = {"num_warps": kernel.num_warps, "num_stages": kernel.num_stages, "enable_fp_fusion": True}
     return {
         "text": kernel.text,
         "target": [target.platform, target.arch, target.warp_size],

@@ -26,6 +26,19 @@ def _advanced(pointer: Value, offset: Value) -> Value:
     return emit("tt.addptr", operands, operands[0].like())
 
 
+def _peeled(index: Value, depth: int = 6) -> tuple[Value, int]:
+    """Write an index as a value plus a constant."""
+    op, number = index.op, tensors.number_of(index)
+    if number is not None:
+        return tensors.constant(0, I32), int(number)
+    if op is not None and op.name in ("tt.splat", "tt.broadcast"):
+        return _peeled(op.operands[0], depth)
+    if op is None or op.name != "arith.addi" or op.attrs or not depth:
+        return index, 0
+    (a, first), (b, second) = (_peeled(operand, depth - 1) for operand in op.operands)
+    return (arith.add(a, b), first + second) if first or second else (index, 0)
+
+
 @dataclass(frozen=True, eq=False)
 class Memory:
     pointer: Value
@@ -38,11 +51,18 @@ class Memory:
         active = inside(window, self.shape)
         active = active if mask is None else arith.both(mask, active)
         wide = I32 if math.prod(self.shape) < 2**31 else I64
-        pointers = _advanced(
-            self.pointer, ravel([casts.convert(index, wide) for index in window], self.shape)
-        )
+        # Unrolled accesses then share their pointers but for a constant, which Triton compiles much faster.
+        varying, fixed = zip(*map(_peeled, window)) if window else ((), ())
+        offsets = ravel([casts.convert(index, wide) for index in varying], self.shape)
+        shift = sum(number * math.prod(self.shape[axis + 1 :]) for axis, number in enumerate(fixed))
+        pointers = _advanced(_advanced(self.pointer, offsets), tensors.constant(shift, wide))
         masks = [] if tensors.number_of(active) else [active]
         return tensors.aligned(pointers, casts.convert(value, stored_as(self.dtype)), *masks)
+
+    def _place(self, window: Window) -> dict[str, Any]:
+        """What `ttir.barriers` needs to know about an access."""
+        rows = {(axis, *_peeled(index)) for axis, index in enumerate(window) if not index.shape}
+        return {"memory": self.key, "rows": frozenset(rows)}
 
     def load(self, window: Window, mask: Value | None = None, **options: Any) -> Value:
         """Lanes that are off get 0."""
@@ -51,12 +71,12 @@ class Memory:
         if self.key is None and not options.get("volatile"):
             loaded = emit("tt.load", operands, zero.like(), **options)
         else:
-            attrs = {"memory": self.key, **options}
+            attrs = {**self._place(window), **options}
             (loaded,) = append(Op("tt.load", operands, [zero.like()], attrs, pure=True))
         return casts.convert(loaded, self.dtype)
 
     def store(self, window: Window, value: Value, mask: Value | None = None) -> None:
-        append(Op("tt.store", self._operands(window, mask, value), attrs={"memory": self.key}))
+        append(Op("tt.store", self._operands(window, mask, value), attrs=self._place(window)))
 
     def update(self, kind: str, window: Window, value: Value, mask: Value | None = None) -> Value:
         """Apply the atomic add, max, min, and, or, xor or xchg, and return what was there."""

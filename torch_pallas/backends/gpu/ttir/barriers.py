@@ -5,12 +5,18 @@ stores another may load, and nothing orders the two but a barrier.
 """
 
 from collections.abc import Hashable
+from typing import NamedTuple
 
-from torch_pallas.backends.gpu.ttir.ops import Block, Op, walk
-
-Access = tuple[Hashable, str]  # the memory, and what is done to it
+from torch_pallas.backends.gpu.ttir.ops import Block, Op, Value, walk
 
 _BARRIER = "gpu.barrier"
+
+
+class Access(NamedTuple):
+    memory: Hashable
+    kind: str
+    # For each dimension in which it has one index: the dimension, and that index as a value plus a constant.
+    rows: frozenset[tuple[int, Value, int]] = frozenset()
 
 
 def insert_barriers(body: Block) -> None:
@@ -22,13 +28,16 @@ def _access(op: Op) -> frozenset[Access]:
         return frozenset()
     commutes = op.name == "tt.atomic_rmw" and op.attrs["kind"] != "exch"
     kind = op.attrs["kind"] if commutes else "load" if op.name == "tt.load" else "store"
-    return frozenset({(op.attrs["memory"], kind)})
+    return frozenset({Access(op.attrs["memory"], kind, op.attrs.get("rows", frozenset()))})
 
 
 def _clash(earlier: frozenset[Access], later: frozenset[Access]) -> bool:
-    return any(
-        a == b and (first != second or first == "store") for a, first in earlier for b, second in later
-    )
+    pairs = ((a, b) for a in earlier for b in later if a.memory == b.memory)
+    return any((a.kind != b.kind or a.kind == "store") and not _apart(a, b) for a, b in pairs)
+
+
+def _apart(a: Access, b: Access) -> bool:
+    return any(one[:2] == other[:2] and one[2] != other[2] for one in a.rows for other in b.rows)
 
 
 def _place(block: Block, pending: frozenset[Access]) -> frozenset[Access]:
@@ -56,6 +65,7 @@ def _place_in_loop(loop: Op, pending: frozenset[Access]) -> frozenset[Access]:
         start = turn = pending
         for region in loop.regions:
             turn = _place(region, turn)
-            pending |= turn
+            # In the next turn, the same values stand for other indices.
+            pending |= {Access(access.memory, access.kind) for access in turn}
         if pending == start or loop.attrs.get("disjoint"):
             return pending
