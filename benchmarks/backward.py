@@ -279,7 +279,7 @@ def measure():
                 **{f"{way}, CPU": duration(seconds) for way, seconds in times.items()},
                 "ratio": round(times["derived"] / times["by hand"], 2),
                 **{
-                    f"{way}, v5e temporary bytes at {TPU_SCALE}× the batch": temporary_bytes(k, inputs)
+                    f"{way}, v5e temporary bytes (batch × {TPU_SCALE})": temporary_bytes(k, inputs)
                     for way, k in kernels.items()
                 },
             }

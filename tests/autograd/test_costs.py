@@ -45,6 +45,21 @@ def test_a_sum_is_saved_once_for_its_epilogue_and_no_product_is_done_again():
         )
 
 
+def test_the_backward_of_a_plain_matmul_is_two_matmuls():
+    def matmul(a, b):
+        def body(a, b, out):
+            training.clear_at_first(2, out)
+            out[...] += a[...] @ b[...]
+
+        maps = (lambda i, j, k: (i, k)), (lambda i, j, k: (k, j)), (lambda i, j, k: (i, j))
+        left, right, made = (pl.BlockSpec((8, 8), index_map) for index_map in maps)
+        return pl.pallas_call(body, like(a), grid=(3, 3, 3), in_specs=[left, right], out_specs=made)(a, b)
+
+    _, residuals, backward = derive(matmul, (24, 24), (24, 24))
+    assert (residuals, len(backward.calls)) == ([], 2)
+    tp.check_backward(tp.kernel(matmul), (torch.randn(24, 24), torch.randn(24, 24)))
+
+
 def test_no_gradient_is_computed_for_an_input_that_needs_none():
     found, _, backward = derive(kernels.matmul_with_accumulator, (256, 256), (256, 256), wanted=(True, False))
     assert count(backward, "dot_general") == 1

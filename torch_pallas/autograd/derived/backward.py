@@ -6,21 +6,20 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 
 from torch_pallas.autograd.body import dependence
-from torch_pallas.autograd.body.nodes import Block, Op, Ref
+from torch_pallas.autograd.body.nodes import Block, Ref
 from torch_pallas.autograd.body.normalize import sunk
 from torch_pallas.autograd.body.reading import builder
-from torch_pallas.autograd.body.steps import Steps
 from torch_pallas.autograd.common import is_inexact, wide
-from torch_pallas.autograd.derived.checkpoints import Checkpoint, checkpoints, ports_of, recording, tape_of
+from torch_pallas.autograd.derived.checkpoints import Checkpoint, ports_of, tape_of
 from torch_pallas.autograd.derived.kernel import Kernel, Route
 from torch_pallas.autograd.derived.primal import Primal
 from torch_pallas.autograd.derived.replay import Replay
 from torch_pallas.autograd.derived.shadows import Shadow, attach, shadow_of
+from torch_pallas.autograd.derived.splitting import split, with_sums
 from torch_pallas.autograd.derived.sweep import Sweep
-from torch_pallas.autograd.derived.tape import Restore, Site, changing, sites
+from torch_pallas.autograd.derived.tape import Site, changing
 from torch_pallas.autograd.derived.tiling import nbytes
 
 
@@ -89,14 +88,8 @@ def backward_of(
     sums = [s for s in shadows if s.primal not in primal.written and s.given is None]
     for shadow in (shadow for shadow in shadows if shadow not in sums):
         kernel = attach(kernel, shadow, read_only=shadow.primal in primal.written_once)
-    kernels = _split(primal, kernel, sums) or [_with_sums(kernel, sums)]
+    kernels = split(primal, kernel, sums) or [with_sums(kernel, sums)]
     return Backward([kernel.replace(ops=sunk(kernel.ops)) for kernel in kernels], shadows)
-
-
-def _with_sums(kernel: Kernel, sums: Sequence[Shadow]) -> Kernel:
-    for shadow in sums:
-        kernel = attach(kernel, shadow, read_only=False)
-    return kernel.simplified()
 
 
 def _route(primal: Primal, shadows: Sequence[Shadow]) -> Route:
@@ -104,55 +97,9 @@ def _route(primal: Primal, shadows: Sequence[Shadow]) -> Route:
 
     def scattered(route: Route) -> int:
         changed = (s for s in shadows if s.primal not in primal.written_once)
-        return sum(
-            nbytes(s.operand) for s in changed if not route.stays(s.tiling.axes if s.axes is None else s.axes)
-        )
+        return sum(nbytes(s.operand) for s in changed if not route.stays(s.moved_by))
 
     orders = itertools.islice(itertools.permutations(primal.independent), 120)
     return min(
         (Route(primal.grid, (*order, *primal.carried), primal.carried) for order in orders), key=scattered
     )
-
-
-def _split(primal: Primal, kernel: Kernel, sums: Sequence[Shadow]) -> list[Kernel]:
-    """Give each gradient a kernel whose route suits it, where no one route suits all.
-
-    The steps must then run in any order, so a first kernel writes out the cotangents that they carry. That
-    is cheap where these seldom change, as for an accumulator that is only added to. Otherwise return nothing.
-    """
-    if kernel.outputs or all(s.axes is None or kernel.route.stays(s.axes) for s in sums):
-        return []
-    gradients = {shadow.ref for shadow in sums}
-    kernel = kernel.replace(outputs={s.ref: s.operand for s in sums}).simplified().replace(outputs={})
-    kept = checkpoints(kernel, sites(kernel.ops, kernel.scratch), primal.carried)
-    if sum(map(nbytes, ports_of(kept).values())) > 2 * primal.nbytes:
-        return []
-    b = builder()
-    Restore(b, {}, set(gradients), False, tape_of(kept), kernel.scratch).run(Block((), list(kernel.ops)))
-    free = kernel.replace(ops=b.ops, inputs={**kernel.inputs, **ports_of(kept)}, scratch=())
-    kernels = [_first_kernel(primal, kernel, kept)] if kept else []
-    waiting = sorted(sums, key=lambda s: -len(s.tiling.axes if s.axes is None else s.axes))
-    while waiting:
-        axes = [s.tiling.axes if s.axes is None else s.axes for s in waiting]
-        order = sorted(range(len(primal.grid)), key=lambda axis: [axis not in some for some in axes])
-        route = Route(primal.grid, tuple(order))
-        group = [shadow for shadow, some in zip(waiting, axes) if route.stays(some)]
-        waiting = [shadow for shadow in waiting if shadow not in group]
-        kernels.append(_with_sums(free.replace(route=route, parallel=order), group))
-    return kernels
-
-
-def _first_kernel(primal: Primal, kernel: Kernel, kept: Mapping[Site, Checkpoint]) -> Kernel:
-    """Return the kernel that writes `kept`. It skips the carried axes where their first step writes it all."""
-    route, steps = kernel.route, Steps.of(kernel.ops, kernel.ids, primal.grid)
-    first = tuple(
-        route.first(axis) if axis in primal.carried else slice(None) for axis in range(len(primal.grid))
-    )
-
-    def done_at_once(op: Op, checkpoint: Checkpoint) -> bool:
-        runs = np.broadcast_to(steps.may_run[op], primal.grid)[first].all()
-        return bool(runs) and op not in steps.unsure and set(checkpoint.axes).isdisjoint(primal.carried)
-
-    if all(done_at_once(site.op, checkpoint) for site, checkpoint in kept.items()):
-        route = Route(route.grid, tuple(a for a in route.axes if a not in primal.carried), route.flipped)
-    return recording(kernel, kept).replace(route=route).simplified()

@@ -14,7 +14,7 @@ from torch_pallas.autograd.derived.kernel import Kernel
 from torch_pallas.autograd.derived.primal import Primal, read_kernel
 from torch_pallas.autograd.derived.stripes import in_stripes
 from torch_pallas.autograd.derived.tape import changing, sites
-from torch_pallas.autograd.derived.tiling import nbytes
+from torch_pallas.autograd.derived.tiling import nbytes, tiled_bytes
 from torch_pallas.ir.emit import emit
 from torch_pallas.ir.record import Call
 
@@ -38,7 +38,8 @@ def derive(call: Call, moving: Flags, *, padded: bool = False, budget: int | Non
     if found.saved_bytes <= budget:
         return found
     again = functools.partial(derive, padded=found.primal.padded, budget=budget)
-    return in_stripes(found.primal, moving, found.saved_bytes / budget, again) or found
+    excess = sum(map(tiled_bytes, ports_of(found.kept).values())) / budget
+    return in_stripes(found.primal, moving, excess, again) or found
 
 
 def _as_one_iteration(kernel: Kernel) -> Kernel:

@@ -1,6 +1,5 @@
 """Run a frame again, and keep what is needed to go through its loops backwards."""
 
-import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -11,6 +10,7 @@ from jax import lax
 from torch_pallas.autograd.body.builder import Names
 from torch_pallas.autograd.body.nodes import Op, Ref, Value, constant
 from torch_pallas.autograd.derived.tape import Record, Restore, Tape, changing, sites, slot_for
+from torch_pallas.autograd.derived.tiling import tiled_bytes
 
 # A loop keeps at most this much of its iterations on chip. A longer one is run again for each earlier stretch.
 STACK_BYTES = 4 * 2**20
@@ -41,7 +41,7 @@ class Replay(Restore):
         kept: dict[Hashable, Value] = {site: site.value for site in sites(body.ops, taped)}
         kept.update((value, value) for value in carried)
         limit = self.limits.get(index)
-        room = max(STACK_BYTES // max(sum(map(_tiled_bytes, kept.values())), 1), 1)
+        room = max(STACK_BYTES // max(sum(map(tiled_bytes, kept.values())), 1), 1)
         stretch = max(min(room, _UNBOUNDED_STRETCH if limit is None else limit), 1)
         fits = limit is not None and limit <= stretch
         slots = {key: slot_for(value, stretch) for key, value in kept.items()}
@@ -90,9 +90,3 @@ class Replay(Restore):
             )
 
         self.backwards[op] = backwards
-
-
-def _tiled_bytes(value: Value) -> int:
-    *leading, rows, columns = (1, 1, *value.shape)
-    tiles = math.prod(leading) * -(-rows // (8 if rows > 1 else 1)) * -(-columns // 128)
-    return tiles * (8 if rows > 1 else 1) * 128 * max(value.dtype.itemsize, 4)

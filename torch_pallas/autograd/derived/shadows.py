@@ -35,6 +35,10 @@ class Shadow:
     kept: bool  # whether what it ends as is a gradient
     fold: Callable[[Any], Any] | None = None  # from the array to the gradient, where they differ
 
+    @property
+    def moved_by(self) -> frozenset[int]:
+        return self.tiling.axes if self.axes is None else self.axes
+
     @functools.cached_property
     def result(self) -> Ref:
         """The output that it ends in, where that is not `ref` itself."""

@@ -1,0 +1,89 @@
+"""Split a backward kernel into one for each gradient, where no one order of the grid suits them all."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from torch_pallas.autograd.body.nodes import Block, Op, walk
+from torch_pallas.autograd.body.reading import builder
+from torch_pallas.autograd.body.steps import Steps
+from torch_pallas.autograd.derived.checkpoints import Checkpoint, checkpoints, ports_of, recording, tape_of
+from torch_pallas.autograd.derived.kernel import Kernel, Route
+from torch_pallas.autograd.derived.primal import Primal
+from torch_pallas.autograd.derived.shadows import Shadow, attach
+from torch_pallas.autograd.derived.tape import Restore, Site, sites
+from torch_pallas.autograd.derived.tiling import nbytes
+from torch_pallas.ir.analysis import analyse
+
+# Doing these again at every step costs less than a trip through memory.
+_CHEAP = {
+    *("convert_element_type", "broadcast_in_dim", "iota", "select_n", "reshape"),
+    *("add", "sub", "mul", "neg", "max", "and", "eq", "ne", "lt", "le", "gt", "ge"),
+}
+
+
+def with_sums(kernel: Kernel, sums: Sequence[Shadow]) -> Kernel:
+    for shadow in sums:
+        kernel = attach(kernel, shadow, read_only=False)
+    return kernel.simplified()
+
+
+def split(primal: Primal, kernel: Kernel, sums: Sequence[Shadow]) -> list[Kernel]:
+    """Give each gradient a kernel whose route suits it, where no one route suits all.
+
+    The steps must then run in any order, so a first kernel writes out the cotangents that they carry. That
+    is cheap where these seldom change, as for an accumulator that is only added to. Otherwise return nothing.
+    """
+    if kernel.outputs or all(s.axes is None or kernel.route.stays(s.axes) for s in sums):
+        return []
+    gradients = {shadow.ref for shadow in sums}
+    kernel = kernel.replace(outputs={s.ref: s.operand for s in sums}).simplified().replace(outputs={})
+    kept = checkpoints(kernel, sites(kernel.ops, kernel.scratch), primal.carried)
+    if sum(map(nbytes, ports_of(kept).values())) > 2 * primal.nbytes:
+        return []
+    b = builder()
+    Restore(b, {}, set(gradients), False, tape_of(kept), kernel.scratch).run(Block((), list(kernel.ops)))
+    free = kernel.replace(ops=b.ops, inputs={**kernel.inputs, **ports_of(kept)}, scratch=())
+    kernels = [_first_kernel(primal, kernel, kept)] if kept else []
+    if kept and _is_cheap_anywhere(primal, kernels[0], kernel.route):
+        local = [Op("alloc", ref=ref) for ref in ports_of(kept)]
+        free = free.replace(ops=[*local, *kernels.pop().ops, *free.ops], inputs=kernel.inputs)
+    waiting = sorted(sums, key=lambda s: -len(s.moved_by))
+    while waiting:
+        axes = [s.moved_by for s in waiting]
+        order = sorted(range(len(primal.grid)), key=lambda axis: [axis not in some for some in axes])
+        route = Route(primal.grid, tuple(order))
+        group = [shadow for shadow, some in zip(waiting, axes) if route.stays(some)]
+        waiting = [shadow for shadow in waiting if shadow not in group]
+        kernels.append(with_sums(free.replace(route=route, parallel=order), group))
+    return kernels
+
+
+def _first_kernel(primal: Primal, kernel: Kernel, kept: Mapping[Site, Checkpoint]) -> Kernel:
+    """Return the kernel that writes `kept`. It skips the carried axes where their first step writes it all."""
+    route, steps = kernel.route, Steps.of(kernel.ops, kernel.ids, primal.grid)
+    first = tuple(
+        route.first(axis) if axis in primal.carried else slice(None) for axis in range(len(primal.grid))
+    )
+
+    def done_at_once(op: Op, checkpoint: Checkpoint) -> bool:
+        runs = np.broadcast_to(steps.may_run[op], primal.grid)[first].all()
+        return bool(runs) and op not in steps.unsure and set(checkpoint.axes).isdisjoint(primal.carried)
+
+    if all(done_at_once(site.op, checkpoint) for site, checkpoint in kept.items()):
+        route = Route(route.grid, tuple(a for a in route.axes if a not in primal.carried), route.flipped)
+    return recording(kernel, kept).replace(route=route).simplified()
+
+
+def _is_cheap_anywhere(primal: Primal, first: Kernel, route: Route) -> bool:
+    """Whether any step of `route` can do the first kernel's work for itself, from the blocks that it has."""
+    ops = list(walk(first.ops))
+    if (
+        first.scratch
+        or first.route == route
+        or any(op.blocks or op.primitive not in (None, *_CHEAP) for op in ops)
+    ):
+        return False
+    record = first.replace(route=route).record
+    moved = (axis for placement in analyse(record).placements for axis in placement.all_axes)
+    return all(route.axes[axis] not in primal.carried or primal.grid[route.axes[axis]] == 1 for axis in moved)
