@@ -5,13 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from corpus.case import like
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas import triton as plt
 
 import torch_pallas as tp
-from corpus.case import like
 
 ANY = pl.BlockSpec(memory_space=pl.ANY)
 X = np.arange(8 * 16, dtype=np.float32).reshape(8, 16)

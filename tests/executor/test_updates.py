@@ -4,12 +4,12 @@ import jax
 import jax.numpy as jnp
 import pytest
 import torch
+from corpus.case import like
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 import torch_pallas as tp
-from corpus.case import like
 from torch_pallas.executor import updates
 
 ANY = pl.BlockSpec(memory_space=pl.ANY)

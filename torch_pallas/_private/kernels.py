@@ -19,8 +19,8 @@ _INTERPRETER = hlo_interpreter.pallas_call_hlo_interpret.__code__
 # Newer interpreters show an aliased input what earlier steps wrote to its output. Older ones keep two arrays.
 ALIASES_SEE_WRITES = "alias_input_written" in (*_INTERPRETER.co_varnames, *_INTERPRETER.co_cellvars)
 
-# The fusion emitters of these releases pass over a whole array to update a part of it.
-COMPILER_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 8) else {}
+# Whether XLA's CPU fusion emitters pass over a whole row, or vector, to update a part of it.
+UPDATES_WHOLE_ROWS = jax.__version_info__ < (0, 8)
 # Whether XLA's CPU compiler can run a row's reductions and what lies between them without storing it.
 FUSES_REDUCTIONS = jax.__version_info__ >= (0, 10)
 

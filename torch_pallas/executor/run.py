@@ -1,5 +1,6 @@
 """Turn one kernel, or every kernel of a program, into plain JAX."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,7 +21,7 @@ from torch_pallas.executor import (
 )
 from torch_pallas.executor.indices import index, is_static
 from torch_pallas.executor.loops import Nest
-from torch_pallas.executor.machine import Machine, values_of
+from torch_pallas.executor.machine import Machine, primitives_in, values_of
 from torch_pallas.executor.storage import Cell, Mode, dense, in_form_of, is_journaled, strong
 from torch_pallas.ir.emit import apply
 from torch_pallas.ir.program import Program
@@ -102,10 +103,18 @@ def _run(call: Call, args: Sequence[Any], outer: Machine, codes: dict[int, int])
 
 
 def _run_grid(call: Call, machine: Machine, values: list[Any]) -> list[Any]:
-    arrays = [Cell(machine.mode.kept(value)) for value in values]
-    for source, result in aliases.shared_pairs(call).items():
-        arrays[source] = arrays[result]
-    in_order = machine.hidden or not machine.mode.tuned or any(map(is_journaled, values))
-    plan = schedule.plain(call) if in_order else schedule.tuned(call)
-    Nest(call, plan, machine, arrays).run()
-    return [array if is_journaled(array) else dense(array) for array in values_of(arrays)]
+    def run(plan: schedule.Schedule) -> list[Any]:
+        arrays = [Cell(machine.mode.kept(value)) for value in values]
+        for source, result in aliases.shared_pairs(call).items():
+            arrays[source] = arrays[result]
+        Nest(call, plan, machine, arrays).run()
+        return [array if is_journaled(array) else dense(array) for array in values_of(arrays)]
+
+    mode = machine.mode
+    # A custom backward is traced later, and may hold operations that cannot be batched.
+    has_own_rule = mode.differentiable and "custom_vjp_call" in primitives_in(call.jaxpr)
+    if mode.tuned and not (machine.hidden or has_own_rule or any(map(is_journaled, values))):
+        # JAX raises this for an operation that it cannot batch. The plain schedule gives the same values.
+        with contextlib.suppress(NotImplementedError):
+            return run(schedule.tuned(call))
+    return run(schedule.plain(call))

@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from torch_pallas._private import jaxprs
 from torch_pallas._private.jaxprs import Equation
 from torch_pallas.executor import aliases, phases, widths
-from torch_pallas.executor.machine import primitives_in, used_refs, written_refs
+from torch_pallas.executor.machine import used_refs, written_refs
 from torch_pallas.executor.operations import PRINTS
 from torch_pallas.executor.phases import Phases
 from torch_pallas.executor.sums import only_added_to
@@ -15,7 +16,20 @@ from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.record import Call
 
 # The analysis of refs does not see the order that these need.
-_ORDERED = ("prng_", "semaphore_", "dma_", "atomic_", "emit_pipeline", "get_global", "run_state", *PRINTS)
+_ORDERED = (
+    "prng_",
+    "semaphore_",
+    "dma_",
+    "atomic_",
+    "emit_pipeline",
+    "get_global",
+    "run_state",
+    *PRINTS,
+    "io_callback",
+    "pure_callback",
+    "check",
+    "rng_",
+)
 
 
 @dataclass(frozen=True)
@@ -45,7 +59,7 @@ def plain(call: Call) -> Schedule:
 def tuned(call: Call) -> Schedule:
     racing = (not aliases.keeps_pace(call, *pair) for pair in aliases.shared_pairs(call).items())
     moving = sum(size != 1 for size in call.grid)
-    if not moving or any(name.startswith(_ORDERED) for name in primitives_in(call.jaxpr)) or any(racing):
+    if not moving or any(map(_needs_order, jaxprs.equations(call.jaxpr))) or any(racing):
         return plain(call)
     independent, eqns = analyse(call).independent_axes, call.jaxpr.eqns
     order = sorted(range(len(call.grid)), key=lambda axis: (call.grid[axis] != 1, axis not in independent))
@@ -76,6 +90,12 @@ def tuned(call: Call) -> Schedule:
         frozenset(ref for ref, tile in tiles.items() if tile is None),
         summed if inner in chosen else frozenset(),
     )
+
+
+def _needs_order(eqn: Equation) -> bool:
+    # Under vmap, XLA's own generator draws every lane's bits from the first lane's key.
+    keys = (str(atom.aval.dtype) for atom in eqn.invars if eqn.primitive.name.startswith("random_"))
+    return eqn.primitive.name.startswith(_ORDERED) or any("rbg" in key for key in keys)
 
 
 def _written_operands(call: Call, eqns: Sequence[Equation]) -> list[int]:

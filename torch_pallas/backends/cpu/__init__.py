@@ -30,7 +30,7 @@ def lower(repaired: Program, target: Target) -> Module:
 
 
 def compile(module: Module, target: Target) -> Report:
-    compiled = xla_cpu.compile(module.lowered, executor.COMPILER_OPTIONS)
+    compiled = xla_cpu.compile(module.lowered, executor.compiler_options(module.program))
     memory = compiled.memory_analysis()
     return dataclasses.replace(
         Report(target.name, text=compiled.as_text()),

@@ -62,7 +62,7 @@ def _compile(program: Program) -> tuple[Runner, Callable[[], bytes] | None]:
     avals = [words.crossing(aval) for aval in program.in_avals]
     with jaxprs.x64(program.x64):
         lowered = xla_cpu.lower(program.name, words.on_words(program, program.in_avals), avals)
-        compiled = xla_cpu.compile(lowered, executor.COMPILER_OPTIONS)
+        compiled = xla_cpu.compile(lowered, executor.compiler_options(program))
     if xla_cpu.stands_alone(compiled):
         executable = compiled.runtime_executable()
         return handoff.executable_runner(executable), functools.partial(xla_cpu.serialize, executable)

@@ -1,0 +1,107 @@
+"""What the executor's programs are made of: their memory, their loops and their derivatives."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from corpus.case import like
+from jax.experimental import pallas as pl
+
+import torch_pallas as tp
+from torch_pallas import executor
+from torch_pallas._private import jaxprs
+from torch_pallas.executor import widths
+from torch_pallas.ir.program import Program
+
+
+def by_rows(body, x, height=8, out=None):
+    rows = pl.BlockSpec((height, x.shape[1]), lambda i: (i, 0))
+    shape, spec = (like(x), rows) if out is None else (like(x, *out), pl.BlockSpec(out, lambda i: (0, 0)))
+    return pl.pallas_call(body, shape, grid=(pl.cdiv(len(x), height),), in_specs=[rows], out_specs=spec)(x)
+
+
+def affine(x):
+    return by_rows(lambda x, out: out.set(x[...] * 2 + 1), x)
+
+
+def softmax(x):
+    return by_rows(lambda x, out: out.set(jax.nn.softmax(x[...].astype(jnp.float32)).astype(x.dtype)), x)
+
+
+def column_sums(x):
+    def body(x, out):
+        pl.when(pl.program_id(0) == 0)(lambda: out.set(jnp.zeros(out.shape, out.dtype)))
+        out[...] += x[...].sum(0, keepdims=True)
+
+    return by_rows(body, x, out=(1, x.shape[1]))
+
+
+def steps_of(function, *args, **options):
+    plain = executor.run_program(Program.trace(lambda *args: [function(*args)], args), **options)
+    return [eqn.params["length"] for eqn in jaxprs.equations(plain.jaxpr) if eqn.primitive.name == "scan"]
+
+
+def test_small_blocks_are_merged():
+    x = jax.ShapeDtypeStruct((2**16, 1024), jnp.float32)
+    assert steps_of(affine, x) == []
+    assert steps_of(column_sums, x) == [x.size // widths.CHUNK_ELEMENTS]
+    assert steps_of(affine, x, tuned=False) == [2**13]
+
+
+@pytest.mark.parametrize("function", [affine, softmax, column_sums])
+@pytest.mark.parametrize("rows", [2**16, 2**16 - 3])
+def test_no_array_is_copied(function, rows):
+    x = torch.empty(rows, 1024, device="meta")
+    assert tp.lower(tp.kernel(function), (x,), target="cpu").compile().temp_bytes < x.nbytes / 8
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+def test_large_narrow_floats_in_a_loop(dtype, device, monkeypatch):
+    monkeypatch.setattr(widths, "CHUNK_ELEMENTS", 2**13)
+    x = torch.randint(-3, 3, (301, 128), generator=torch.Generator().manual_seed(0)).float()
+    kernel = tp.kernel(
+        lambda x: by_rows(lambda x, out: out.set(jnp.flip(x[...], 1) - x[...].max(1)[:, None]), x)
+    )
+    assert torch.equal(kernel(x.to(dtype).to(device)).cpu().float(), x.flip(1) - x.amax(1, keepdim=True))
+
+
+def test_merged_sums_with_a_remainder(monkeypatch):
+    monkeypatch.setattr(widths, "CHUNK_ELEMENTS", 512)
+    x = torch.arange(88 * 16).reshape(88, 16)
+    assert torch.equal(tp.kernel(lambda x: column_sums(x))(x), x.sum(0, keepdim=True))
+
+
+@pytest.mark.parametrize("tuned", [False, True])
+def test_a_differentiable_program_keeps_custom_rules_and_ignores_padding(tuned):
+    halved = jax.custom_vjp(lambda x: pl.reciprocal(x))
+    halved.defvjp(lambda x: (pl.reciprocal(x), None), lambda _, g: (g / 2,))
+
+    def function(x):
+        return [by_rows(lambda x, out: out.set(halved(x[...] + 1) + x[...] ** 2), x)]
+
+    x = np.arange(40, dtype=np.float32).reshape(10, 4)
+    plain = executor.run_program(Program.trace(function, [x]), tuned=tuned, differentiable=True)
+    np.testing.assert_array_equal(jax.grad(lambda x: plain(x)[0].sum())(x), 0.5 + 2 * x)
+
+
+def test_a_kernel_inside_shard_map():
+    mesh = jax.make_mesh((1,), ("d",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:1])
+    x = np.arange(128, dtype=np.float32).reshape(32, 4)
+    sharded = jax.shard_map(
+        column_sums, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d"), check_vma=False
+    )
+    plain = executor.run_program(Program.trace(lambda x: [sharded(x)], [x]))
+    assert not plain.calls
+    np.testing.assert_array_equal(jax.jit(plain)(x)[0], x.sum(0, keepdims=True))
+
+
+def test_a_print_that_cannot_reach_the_host_is_reported():
+    def body(x, out):
+        pl.debug_print("step {}", pl.program_id(0))
+        out[...] = x[...]
+
+    x = np.ones((16, 4), np.float32)
+    with pytest.warns(tp.KernelWarning, match="test_programs.py.*left out"):
+        plain = executor.run_program(Program.trace(lambda x: [by_rows(body, x)], [x]))
+    assert "custom_call" not in jax.jit(plain).lower(x).as_text()
