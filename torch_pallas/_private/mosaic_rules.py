@@ -24,8 +24,11 @@ def has_lowering(eqn: Any) -> bool:
     """Whether Mosaic's lowering has a rule for the equation, or JAX expands it before that."""
     if eqn.primitive in _tensor_core_rules():
         return True
-    is_high = getattr(eqn.primitive, "is_high", None)
-    return is_high is not None and bool(is_high(*(atom.aval for atom in eqn.invars), **eqn.params))
+    # Only newer JAX has high-level operations on arrays, and only its test takes the operands' types.
+    try:
+        return bool(eqn.primitive.is_high(*(atom.aval for atom in eqn.invars), **eqn.params))
+    except TypeError:
+        return False
 
 
 @functools.cache

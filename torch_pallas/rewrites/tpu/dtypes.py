@@ -65,6 +65,9 @@ def _wide_arithmetic(site: Site, *args: Any) -> Any:
         x = x & ((1 << (32 - spare)) - 1)
     elif site.name == "shift_right_arithmetic":
         x = (x << spare) >> spare
+    elif site.name in ("max", "min") and not is_float(x.dtype):
+        # libtpu would narrow a plain maximum again, and then refuse it.
+        return narrow(x + site.bind(rest[0] - x, np.int32(0)), site.out.dtype)
     changed = {"out_dtype": None} if "out_dtype" in site.params else {}
     result = site.bind(x, *rest, **changed)
     return narrow(result - spare if site.name == "clz" else result, site.out.dtype)

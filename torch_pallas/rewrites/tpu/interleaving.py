@@ -94,7 +94,7 @@ def _picks_a_plane(site: Site) -> bool:
     split, before = picking.first, _origin(picking.first).shape
     if not site.rewriting or split.shape[:-1] != site.out.shape or len(split.shape) < 2:
         return False
-    return split.shape[-1] > 1 and before[-1] == split.shape[-2] * split.shape[-1]
+    return 1 not in split.shape[-2:] and before[-1] == split.shape[-2] * split.shape[-1]
 
 
 @RULES.rule(
