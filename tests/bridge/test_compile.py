@@ -159,6 +159,31 @@ def test_an_error_under_torch_compile_is_still_a_kernel_error(compiled):
         compiled(tp.kernel(jnp.add), fullgraph=False)(torch.ones(2), torch.ones(2, device="meta"))
 
 
+class Plain:
+    def __init__(self, scale):
+        self.scale, self.shift = scale, 0
+
+
+def test_a_static_that_dynamo_cannot_fix_breaks_the_graph_and_says_why(compiled):
+    def function(x):
+        return configured(x + 1, Plain(3.0), jnp.abs).sum()
+
+    x = torch.ones(4, requires_grad=True)
+    assert torch.autograd.grad(compiled(function, fullgraph=False)(x), x)[0].tolist() == [3] * 4
+    torch.compiler.reset()
+    with pytest.raises(
+        Exception, match="A static argument of configured is .* made inside the compiled code"
+    ):
+        compiled(function)(x)
+
+
+def test_a_symbolic_size_may_be_passed_as_a_static():
+    traced = make_fx(
+        lambda x: configured(x, Config(len(x), x.shape[0]), jnp.abs, shape=x.shape), tracing_mode="symbolic"
+    )
+    assert traced(torch.ones(3))(torch.ones(3)).tolist() == [6] * 3
+
+
 def test_torch_func_inside_torch_compile(compiled):
     kernel, x = tp.kernel(scaled), torch.randn(3, 8)
     per_row = torch.func.vmap(torch.func.grad(lambda row: kernel(row).sum()))

@@ -4,13 +4,13 @@ import types
 from typing import Any
 
 import numpy as np
-from torch._dynamo import variables
+from torch._dynamo import graph_break, variables
 from torch._dynamo.comptime import comptime
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GlobalSource, NumpyTensorSource
 from torch._dynamo.variables.builder import VariableBuilder
 
-__all__ = ["NotConstant", "comptime", "local_type", "local_value", "set_local"]
+__all__ = ["NotConstant", "comptime", "graph_break", "local_type", "local_value", "set_local"]
 
 
 class NotConstant(Exception):

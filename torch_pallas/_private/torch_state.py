@@ -3,12 +3,14 @@
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad
 from torch.utils import _pytree
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
@@ -97,3 +99,14 @@ def symbol_of(size: int | torch.SymInt) -> str | None:
 def bare_apply(function: type) -> Callable[..., Any]:
     """Return an autograd.Function's `apply` without its Python preamble, which is only for `torch.func`."""
     return super(torch.autograd.Function, function).apply
+
+
+def opaque_to_dynamo(function: Function) -> Function:
+    """Where Dynamo is active and has not inlined `function`, run it and all that it calls as plain Python.
+
+    Unlike `torch.compiler.disable`, this costs nothing per call and does not import Dynamo.
+    """
+    frames = torch._C._dynamo.eval_frame
+    skipped = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(function.__code__, skipped)
+    return function

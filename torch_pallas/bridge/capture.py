@@ -26,8 +26,8 @@ def call(definition: Definition, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     dynamo.comptime(_plan)
     route, handle, op, mutated, others, structure = planned
     if route == "error":
-        # Dynamo gives up on this frame and calls the kernel eagerly, which raises the error in full.
-        raise KernelError(handle)
+        # The kernel is then called eagerly, where it works or raises the error in full.
+        dynamo.graph_break(msg=handle)
     if route == "in_place":
         results = [torch.empty(shape, dtype=dtype, device=tensors[0].device) for shape, dtype in others]
         rest = [tensor for position, tensor in enumerate(tensors) if position not in mutated]

@@ -96,6 +96,7 @@ class PallasKernel(torch.autograd.Function):
         return tuple(results[: recording.results])
 
     @staticmethod
+    @torch_state.opaque_to_dynamo
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         recording, saved = ctx.recording, ctx.saved_tensors
         if torch.is_grad_enabled() and len(saved) > recording.needed:
@@ -128,6 +129,7 @@ class TransformedKernel(torch.autograd.Function):
         ctx.mark_non_differentiable(*(result for result, inexact in zip(output, ctx.inexact) if not inexact))
 
     @staticmethod
+    @torch_state.opaque_to_dynamo
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         return None, *_gradients(
             ctx.plan, "pullback", tuple(ctx.needs_input_grad[1:]), ctx.saved_tensors, grads

@@ -27,6 +27,7 @@ class Kernel(Generic[P]):
         self.definition = definition
         torch_state.compile_as(self, lambda *args, **kwargs: self(*args, **kwargs))
 
+    @torch_state.opaque_to_dynamo
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Any:
         if is_dynamo_compiling():
             from torch_pallas.bridge import capture

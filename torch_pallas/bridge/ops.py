@@ -45,6 +45,7 @@ def _define(namespace: str, name: str) -> torch.library.Library:
     return library
 
 
+@torch_state.opaque_to_dynamo
 def _run(operands: list[torch.Tensor], handle: str) -> list[torch.Tensor]:
     return handles.resolve(handle, operands).runner(operands)
 
@@ -56,6 +57,7 @@ def _fake(operands: list[torch.Tensor], handle: str) -> list[torch.Tensor]:
     return [torch.empty(shape, dtype=spec.dtype, device=device) for shape, spec in zip(shapes, plan.outputs)]
 
 
+@torch_state.opaque_to_dynamo
 def _record(op: Any, operands: list[torch.Tensor], handle: str) -> list[torch.Tensor]:
     wanted = differentiable.wanted_of(operands)
     if any(wanted):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import torch
 
 from torch_pallas._private import torch_state
 from torch_pallas.bridge.statics import Static, is_hashable
@@ -22,6 +23,9 @@ class Tree(NamedTuple):
 
 LEAF = Tree("leaf")
 ARRAYS = (jax.Array, np.ndarray, np.generic)  # the leaves of what JAX code returns
+
+
+_SYMBOLIC: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
 class Unhashable(Exception):
@@ -43,18 +47,27 @@ def flatten(value: Any, leaf_types: Any, leaves: list[Any]) -> Tree:
     node = None if value is None or kind in (bool, int, float, str) else _open(value)
     if node is not None:
         name, context, items = node
-        before = len(leaves)
+        before, is_mutable = len(leaves), name == "dataclass" and kind.__hash__ is None
         try:
             children = tuple([flatten(item, leaf_types, leaves) for item in items])
         except Unhashable:
             if not is_hashable(value) or len(leaves) > before:
                 raise
         else:
-            if len(leaves) > before or not (is_hashable(value) or name == "dataclass"):
+            if len(leaves) > before or not (is_hashable(value) or is_mutable):
                 return Tree(name, Static(context), children)
+    if isinstance(value, (*_SYMBOLIC, torch.Size)):
+        value = _specialised(value)
     if not is_hashable(value):
         raise Unhashable(value)
     return Tree("static", Static(value))
+
+
+def _specialised(value: Any) -> Any:
+    """A size that a tracer keeps symbolic must have a value to be a static."""
+    if isinstance(value, torch.Size):
+        return torch.Size(map(int, value))
+    return _SYMBOLIC[type(value)](value)
 
 
 def classify(kind: type) -> tuple[str, Any] | None:
