@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 from corpus.random_kernels import random_kernel
 from gpu.operations import f, i
-from gpu.support import assert_close, interpreted, kernel_of, repaired, simulated
+from gpu.support import assert_close, compiled, interpreted, kernel_of, repaired, simulated
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from torch_pallas.backends.gpu import building
+from torch_pallas.errors import KernelError
 
 ROWS = pl.BlockSpec((8, 20), lambda step, *_: (step, 0))
 
@@ -237,3 +238,22 @@ def test_blocks_that_data_places_are_updated_in_order():
 
     ids, x = i(0, 2, 4), f(32, 20)
     assert_close(simulated(scatter, ids, x), interpreted(scatter, ids, x))
+    with pytest.raises(KernelError, match="the blocks of .* is out of bounds: it reaches index 4"):
+        simulated(scatter, np.int32([0, 4, 1, 2]), x)
+
+
+def test_a_loop_that_reads_back_its_stores_is_not_pipelined():
+    def recurrence(x):
+        def body(x, out):
+            out[0] = x[...]
+
+            @pl.loop(0, 3)
+            def _(turn):
+                out[turn + 1] = out[turn] @ x[...] / 8
+
+        return pl.pallas_call(body, out_shape=like(x, 4, 64, 64))(x)
+
+    x = f(64, 64)
+    assert_close(simulated(recurrence, x), interpreted(recurrence, x))
+    pytest.importorskip("triton")
+    assert "cp.async" not in compiled(repaired(recurrence, x)).text

@@ -40,7 +40,7 @@ def boxes_of(transforms: Sequence[Any], env: dict[Var, Known]) -> list[Box]:
 def swept_by(loop: Equation, outer: dict[Var, Known]) -> Iterator[tuple[Any, list[Box]]]:
     """Yield each ref among the operands of a loop of known length, with boxes that it surely stores to."""
     body, operands = jaxprs.bindings(loop)[-1]
-    fixed_number = lambda atom: None if np.ndim(known := lookup(outer, atom)) else known
+    fixed_number = lambda atom: None if (known := lookup(outer, atom)) is None or known.ndim else known
     if loop.primitive.name == "scan":
         fixed, counters, turns = jaxprs.scan_counts(loop)[0], loops.scan_counters(loop), loop.params["length"]
     elif (counted := loops.while_counter(loop)) is not None:

@@ -84,7 +84,7 @@ class Ownership:
     def __init__(self, body: Jaxpr, steps: Sequence[Step], donated: Sequence[int]) -> None:
         self._roots: dict[Var, Var | None] = {}  # None for memory that outlives the call
         self._roots.update(dict.fromkeys([*body.invars, *body.constvars]))
-        self._donors = {body.invars[position]: position for position in donated}
+        self._donors: dict[Var, int | None] = {body.invars[position]: position for position in donated}
         self._roots.update({var: var for var in self._donors})
         for step in steps:
             eqn = step.eqns[0]

@@ -33,10 +33,8 @@ def fills_all(call: Call, ref: int, *, in_part: bool = False) -> bool:
     if numbers is None or not all(isinstance(dim, pl.Blocked | pl.Squeezed) for dim in operand.block):
         return False
     counts = [-(-size // max(side, 1)) for size, side in zip(operand.shape, operand.block_shape)]
-    if any(
-        np.min(i, initial=0) < 0 or np.max(i, initial=0) >= n
-        for i, n in zip(analysis.placements[ref].indices, counts)
-    ):
+    indices = map(np.asarray, analysis.placements[ref].indices)
+    if any(((index < 0) | (index >= count)).any() for index, count in zip(indices, counts)):
         return False
     reads_old = analysis.per_step(usage.reads_old)
     deciding = np.flatnonzero(reads_old | analysis.per_step(usage.writes if in_part else usage.overwrites))
@@ -50,7 +48,7 @@ def merge_aliases(call: Call, *, in_place: bool) -> tuple[Call, list[int]]:
     Also return the inputs that have blocks of their own but must see what the output's steps write.
     Without `in_place`, an alias that would only cost a copy is dropped.
     """
-    watching, shared = [], aliases.shared_pairs(call)
+    watching, shared = list[int](), aliases.shared_pairs(call)
     for source, result in call.aliases:
         analysis, output = analyse(call), call.first_output + result
         writes, same = analysis.is_written(source), _same_blocks(call, source, output)

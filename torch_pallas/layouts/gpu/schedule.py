@@ -57,7 +57,8 @@ def _ends(call: Call, axis: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     With those outside the loop, Triton can pipeline it and keep its accumulator where the dot wants it.
     """
     body, size, ids = call.jaxpr, call.grid[axis], grid_indices(call.grid)
-    if not size:
+    turns = ids[axis]
+    if not size or turns is None:
         return (), ()
     known: dict[Var, Known] = {}
     # What has the same value wherever in the body it is computed.
@@ -71,14 +72,15 @@ def _ends(call: Call, axis: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         elif not eqn.outvars or any(refs.is_ref(atom.aval) for atom in loose):
             runs = lookup(known, eqn.invars[0]) if _is_when(eqn) else None
             movable = runs is not None and all(refs.is_ref(atom.aval) for atom in loose)
-            acting.append((position, np.where(runs != 0, ids[axis], -1) if movable else None))
+            acting.append((position, np.where(runs != 0, turns, -1) if movable else None))
     opening = _leading(acting, 0)
     return opening, _leading(acting[len(opening) :][::-1], size - 1)[::-1]
 
 
 def _is_when(eqn: Equation) -> bool:
-    branches = eqn.params["branches"] if eqn.primitive.name == "cond" and not eqn.outvars else ()
-    return len(branches) == 2 and not jaxprs.opened(branches[0]).eqns
+    if eqn.primitive.name != "cond" or eqn.outvars:
+        return False
+    return len(eqn.params["branches"]) == 2 and not jaxprs.opened(eqn.params["branches"][0]).eqns
 
 
 def _leading(acting: Sequence[tuple[int, np.ndarray | None]], turn: int) -> tuple[int, ...]:

@@ -73,7 +73,10 @@ def _update(kind: str, ref: Ref, value: Array, mask: Array | None, *, used: bool
         amount = tensors.aligned(casts.convert(_at(value, window), ref.dtype), *window)[0]
         return storage.update(kind, place, amount, active)
 
-    return arrays.frozen(ref, update) if used else tiles.each_window(ref.shape, update)
+    if used:
+        return arrays.frozen(ref, update)
+    tiles.each_window(ref.shape, update)
+    return None
 
 
 def _decoded(eqn: Equation, args: tuple[Any, ...]) -> tuple[Ref, Access]:

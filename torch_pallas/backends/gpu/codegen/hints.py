@@ -62,15 +62,25 @@ def _print(eqn: Equation, *args: Array) -> list[Array]:
     return []
 
 
-RULES: dict[str, Rule] = {
-    **dict.fromkeys(_KEEPING, _same),
-    **dict.fromkeys(_IDLE, lambda eqn, *args: []),
-    **dict.fromkeys(("debug_barrier", "debug_barrier_p"), _barrier),
-    **dict.fromkeys(("debug_print", "debug_callback"), _print),
-    "program_id": lambda eqn: arrays.held((), unit().ids[eqn.params["axis"]]),
-    "num_programs": lambda eqn: arrays.held((), unit().sizes[eqn.params["axis"]]),
-    # The branch is chosen by its platform's name.
-    "platform_index": lambda eqn: arrays.literal(0, eqn.outvars[0].aval),
-    "multiple_of": _hint("tt.divisibility"),
-    "max_contiguous": _hint("tt.contiguity"),
+def _grid_number(eqn: Equation) -> Array:
+    return arrays.held(
+        (), (unit().ids if eqn.primitive.name == "program_id" else unit().sizes)[eqn.params["axis"]]
+    )
+
+
+def _platform(eqn: Equation) -> Array:
+    """Any index will do, since the branch is chosen by its platform's name."""
+    return arrays.literal(0, eqn.outvars[0].aval)
+
+
+_GROUPS: dict[tuple[str, ...], Rule] = {
+    _KEEPING: _same,
+    _IDLE: lambda eqn, *args: [],
+    ("debug_barrier", "debug_barrier_p"): _barrier,
+    ("debug_print", "debug_callback"): _print,
+    ("program_id", "num_programs"): _grid_number,
+    ("platform_index",): _platform,
+    ("multiple_of",): _hint("tt.divisibility"),
+    ("max_contiguous",): _hint("tt.contiguity"),
 }
+RULES = {name: rule for names, rule in _GROUPS.items() for name in names}

@@ -89,7 +89,11 @@ def block_ref(operand: Operand, storage: Memory, indices: Sequence[Array]) -> Re
         if isinstance(dim, pl.Element):
             starts.append(arith.sub(number, dim.padding[0]))
         else:
-            starts.append(arith.mul(_clamped(number, -(-size // max(side, 1)), 1), side))
+            blocks = -(-size // max(side, 1))
+            _check_bounds(
+                f"the blocks of {operand.name}", len(starts), number, max(blocks, 1), arith.all_of()
+            )
+            starts.append(arith.mul(_clamped(number, blocks, 1), side))
 
     def step(window: Window, mask: Value) -> tuple[Window, Value]:
         inner = iter(window)
@@ -158,16 +162,16 @@ def _indexed(ref: Ref, indices: Sequence[Any], picks: Shape, clamps: bool) -> Re
             written.append(arith.add(offset, wrapped if clamps else start))
             found.append(arith.add(offset, _clamped(start, size, reach)) if clamps else written[-1])
         with ops.located(location):
-            _check_bounds(ref, written, mask)
+            for dimension, (index, size) in enumerate(zip(written, ref.shape)):
+                _check_bounds(ref.name, dimension, index, size, mask)
         return found, arith.both(mask, tiles.inside(found, ref.shape))
 
     shape = [*lengths[:first], *picks, *lengths[first:]]
     return ref.seen(shape, step, scattered=ref.scattered or np.prod(picks) > 1)
 
 
-def _check_bounds(ref: Ref, window: Window, mask: Value) -> None:
-    for dimension, (index, size) in enumerate(zip(window, ref.shape)):
-        outside = arith.both(mask, arith.binary("xor", arith.within(index, size), True))
-        if tensors.number_of(outside) != 0:
-            attrs = {"ref": ref.name, "dimension": dimension, "size": size}
-            ops.append(ops.Op(CHECK, tensors.aligned(outside, index), attrs=attrs))
+def _check_bounds(name: str, dimension: int, index: Value, size: int, mask: Value) -> None:
+    outside = arith.both(mask, arith.binary("xor", arith.within(index, size), True))
+    if tensors.number_of(outside) != 0:
+        attrs = {"ref": name, "dimension": dimension, "size": size}
+        ops.append(ops.Op(CHECK, tensors.aligned(outside, index), attrs=attrs))
