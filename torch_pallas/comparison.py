@@ -19,6 +19,11 @@ def tolerance_for(tensors: Iterable[torch.Tensor]) -> float:
     return TOLERANCES[min(sizes, default=4)]
 
 
+def gradient_seed(seed: int) -> int:
+    """Inputs are often drawn with the same seed, and a norm's gradient along its own input is only rounding."""
+    return (seed + 0x9E3779B9) % 2**63
+
+
 def differing(found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> torch.Tensor:
     """Return which elements `mismatch` objects to."""
     found, expected = _widened(found, expected)

@@ -13,7 +13,7 @@ from torch_pallas.bridge.kernel import Kernel
 from torch_pallas.bridge.lowered import lower, plan_on
 from torch_pallas.bridge.signature import caller
 from torch_pallas.bridge.simulation import simulate
-from torch_pallas.comparison import has_fractions, mismatch, tolerance_for
+from torch_pallas.comparison import gradient_seed, has_fractions, mismatch, tolerance_for
 from torch_pallas.errors import KernelError
 from torch_pallas.targets import CPU, Target, find_target
 
@@ -124,7 +124,7 @@ class _Trial:
         self, seen: list[torch.Tensor], outputs: list[torch.Tensor], leaves: list[torch.Tensor]
     ) -> Named:
         def random_like(position: int, tensor: torch.Tensor) -> torch.Tensor:
-            generator = torch.Generator().manual_seed(self.seed + position)
+            generator = torch.Generator().manual_seed(gradient_seed(self.seed + position))
             return torch.randn(tensor.shape, generator=generator, device="cpu").to(
                 tensor.device, tensor.dtype
             )

@@ -53,6 +53,11 @@ def test_a_wrong_backward_is_found_under_compile_too():
     tp.testing.assert_matches(kernel, torch_scaled, (X,), gradients=False, compile=False)
 
 
+def test_the_random_gradient_is_not_the_input_again():
+    norm = tp.kernel(lambda x: apply(lambda x: x / jnp.sqrt((x * x).sum(1, keepdims=True)), x))
+    tp.testing.assert_matches(norm, lambda x: x / x.norm(dim=1, keepdim=True), (X,), compile=False)
+
+
 def test_a_target_that_differs_or_does_not_compile(monkeypatch):
     def refuse(module, target):
         if target.name == "sm90":

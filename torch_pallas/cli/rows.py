@@ -121,8 +121,11 @@ def _compile(call: Invocation, row: Row) -> Iterator[Any]:
 def _simulate(options: argparse.Namespace, call: Invocation, reference: Reference, row: Row) -> None:
     target = find_target(row.target)
     if row.backward:
+        # Another seed, so that the results' gradients are not the inputs again.
         with simulate(target):
-            check_backward(*call.given(reference.inputs), tolerance=reference.tolerance, seed=options.seed)
+            check_backward(
+                *call.given(reference.inputs), tolerance=reference.tolerance, seed=options.seed + 1
+            )
     else:
         plan, tensors = plan_on(*call.given(reference.inputs), target, "check")
         if faults := reference.faults(plan.runner(tensors)):

@@ -120,7 +120,7 @@ def _stop(process: Any) -> None:
 
 
 def _serve(work: Callable[[], Iterator[Any]], connection: Any, log: str, timeout: float) -> None:
-    os.setsid()
+    os.setpgid(0, 0)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     os.environ["TORCH_PALLAS_COMPILE_TIMEOUT"] = str(timeout)
     # OpenMP's threads do not survive a fork, and torch does little here.
