@@ -118,7 +118,6 @@ def main():
     parser.add_argument("--device", choices=["cpu", "xla"], default="cpu")
     parser.add_argument("--target", default="v5e")
     options = parser.parse_args()
-    torch_xla.device()  # torch's autograd counts the devices at its first backward, and never again
 
     # eval() turns dropout off, so that the two models can be compared.
     stock = transformers.AutoModelForCausalLM.from_pretrained(MODEL, n_layer=options.layers).eval()

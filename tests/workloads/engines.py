@@ -40,6 +40,9 @@ class Spmd:
         return moved
 
     def whole(self, tensor):
+        import torch_xla
+
+        torch_xla.sync()  # or else each .cpu() compiles a graph of its own
         return tensor.detach().cpu()
 
 

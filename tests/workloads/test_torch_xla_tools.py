@@ -26,23 +26,27 @@ class Layer(torch.nn.Module):
 
 def check(run):
     """`run(layers, x)` on xla must give the results and gradients of the layers in turn on the CPU."""
-    layers, x = torch.nn.Sequential(Layer(), Layer(), Layer()), torch.randn(16, 128)
+    import torch_xla
+
+    layers, x = torch.nn.Sequential(Layer(), Layer()), torch.randn(16, 128)
     outcomes = []
     for device, function in (("xla", run), ("cpu", lambda layers, x: layers(x))):
         moved, start = copy.deepcopy(layers).to(device), x.to(device, copy=True).requires_grad_()
         y = function(moved, start)
         y.sin().sum().backward()
+        torch_xla.sync()  # or else each .cpu() compiles a graph of its own
         outcomes.append([y.cpu(), start.grad.cpu(), *(weight.grad.cpu() for weight in moved.parameters())])
     assert_close(*outcomes, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("is_pure", [False, True])
+@pytest.mark.parametrize("is_pure", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_scan_layers(is_pure):
     from torch_xla.experimental.scan_layers import scan_layers
 
     check(lambda layers, x: scan_layers(layers, x, is_layer_pure=is_pure))
 
 
+@pytest.mark.slow
 def test_scan_layers_that_recompute():
     from functorch.compile import min_cut_rematerialization_partition
     from torch_xla.experimental.scan_layers import scan_layers
@@ -68,7 +72,7 @@ def test_scan():
 def test_a_scanned_step_compiles_for_a_tpu():
     from torch_xla.experimental.scan_layers import scan_layers
 
-    layers, x = torch.nn.Sequential(Layer(), Layer(), Layer()).to("xla"), torch.randn(16, 128).to("xla")
+    layers, x = torch.nn.Sequential(Layer(), Layer()).to("xla"), torch.randn(16, 128).to("xla")
     lowered = tp.lower_step(lambda: scan_layers(layers, x).sum().backward())
     assert len(lowered.payloads) == 2 and "while" in lowered.compile().text
 

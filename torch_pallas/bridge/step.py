@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from torch_pallas._private import meshes, splice, torch_xla_api
 from torch_pallas.backends import tpu, xla
 from torch_pallas.backends.family import Module, Payload, Report
@@ -87,7 +89,8 @@ def _record(step: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, str,
         id(tensor): (tensor, torch_xla_api.tensor_id(tensor)) for tensor in torch_xla_api.live_tensors()
     }
     try:
-        with torch_xla_api.only_tracing():
+        # Autograd's own threads cannot count 128 devices or more, nor any that came after its first backward.
+        with torch_xla_api.only_tracing(), torch.autograd.set_multithreading_enabled(False):
             result = step(*args, **kwargs)
     except RuntimeError as error:
         if "nexpected execution" not in str(error):
