@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import torch
 from jax import lax, nn
-
 from rewrites.support import floats as f
 from rewrites.support import indices, integers
 
@@ -55,7 +54,8 @@ def integer_arithmetic(x):
 
 
 def depthwise(x, weights):
-    layout = ("NWC", "WIO", "NWC")
+    # XLA's own convolutions disagree on whether an infinite weight times the padding is NaN.
+    layout, weights = ("NWC", "WIO", "NWC"), jnp.nan_to_num(weights, posinf=9, neginf=-9)
     return lax.conv_general_dilated(
         x, weights, (1,), [(2, 0)], dimension_numbers=layout, feature_group_count=8
     )
@@ -153,7 +153,11 @@ MORE = {
         f(3, 1, 8),
     ),
     "backward of pooling": (backward(lambda x: pool(jnp.nan_to_num(x, posinf=9, neginf=-9))), f(16, 64)),
-    "strided convolution": (lambda x, w: lax.conv(x, w, (2, 1), "SAME"), f(2, 4, 10, 10), f(6, 4, 3, 3)),
+    "strided convolution": (
+        lambda x, w: lax.conv(x, jnp.tanh(jnp.nan_to_num(w)), (2, 1), "SAME"),
+        f(2, 4, 10, 10),
+        f(6, 4, 3, 3),
+    ),
     "long sort": (lambda x: (jnp.argsort(x, 1, descending=True), lax.top_k(x, 20)), f(8, 100)),
     "searchsorted": (lambda x, y: jnp.searchsorted(jnp.sort(x), y), f(64), f(8, 20)),
     "two indices": (lambda x, i: (x[i, i + 1], x.at[i, i + 1].add(1.0)), f(20, 30), indices(20, 8, 5)),

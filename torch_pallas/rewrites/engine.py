@@ -119,6 +119,8 @@ class _Rewriter:
         inputs = tuple(self.value_of(arg, atom) for arg, atom in zip(args, eqn.invars))
         site = Site(eqn, inputs, self.chip, rewriting=True)
         rule = self.find(site)
+        if rule is None and site.name == "run_scoped":
+            return self.run_scoped(eqn, list(args))
         if rule is None and site.name in HIGHER_ORDER:
             return NotImplemented
         if (plain := mosaic_rules.in_plain_operations(eqn)) is not None:
@@ -134,6 +136,18 @@ class _Rewriter:
             elif id(result) in newer:
                 self.values[id(result)] = Value(var.aval, self.values[id(result)].maker, site, result)
         return results if eqn.primitive.multiple_results else results[0]
+
+    def run_scoped(self, eqn: Equation, args: list[Any]) -> list[Any]:
+        inside: list[Any] = []
+
+        def replay(jaxpr: Any, values: Sequence[Any]) -> list[Any]:
+            inside[:] = self.run(jaxpr, values)
+            return inside
+
+        results = HIGHER_ORDER["run_scoped"](eqn, args, replay)
+        for result, inner, var in zip(results, inside, eqn.outvars):
+            self.values[id(result)] = Value(var.aval, array=result, inside=self.values.get(id(inner)))
+        return results
 
     def value_of(self, arg: Any, atom: Any) -> Value:
         if id(arg) not in self.values:

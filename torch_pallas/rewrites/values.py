@@ -20,6 +20,7 @@ class Value:
     meaning: "Site | None" = None  # the operation as it was written, before any rewrite
     array: Any = None  # a literal, or the tracer once the body is being rewritten
     read_only: bool = False  # a ref that the kernel only loads from
+    inside: "Value | None" = None  # the same value within the `run_scoped` that returned it
     facts: dict[Any, Any] = field(default_factory=dict, repr=False)
 
     @property

@@ -15,22 +15,22 @@ SUBLANES, LANES = 8, 128
 NO_RULE = "Mosaic has no rule for it"
 
 
-def _names(text: str) -> frozenset[str]:
+def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-COMPARISONS = _names("eq ne lt le gt ge")
-BITWISE = _names("and or xor not")
-SHIFTS = _names("shift_left shift_right_logical shift_right_arithmetic")
-ARITHMETIC = frozenset(FUNCTIONS) | _names(
+COMPARISONS = names("eq ne lt le gt ge")
+BITWISE = names("and or xor not")
+SHIFTS = names("shift_left shift_right_logical shift_right_arithmetic")
+ARITHMETIC = frozenset(FUNCTIONS) | names(
     "add add_any sub mul div rem neg abs sign max min clamp pow integer_pow square one_minus_square "
     "exp exp2 log log2 log1p sqrt rsqrt logistic tanh sin cos tan erf_inv round floor ceil is_finite "
     "clz population_count reciprocal"
 )
 ELEMENTWISE = ARITHMETIC | COMPARISONS | BITWISE | SHIFTS
-ELEMENTWISE |= _names("select_n convert_element_type bitcast_convert_type stop_gradient nextafter stage")
-REDUCTIONS = _names("reduce_sum reduce_max reduce_min reduce_prod reduce_and reduce_or reduce_xor")
-RESHAPES = _names("reshape squeeze broadcast_in_dim")
+ELEMENTWISE |= names("select_n convert_element_type bitcast_convert_type stop_gradient nextafter stage")
+REDUCTIONS = names("reduce_sum reduce_max reduce_min reduce_prod reduce_and reduce_or reduce_xor")
+RESHAPES = names("reshape squeeze broadcast_in_dim")
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from torch_pallas.rewrites.tpu.chip import (
     is_unsigned,
     is_word,
     lacks_rule,
+    names,
 )
 from torch_pallas.rewrites.tpu.layout import Form, expanded_shape, layout, source
 from torch_pallas.rewrites.tpu.moves import narrow, part, widen
@@ -29,8 +30,8 @@ from torch_pallas.rewrites.values import Site
 
 RULES = Table()
 SIGN = np.int32(-(2**31))
-_EARLY_BFLOAT16 = set(
-    "add add_any sub mul div max min clamp neg abs exp exp2 log tanh pow square integer_pow".split()
+_EARLY_BFLOAT16 = names(
+    "add add_any sub mul div max min clamp neg abs exp exp2 log tanh pow square integer_pow"
 )
 _WIDER = "the chip or libtpu lacks it for this type"
 

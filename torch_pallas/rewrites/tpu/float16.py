@@ -15,7 +15,7 @@ from torch_pallas.ir.interpret import HIGHER_ORDER, evaluate
 from torch_pallas.ir.record import Call, Operand
 from torch_pallas.rewrites.engine import refuse, with_traced_body
 from torch_pallas.rewrites.special import round_to, with_sign
-from torch_pallas.rewrites.tpu.chip import RESHAPES
+from torch_pallas.rewrites.tpu.chip import RESHAPES, names
 from torch_pallas.rewrites.tpu.dots import FULL
 from torch_pallas.rewrites.values import PIPELINE, Site, Value
 
@@ -23,10 +23,10 @@ _WHY = "TPUs have no float16"
 _TIED_TO_THE_TYPE = ("nextafter", "reduce", PIPELINE)
 _REBIAS = (127 - 15) << 23
 # These return some of their operands' elements, up to the sign.
-_EXACT = RESHAPES | set(
+_EXACT = RESHAPES | names(
     "transpose slice split concatenate stack unstack tile pad rev roll gather dynamic_slice "
     "dynamic_update_slice select_n max min clamp neg abs sign floor ceil round reduce_max reduce_min "
-    "cummax cummin sort top_k stop_gradient copy".split()
+    "cummax cummin sort top_k stop_gradient copy"
 )
 
 

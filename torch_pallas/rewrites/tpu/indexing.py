@@ -104,7 +104,7 @@ def read_indexing(site: Site) -> tuple[Indexing, dict[int, Run]]:
             paired[axis] = run.axis
         else:
             starts[axis] = array if array.dtype == jnp.uint32 else array.astype(jnp.int32)
-            if run and 0 <= run.indices.min() and run.indices.max() < shape[axis]:
+            if run and run.indices.min() >= 0 and run.indices.max() < shape[axis]:
                 runs[axis] = run
     return Indexing(shape, sizes, batch, paired, starts, tuple(labels)), runs
 

@@ -171,7 +171,7 @@ def layout(value: Value) -> Layout:
     if not shape:
         return Layout(Form.ROW, (None, None))
     if site is None:
-        return plain(shape)
+        return plain(shape) if value.inside is None else layout(value.inside)
     name, params = site.name, site.params
     if site.inputs and (name in RESHAPES or name in ELEMENTWISE) and not any(v.shape for v in site.inputs):
         return replace(plain(shape), offsets=(None, None))

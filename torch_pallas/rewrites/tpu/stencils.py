@@ -78,8 +78,7 @@ def _convolve(site: Site, x: Any, weights: Any) -> Any:
     if (batches := params["batch_group_count"]) > 1:
         x = jnp.moveaxis(x.reshape(batches, -1, *x.shape[1:]), 0, -2)
         x = x.reshape(*x.shape[:-2], -1)
-    padding = [(0, 0), *params["padding"], (0, 0)], [1, *params["lhs_dilation"], 1]
-    x, real = _padded(x, 0, *padding), _padded(jnp.ones((*x.shape[:-1], 1), jnp.int32), 0, *padding)
+    x = _padded(x, 0, [(0, 0), *params["padding"], (0, 0)], [1, *params["lhs_dilation"], 1])
     order = [out_spec[0], *out_spec[2:], out_spec[1]]
     shape = [site.out.shape[axis] for axis in order[:-1]] + [x.shape[-1]]
     groups, (width, count) = params["feature_group_count"] * batches, weights.shape[-2:]
@@ -95,11 +94,6 @@ def _convolve(site: Site, x: Any, weights: Any) -> Any:
         return jnp.concatenate([jnp.dot(*pair, precision=FULL) for pair in pairs], -1)
 
     strides, dilation = [1, *params["window_strides"], 1], [1, *params["rhs_dilation"], 1]
-    walk = [1, *weights.shape[:-2], 1], strides, dilation
-    # The padding takes no part, so an infinite weight makes no NaN there.
-    terms = (
-        jnp.where(mask != 0, product(piece, weights[tap[1:-1]]), 0)
-        for (tap, piece), (_, mask) in zip(_taps(x, *walk, shape), _taps(real, *walk, [*shape[:-1], 1]))
-    )
-    total = functools.reduce(lax.add, terms)
+    taps = _taps(x, [1, *weights.shape[:-2], 1], strides, dilation, shape)
+    total = functools.reduce(lax.add, (product(piece, weights[tap[1:-1]]) for tap, piece in taps))
     return narrow(total.transpose(np.argsort(order).tolist()), site.out.dtype)
