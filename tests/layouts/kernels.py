@@ -312,7 +312,7 @@ def append_to_a_cache(positions, new, cache):
     return prefetching(body, like(cache.shape, bf16), 1, {2: 0}, grid=(2,), **specs)(positions, new, cache)
 
 
-@kernel("from a copy", normal(32, 128))
+@kernel("an aliased input", normal(32, 128))
 def reversed_in_place(x):
     def body(x, out):
         out[...] = x[...]
@@ -322,6 +322,25 @@ def reversed_in_place(x):
         "out_specs": Spec((8, 128), lambda i: (i, 0)),
     }
     return pl.pallas_call(body, like(x.shape, f32), grid=(4,), input_output_aliases={0: 0}, **specs)(x)
+
+
+@kernel("", normal(16, 100))
+def aliased_and_updated_twice(x):
+    def body(x, out):
+        out[...] = x[...] * 2
+        out[...] += x[...]
+
+    rows = Spec((8, 100), lambda r, i: (i, 0))
+    options = {"in_specs": [rows], "out_specs": rows, "input_output_aliases": {0: 0}}
+    return pl.pallas_call(body, like(x.shape, f32), grid=(2, 2), **options)(x)
+
+
+@kernel("", normal(16, 128))
+def updated_through_the_aliased_input(x):
+    def body(x, out):
+        x[pl.program_id(0)] += 1
+
+    return pl.pallas_call(body, like(x.shape, f32), grid=(3,), input_output_aliases={0: 0})(x)
 
 
 @kernel("filled each block", normal(32, 256))

@@ -118,14 +118,15 @@ def revisits(rng):
         out[...] = narrowed(out[...].astype(jnp.float32) + x[0].astype(jnp.float32) + total[0], dtype)
 
     def fn(table, x, old):
+        out = pl.BlockSpec(block, lambda r, i, table: (table[2 * r + i] if tabled else i, *rest))
         spec = pltpu.PrefetchScalarGridSpec(
             1,
             grid=(3, 2),
             in_specs=[
                 pl.BlockSpec((1, *inner), lambda r, i, table: (2 * r + i, *[0] * len(inner))),
-                pl.BlockSpec(memory_space=pl.ANY),
+                pl.BlockSpec(memory_space=pl.ANY) if shape[0] % (block[0] or 1) == 0 else out,
             ],
-            out_specs=pl.BlockSpec(block, lambda r, i, table: (table[2 * r + i] if tabled else i, *rest)),
+            out_specs=out,
             scratch_shapes=[pltpu.SMEM((1,), jnp.float32)],
         )
         like = jax.ShapeDtypeStruct(shape, dtype)

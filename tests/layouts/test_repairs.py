@@ -69,7 +69,12 @@ def doubled(x, block):
     ],
 )
 def test_an_aligned_vector_is_not_copied(length, block, dtype, chip):
-    report = tp.lower(doubled, (meta(length, dtype=dtype), block), target=chip).compile()
-    operations = set(re.findall(r"= \S+ ([a-z-]+)\(", report.text))
-    assert {"custom-call"} <= operations <= {"parameter", "bitcast", "custom-call", "tuple"}
-    assert report.temp_bytes == 0
+    def compiled(block):
+        report = tp.lower(doubled, (meta(length, dtype=dtype), block), target=chip).compile()
+        return set(re.findall(r"= \S+ ([a-z-]+)\(", report.text)), report.temp_bytes
+
+    # A v7x prefetches small operands into VMEM whatever their blocks, so the measure is a legal block.
+    (operations, temporary), (usual, _) = compiled(block), compiled(1024 if length > 1024 else length)
+    assert "custom-call" in operations and operations <= usual | {"bitcast"}
+    assert not operations & {"copy", "fusion", "reshape", "pad", "slice"}
+    assert temporary == 0

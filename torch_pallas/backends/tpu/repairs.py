@@ -23,6 +23,7 @@ from torch_pallas.layouts.tpu import (
     indexing,
     revisits,
     semantics,
+    sharing,
     small,
 )
 from torch_pallas.layouts.tpu.tiling import Tiling
@@ -64,8 +65,9 @@ def repair_call(call: Call, name: str, target: TpuTarget) -> Call:
     ]
     tiling = Tiling(target.generation, mosaic.is_lenient())
     call = without_for_loops(semantics.repair_parameters(call))
-    call = semantics.repair_parallel_axes(call, unused)
     call = indexing.repair_indexing(call)
+    call = sharing.repair_shared_pairs(call, tiling)
+    call = semantics.repair_parallel_axes(call, unused)
     call = hbm.repair_direct_use(call, tiling)
     call = revisits.repair_order(call)
     finish = functools.partial(_finish, target, tiling, unused)

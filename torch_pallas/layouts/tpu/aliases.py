@@ -1,7 +1,7 @@
 """Make an aliased pair mean on a chip what it means in sequence.
 
-In sequence, the output starts as a copy of the input, and the input never changes. On a chip the two are one
-array in HBM, and the output's block arrives empty.
+In sequence, the output starts as a copy of the input, which keeps its values unless `sharing` has joined the
+two. On a chip they are one array in HBM, and the output's block arrives empty.
 """
 
 from collections.abc import Sequence
@@ -46,7 +46,7 @@ def _source(call: Call, output: int) -> int:
     return next(source for source, result in call.aliases if result == output)
 
 
-def _same_blocks(call: Call, source: int, ref: int) -> bool:
+def same_blocks(call: Call, source: int, ref: int) -> bool:
     a, b = call.operands[source], call.operands[ref]
     if source < len(call.prefetch) or (a.block, space_of(a)) != (b.block, space_of(b)):
         return False
@@ -64,7 +64,7 @@ def _may_see_writes(call: Call, output: int) -> bool:
         return False
     moves = analyse(call).placements[source].all_axes & set(moving_axes(call))
     fetched_once = not moves and not parallel_axes(call)
-    return space_of(call.operands[source]) == "hbm" or not (fetched_once or _same_blocks(call, source, ref))
+    return space_of(call.operands[source]) == "hbm" or not (fetched_once or same_blocks(call, source, ref))
 
 
 def _needs_first_contents(call: Call, ref: int) -> bool:
@@ -82,7 +82,7 @@ def _needs_first_contents(call: Call, ref: int) -> bool:
 
 def _fetching_first_contents(call: Call, output: int) -> Call:
     source = _source(call, output)
-    if is_unused(call, source) or not _same_blocks(call, source, call.first_output + output):
+    if is_unused(call, source) or not same_blocks(call, source, call.first_output + output):
         call = with_donor(call, output)
         source = _source(call, output)
         twin = call.outputs[output].replace(name=call.operands[source].name)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 
@@ -42,21 +41,14 @@ class Hull:
         low = [getattr(dim, "padding", (0, 0))[0] for dim in self.operand.block]
         return padding(self.operand.shape, self.padded, low)
 
-    def starts(self, step: Sequence[Any]) -> list[Any]:
-        indices = (jnp.asarray(index, jnp.int32) for index in self.operand.index_map(*step))
-        return [
-            i * dim.block_size if isinstance(dim, pl.Blocked) else i
-            for dim, i in zip(self.operand.block, indices)
-        ]
-
     def bases(self, step: Sequence[Any]) -> list[Any]:
-        parts = zip(self.starts(step), self.shape, self.padded, self.tiles)
+        parts = zip(reshaping.starts_of(self.operand, step), self.shape, self.padded, self.tiles)
         return [0 if size == extent else frame_base(s, size, extent, tile) for s, size, extent, tile in parts]
 
     def view(self, ref: Any, *step: Any) -> Any:
         """View the step's block in a ref that holds its hull."""
         offsets = []
-        for axis, (start, base) in enumerate(zip(self.starts(step), self.bases(step))):
+        for axis, (start, base) in enumerate(zip(reshaping.starts_of(self.operand, step), self.bases(step))):
             size, multiple = (
                 self.operand.block_shape[axis],
                 int(np.gcd(self.multiples[axis], self.tiles[axis])),

@@ -33,6 +33,14 @@ def spanning_block(operand: Operand, tiling: Tiling) -> tuple[int, ...]:
     )
 
 
+def starts_of(operand: Operand, step: Sequence[Any]) -> list[Any]:
+    """The first element of the step's block."""
+    indices = (jnp.asarray(index, jnp.int32) for index in operand.index_map(*step))
+    return [
+        i * dim.block_size if isinstance(dim, pl.Blocked) else i for dim, i in zip(operand.block, indices)
+    ]
+
+
 def window(ref: Any, operand: Operand, offsets: Sequence[Any]) -> Any:
     """View the block of `operand` that lies at `offsets` of `ref`. An offset of None is squeezed already."""
     return ref.at[
