@@ -121,6 +121,27 @@ def test_captured_constants_and_no_operands(device):
     assert counted.device.type == device and counted.tolist() == [0, 1, 2, 3, 4]
 
 
+def test_a_body_may_close_over_arrays():
+    table = np.arange(1024, dtype=np.float32).reshape(8, 128)
+
+    @tp.kernel
+    def kernel(x, scale):
+        def body(x, out):
+            out[...] = x[...] * table * scale + jnp.array([1.0, 2.0] * 64)
+
+        rows = pl.BlockSpec((8, 128), lambda i: (i, 0))
+        shape = jax.ShapeDtypeStruct(x.shape, x.dtype)
+        return pl.pallas_call(body, shape, grid=(2,), in_specs=[rows], out_specs=rows)(x)
+
+    x, scale = torch.randn(16, 128), torch.tensor(0.5, requires_grad=True)
+    product = x * torch.from_numpy(table).repeat(2, 1)
+    y = kernel(x, scale)
+    torch.testing.assert_close(y, product / 2 + torch.tensor([1.0, 2.0] * 64))
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), scale)[0], product.sum(), rtol=1e-3, atol=0.1)
+    for target in ("v5e", "sm90"):
+        assert len(tp.lower(kernel, (x, scale), target=target).compile().kernels) == 1
+
+
 @pytest.mark.parametrize("dtype", TO_JAX, ids=str)
 def test_every_shared_dtype_passes_through_unchanged(device, dtype):
     if device == "xla" and ("fnu" in str(dtype) or dtype is torch.complex128):

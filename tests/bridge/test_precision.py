@@ -33,6 +33,17 @@ def test_a_64_bit_dtype_that_the_function_names_is_honoured():
         tp.lower(kernel, (torch.ones(8, 128, dtype=torch.int32),), target="v5e")
 
 
+@pytest.mark.parametrize("target", ["cpu", "v5e"])
+def test_an_out_shape_may_be_int64(target):
+    def body(x, out):
+        out[...] = jnp.argmax(x[...], axis=1, keepdims=True).astype(out.dtype)
+
+    kernel = tp.kernel(lambda x: pl.pallas_call(body, jax.ShapeDtypeStruct((8, 1), jnp.int64))(x))
+    x = torch.randn(8, 128)
+    with tp.simulate(target):
+        torch.testing.assert_close(kernel(x), x.argmax(1, keepdim=True))
+
+
 def test_int64_operands_do_not_widen_float_results():
     y = tp.kernel(lambda ids: apply(lambda v: v / 2, ids))(torch.tensor([2**40]))
     assert y.dtype == torch.float32 and y.item() == 2**39

@@ -135,6 +135,12 @@ def test_a_kernel_called_by_another_keeps_its_rule():
     assert (torch.autograd.grad(y.sum(), x)[0] == 10).all()
 
 
+def test_batched_cotangents():
+    x = torch.randn(4)
+    jacobian = torch.autograd.functional.jacobian(tp.kernel(sine), x, vectorize=True)
+    torch.testing.assert_close(jacobian, x.cos().diag())
+
+
 def test_the_rule_holds_under_vmap_and_grad():
     kernel = with_backward(lambda grad, out, x, weight: (grad * 5, None))
     x, weight = torch.randn(3, 8), torch.randn(8)

@@ -62,8 +62,8 @@ def pytree_node(kind: type) -> Any:
 
 def size_hint(size: int | torch.SymInt) -> int:
     """Return the value that a symbolic size has in the example, with no guard on it."""
-    if isinstance(size, int):
-        return size
+    if not isinstance(size, torch.SymInt):
+        return int(size)
     hint = size.node.hint
     return int(size) if hint is None else int(hint)
 
@@ -93,7 +93,7 @@ def compile_as(instance: Any, function: Callable[..., Any]) -> None:
 
 def symbol_of(size: int | torch.SymInt) -> str | None:
     """Return a name that equal symbolic sizes share, or None for a size that is fixed."""
-    return None if isinstance(size, int) or size.node.expr.is_number else str(size.node.expr)
+    return None if not isinstance(size, torch.SymInt) or size.node.expr.is_number else str(size.node.expr)
 
 
 def bare_apply(function: type) -> Callable[..., Any]:
@@ -110,3 +110,21 @@ def opaque_to_dynamo(function: Function) -> Function:
     skipped = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
     frames.set_code_exec_strategy(function.__code__, skipped)
     return function
+
+
+is_legacy_batched: Callable[[torch.Tensor], bool] = torch._C._functorch.is_legacy_batchedtensor
+
+
+def legacy_batch_level() -> int:
+    """The innermost level of the older vmap, which `is_grads_batched` and `vectorize=True` still use."""
+    level = torch._C._vmapmode_increment_nesting() - 1
+    torch._C._vmapmode_decrement_nesting()
+    return int(level)
+
+
+def legacy_unbatch(tensor: torch.Tensor) -> torch.Tensor:
+    return torch._remove_batch_dim(tensor, legacy_batch_level(), 0, 0)
+
+
+def legacy_batch(tensor: torch.Tensor) -> torch.Tensor:
+    return torch._add_batch_dim(tensor, 0, legacy_batch_level())

@@ -82,7 +82,13 @@ def _gradients(
     if not any(used):
         return [None] * len(wanted)
     operands = [*saved, *(grad for grad in grads if grad is not None)]
-    return _spread(wanted, apply(plan.derived(step, wanted, used), operands))
+    plan = plan.derived(step, wanted, used)
+    axes = tuple(0 if torch_state.is_legacy_batched(operand) else None for operand in operands)
+    if 0 not in axes:
+        return _spread(wanted, apply(plan, operands))
+    operands = [x if axis is None else torch_state.legacy_unbatch(x) for x, axis in zip(operands, axes)]
+    batches = apply(plan.derived("batched", axes, len(operands[axes.index(0)])), operands)
+    return _spread(wanted, [torch_state.legacy_batch(batch) for batch in batches])
 
 
 class PallasKernel(torch.autograd.Function):

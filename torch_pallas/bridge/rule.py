@@ -6,9 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from torch_pallas._private.interception import intercepted
 from torch_pallas.backends.dtypes import is_inexact
 from torch_pallas.bridge import trees
 from torch_pallas.bridge.definition import location_of
+from torch_pallas.bridge.leniency import lenient_call
 from torch_pallas.bridge.mistakes import explained
 from torch_pallas.bridge.signature import Signature
 from torch_pallas.bridge.tracing import Traced
@@ -35,7 +37,8 @@ def with_rule(signature: Signature, traced: Traced) -> Program:
         )
         args, kwargs = trees.rebuild(signature.tree, iter(arrays))
         grad, out = trees.rebuild(traced.results, grads), trees.rebuild(traced.results, iter(results))
-        with explained(f"Tracing the backward of {program.name}", location_of(rule), kind=GradientError):
+        failures = explained(f"Tracing the backward of {program.name}", location_of(rule), kind=GradientError)
+        with failures, intercepted(lenient_call):
             returned = rule(grad, out, *args, **kwargs)
         found = _for_each_tensor(signature, returned)
         return tuple(_checked(signature, *each) for each in zip(signature.names, arrays, found))

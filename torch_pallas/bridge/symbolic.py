@@ -9,12 +9,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import torch
 from jax import export
 
 from torch_pallas._private import torch_state
-from torch_pallas._private.shapes_only import shapes_only
+from torch_pallas._private.interception import Request, intercepted
 from torch_pallas.bridge import trees
+from torch_pallas.bridge.leniency import lenient_call
 from torch_pallas.bridge.plan import Plan
 
 logger = logging.getLogger(__name__)
@@ -112,7 +114,7 @@ def _formulas(plan: Plan, pattern: Pattern, multiples: Mapping[str, int]) -> Sha
         return leaves
 
     try:
-        with plan.tracing(), torch_state.unobserved(), shapes_only():
+        with plan.tracing(), torch_state.unobserved(), intercepted(_shapes_only):
             results = jax.eval_shape(flat, *avals)
     except Exception as error:
         logger.debug("%s needs to know one of the sizes %s: %s", signature.definition.name, avals, error)
@@ -120,6 +122,16 @@ def _formulas(plan: Plan, pattern: Pattern, multiples: Mapping[str, int]) -> Sha
     return [
         tuple(size if isinstance(size, int) else str(size) for size in result.shape) for result in results
     ]
+
+
+def _shapes_only(request: Request, *args: Any) -> Any:
+    """Pallas cannot trace symbolic blocks, and only the results' shapes matter here."""
+    # JAX caches traces by shape, so one with plain shapes must be the real thing.
+    if not any(export.is_symbolic_dim(size) for leaf in jax.tree.leaves(args) for size in jnp.shape(leaf)):
+        return lenient_call(request, *args)
+    return jax.tree.map(
+        lambda leaf: jnp.zeros(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype)), request.out_shape
+    )
 
 
 def _evaluate(formulas: Shapes, values: Mapping[str, Any]) -> Shapes:

@@ -12,8 +12,10 @@ import numpy as np
 import torch
 
 from torch_pallas._private import jaxprs
+from torch_pallas._private.interception import intercepted
 from torch_pallas.backends.dtypes import TO_JAX, TO_TORCH
 from torch_pallas.bridge import narrowing, trees
+from torch_pallas.bridge.leniency import TRUNCATED, lenient_call
 from torch_pallas.bridge.mistakes import explained
 from torch_pallas.bridge.signature import Signature
 from torch_pallas.bridge.trees import Tree
@@ -23,7 +25,6 @@ from torch_pallas.ir.record import describe
 
 # Warning filters belong to the process, so only one thread at a time may change them.
 _FILTERS = threading.RLock()
-_TRUNCATED = "Explicitly requested dtype"
 
 
 @dataclass(frozen=True)
@@ -63,12 +64,12 @@ def trace(signature: Signature) -> Traced:
 def _trace_in_32_bits(signature: Signature, refused: str, ignored: str = "$^") -> Traced:
     """JAX only warns when it truncates a dtype that the code asked for by name."""
     with _FILTERS, warnings.catch_warnings():
-        warnings.filterwarnings("error", f"{_TRUNCATED}.*({refused})")
-        warnings.filterwarnings("ignore", f"{_TRUNCATED}.*({ignored})")
+        warnings.filterwarnings("error", f"{TRUNCATED}.*({refused})")
+        warnings.filterwarnings("ignore", f"{TRUNCATED}.*({ignored})")
         try:
             return trace_once(signature, x64=False)
         except KernelError as error:
-            found = re.match(f"{_TRUNCATED}.*?({refused})", str(error.__cause__))
+            found = re.match(f"{TRUNCATED}.*?({refused})", str(error.__cause__))
             if found:
                 raise _Named64Bits(found[1], location=error.location) from None
             raise
@@ -117,7 +118,7 @@ def trace_once(signature: Signature, x64: bool) -> Traced:
         found.append(_flatten_results(signature, definition.function(*args, **kwargs), leaves))
         return leaves
 
-    with jaxprs.x64(x64):
+    with jaxprs.x64(x64), intercepted(lenient_call):
         avals = [
             jax.ShapeDtypeStruct(s.shape, jax.dtypes.canonicalize_dtype(TO_JAX[s.dtype]))
             for s in signature.specs

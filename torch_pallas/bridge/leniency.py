@@ -1,0 +1,64 @@
+"""Two things that users write and `pl.pallas_call` mishandles, put right as it is traced."""
+
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from torch_pallas._private import jaxprs, refs
+from torch_pallas._private.interception import Request
+from torch_pallas.ir.interpret import evaluate
+
+TRUNCATED = "Explicitly requested dtype"  # how JAX's own warning starts
+
+
+def lenient_call(request: Request, *args: Any) -> Any:
+    request = replace(request, out_shape=jax.tree.map(_canonical, request.out_shape))
+    try:
+        return request(*args)
+    except ValueError as error:
+        if "captures constants" not in str(error):
+            raise
+    return _with_captured_as_inputs(request, *args)
+
+
+def _canonical(shape: Any) -> Any:
+    """Treat a 64-bit `out_shape` in a 32-bit trace as jax.numpy treats any such dtype."""
+    if not isinstance(shape, jax.ShapeDtypeStruct) or not isinstance(shape.dtype, np.dtype):
+        return shape
+    dtype = jax.dtypes.canonicalize_dtype(shape.dtype)
+    if dtype == shape.dtype:
+        return shape
+    warnings.warn(f"{TRUNCATED} {shape.dtype} in an out_shape is truncated to {dtype}", stacklevel=2)
+    return shape.update(dtype=dtype)
+
+
+def _with_captured_as_inputs(request: Request, *args: Any) -> Any:
+    """Pass each array that the body closes over as one more input."""
+    captured: list[Any] = []
+
+    def traced(body_refs: Any, named: Any) -> tuple[Any, list[Any]]:
+        jaxpr = jax.make_jaxpr(lambda: request.body(*body_refs, **named))()
+        return jaxpr, [value for value in jaxprs.constants(jaxpr) if not _is_ref(value)]
+
+    def probe(*body_refs: Any, **named: Any) -> None:
+        captured.extend(traced(body_refs, named)[1])
+
+    jax.eval_shape(lambda: replace(request, body=probe)(*args))
+    first, end = len(args), len(args) + len(captured)
+
+    def body(*body_refs: Any, **named: Any) -> None:
+        jaxpr, _ = traced((*body_refs[:first], *body_refs[end:]), named)
+        given = iter(body_refs[first:end])
+        evaluate(jaxpr, [value if _is_ref(value) else next(given)[...] for value in jaxprs.constants(jaxpr)])
+
+    body.__name__ = getattr(request.body, "__name__", "body")
+    return replace(request, body=body, options=request.options_for_more_inputs(len(captured)))(
+        *args, *captured
+    )
+
+
+def _is_ref(value: Any) -> bool:
+    return refs.is_ref(jaxprs.aval_of(value))
