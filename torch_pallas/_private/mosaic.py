@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-from jax._src import config, tpu_custom_call
+from jax._src import config, core, tpu_custom_call
 from jax._src import mesh as mesh_lib
 from jax._src.interpreters import mlir
 from jax._src.lib import tpu as tpu_dialect
@@ -67,6 +67,10 @@ def is_tensor_core_call(eqn: Equation) -> bool:
     """Whether a `pallas_call` is an ordinary one, and not for a SparseCore or a mesh of cores."""
     kind = getattr(pallas.compiler_params_of(eqn), "kernel_type", None)
     return eqn.params.get("mesh") is None and getattr(kind, "name", "TC") == "TC"
+
+
+def dropped_results(eqn: Equation) -> list[int]:
+    return [position for position, var in enumerate(eqn.outvars) if isinstance(var, core.DropVar)]
 
 
 def equation_that_failed(error: BaseException) -> Equation | None:

@@ -170,8 +170,8 @@ def pointwise_dimensions(body: Jaxpr) -> list[dict[Var, int]]:
         tied += [(v, axis) for v in variables for axis in range(len(_shape(v))) if (v, axis) not in seen]
         tied += _scanned(eqn) if eqn.primitive.name == "scan" else []
     dimensions: dict[Axis, dict[Var, int]] = {}
-    for var, axis in list(leaders):
-        if dimensions.setdefault(find((var, axis)), {}).setdefault(var, axis) != axis:
-            tied.append((var, axis))
+    for var, position in list(leaders):
+        if dimensions.setdefault(find((var, position)), {}).setdefault(var, position) != position:
+            tied.append((var, position))
     refused = set(map(find, tied))
     return [axes for leader, axes in dimensions.items() if leader not in refused]

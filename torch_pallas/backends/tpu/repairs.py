@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch_pallas import executor
-from torch_pallas._private import kernels, mosaic
+from torch_pallas._private import mosaic
 from torch_pallas.backends.tpu import trial
 from torch_pallas.errors import KernelWarning, UnsupportedError
 from torch_pallas.ir.emit import emit
@@ -60,9 +60,7 @@ def repair(program: Program, target: TpuTarget, *, fallback: bool = False) -> Pr
 def repair_call(call: Call, name: str, target: TpuTarget) -> Call:
     if call.original is not None and not mosaic.is_tensor_core_call(call.original):
         return call
-    unused = [
-        n for n, var in enumerate(call.original.outvars if call.original else ()) if kernels.is_unused(var)
-    ]
+    unused = mosaic.dropped_results(call.original) if call.original is not None else []
     tiling = Tiling(target.generation, mosaic.is_lenient())
     call = without_for_loops(semantics.repair_parameters(call))
     call = indexing.repair_indexing(call)

@@ -20,7 +20,7 @@ from torch_pallas.ir.record import Call, Operand
 from torch_pallas.layouts.operands import Change, change_operands, is_unused, padding, step_of, with_donor
 from torch_pallas.layouts.tpu.reshaping import reach_of
 from torch_pallas.layouts.tpu.semantics import in_order, parallel_axes
-from torch_pallas.layouts.tpu.sequence import is_scheduled
+from torch_pallas.layouts.tpu.sequence import is_scheduled, moving_axes
 from torch_pallas.targets import TpuTarget
 
 # What the interpreter says, what that means, and the remedy.
@@ -107,7 +107,7 @@ def _interpreted(
     # The interpreter sees no revisit of an aliased output, so we watch those, on one core.
     aliased = [call.first_output + output for _, output in call.aliases]
     watched = [ref - call.first_output for ref in aliased if is_scheduled(call, ref) and alone]
-    cores = target.cores if np.prod([call.grid[a] for a in shared]) > 1 and not remote and not watched else 1
+    cores = target.cores if set(shared) & set(moving_axes(call)) and not remote and not watched else 1
     call = in_order(call, range(len(shared) if cores > 1 else 0, len(call.grid)))
     params = tpu_interpreter.parameters(cores, detect_races=bool(copies) or cores > 1)
     return emit(_checked(_with_plain_aliases(call), watched, report), args, interpret=params)

@@ -30,7 +30,7 @@ def repair_accesses(call: Call, tiling: Tiling) -> Call:
     repaired, sites = replace_sites(call, tiling, wanted, replace)
     moved = {rewrite.argument for rewrite in call.rewrites} - {None}
     for site in sites:
-        name = call.operands[site.ref].name if site.ref in range(len(call.operands)) else None
+        name = getattr(site.operand_in(call), "name", None)
         direct = _only_unproven(site, tiling)
         # A plain index into a block that another repair changed is part of that repair.
         if not direct or name not in moved:
@@ -112,7 +112,8 @@ def _direct(site: Site, access: refs.Access, starts: Sequence[Any], tiling: Tili
 
 
 def _indirect(site: Site, access: refs.Access, starts: Sequence[Any], tiling: Tiling) -> Any:
-    way, ref, old = _WAYS[space_of(site.aval)][0], access.ref, None
+    way, ref = _WAYS[space_of(site.aval)][0], access.ref
+    old: Any = None
     mask = None if access.mask is None else jnp.broadcast_to(access.mask, site.shape)
     adds = site.eqn.primitive.name == "addupdate"
     if site.result_used or adds:

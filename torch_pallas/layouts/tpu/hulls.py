@@ -70,8 +70,10 @@ def hull_of(call: Call, ref: int, tiling: Tiling) -> Hull:
     ):
         multiples.append(start.multiple * (size if isinstance(dim, pl.Blocked) else 1))
         extent += sum(getattr(dim, "padding", ()))
-        exact = isinstance(dim, pl.Element) and index is not None
-        reach.append(max(extent, int(np.max(index)) + size) if exact else round_up(extent, size))
+        if isinstance(dim, pl.Element) and index is not None:
+            reach.append(max(extent, int(index.max()) + size))
+        else:
+            reach.append(round_up(extent, size))
     return Hull(operand, tiling.copy_tiles(reach, operand.dtype), tuple(multiples), tuple(reach))
 
 

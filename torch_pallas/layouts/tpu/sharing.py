@@ -50,10 +50,8 @@ def _interact(call: Call, source: int, result: int) -> bool:
     if not known or given.block != written.block or any(isinstance(d, pl.Element) for d in given.block):
         return True
     counts = [reach // size for reach, size in zip(reach_of(given), given.block_shape)]
-    reads, writes = (
-        analysis.per_step(np.ravel_multi_index(analysis.placements[ref].indices, counts, mode="clip"))
-        for ref in (source, result)
-    )
+    indices: list[Any] = [analysis.placements[ref].indices for ref in (source, result)]
+    reads, writes = (analysis.per_step(np.ravel_multi_index(i, counts, mode="clip")) for i in indices)
     first_write = np.full(max(reads.max(), writes.max()) + 1, len(writes))
     steps = np.flatnonzero(analysis.per_step(analysis.usages[result].writes))
     np.minimum.at(first_write, writes[steps], steps)

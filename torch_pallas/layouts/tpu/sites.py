@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from torch_pallas._private import jaxprs, refs
 from torch_pallas._private.jaxprs import Equation, Jaxpr, Var
 from torch_pallas.ir.interpret import CALLS
-from torch_pallas.ir.record import Call
+from torch_pallas.ir.record import Call, Operand
 from torch_pallas.layouts.tpu import alignment
 from torch_pallas.layouts.tpu.alignment import Alignment, Alignments
 from torch_pallas.layouts.tpu.tiling import Tiling, is_plain
@@ -39,6 +39,9 @@ class Site:
     def stores(self) -> bool:
         return self.eqn.primitive.name not in refs.READS
 
+    def operand_in(self, call: Call) -> Operand | None:
+        return call.operands[self.ref] if self.ref is not None and self.ref < len(call.operands) else None
+
 
 @dataclass(frozen=True)
 class Survey:
@@ -59,7 +62,8 @@ def survey(call: Call, tiling: Tiling) -> Survey:
     if call not in _SURVEYS or _SURVEYS[call][0] != tiling:
         found, body = Survey([], set()), call.jaxpr
         for site, steps in _walk(body, {var: ref for ref, var in enumerate(body.invars)}, {}, tiling, found):
-            block = call.operands[site.ref].block if site.ref in range(len(call.operands)) else ()
+            operand = site.operand_in(call)
+            block = operand.block if operand else ()
             windows = [_physical(spans, block) for spans in steps]
             obstacle = why_refused(windows, site.aval, site.stores, site.masked, tiling)
             found.sites.append(dataclasses.replace(site, obstacle=obstacle))
