@@ -168,13 +168,13 @@ def check_random_kernel(seed):
     assert_close(simulated(kernel.fn, *kernel.args), interpreted(kernel.fn, *kernel.args), tolerance=1e-4)
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(10))
 def test_a_random_kernel_matches_the_interpreter(seed):
     check_random_kernel(seed)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(20, 300))
+@pytest.mark.parametrize("seed", range(10, 300))
 def test_many_more_random_kernels(seed):
     check_random_kernel(seed)
 

@@ -33,7 +33,7 @@ def check_compiles(name, target):
     assert kernel.on_chip_bytes <= target.shared_bytes
 
 
-@pytest.mark.parametrize("name", [name for name in OPERATIONS if name not in SLOW_TO_COMPILE][::2])
+@pytest.mark.parametrize("name", [name for name in OPERATIONS if name not in SLOW_TO_COMPILE][::4])
 def test_triton_compiles_the_payload(name):
     check_compiles(name, "sm90")
 

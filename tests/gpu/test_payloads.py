@@ -15,6 +15,7 @@ from corpus.small import apply
 from corpus.training import TRAINING
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.interpreters import mlir
 
 import torch_pallas as tp
 from torch_pallas.backends.gpu import compiler
@@ -91,6 +92,21 @@ def test_triton_itself_reads_the_text_of_a_payload(tmp_path):
     (tmp_path / "kernel.ttir").write_text(payload.text)
     target = triton.backends.compiler.GPUTarget("cuda", 80, 32)
     assert "mma.sync" in triton.compile(str(tmp_path / "kernel.ttir"), target=target).asm["ptx"]
+
+
+def test_a_kernel_inside_a_branch_reaches_xla_as_ir_that_xla_can_read():
+    dialect = pytest.importorskip("jaxlib.triton.dialect")
+
+    def function(x):
+        product = lambda x: apply(lambda x: jnp.cumsum(x @ x, 1)[::-1].at[jnp.argmax(x, 1)].add(x), x)
+        return lax.cond(x[0, 0] > 0, product, jnp.sin, x)
+
+    lowered = tp.lower(tp.kernel(function), (torch.ones(20, 20),), target="sm90")
+    assert "__gpu$xla.gpu.triton" in lowered.stablehlo
+    with mlir.make_ir_context() as context:
+        dialect.register_dialect(context)
+        context.load_all_available_dialects()
+        assert mlir.ir.Module.parse(lowered.payloads[0].text).operation.verify()
 
 
 def test_repairs_are_listed_with_their_lines():

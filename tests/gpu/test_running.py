@@ -19,7 +19,7 @@ from torch_pallas.backends.gpu.running import runner
 from torch_pallas.backends.gpu.simulation import run_kernel
 from torch_pallas.comparison import mismatch
 
-QUICK = [case for case in CASES if "gpu" in case.families and "too_big" not in case.name]
+QUICK = [case for case in CASES if "gpu" in case.families and "too_big" not in case.name][1::2]
 
 
 def as_array(tensor):

@@ -36,8 +36,9 @@ def stays_mosaic_gpu(call: Any) -> bool:
 
 def lower_level(eqn: Equation) -> Callable[..., Any] | None:
     """For a primitive that JAX itself writes with simpler ones, the function that does."""
-    expand = getattr(eqn.primitive, "to_lojax", None)
-    return None if expand is None or eqn.effects else functools.partial(expand, **eqn.params)
+    if eqn.primitive.name != "call_hi_primitive" or eqn.effects:
+        return None
+    return functools.partial(eqn.primitive.to_lojax, **eqn.params)
 
 
 def bind_for_mosaic_gpu(eqn: Equation, args: Sequence[Any]) -> list[Any]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from torch_pallas._private import gpu, kernels
+from torch_pallas._private import gpu, mosaic
 from torch_pallas.backends.gpu import compiler, resources
 from torch_pallas.backends.gpu.kernel import Argument, Kernel
 from torch_pallas.backends.gpu.translation import WORKSPACE, Settings, Translation, translate
@@ -39,9 +39,7 @@ def build(call: Call, target: GpuTarget, *, in_place: bool) -> Built:
     if gpu.back_end_of(call) == "mosaic_gpu":
         why = f"the installed JAX does not lower a pallas_call with Mosaic GPU for {target}"
         call = call.noting("lowered a Mosaic GPU kernel with Triton", why)
-    unused = [
-        n for n, var in enumerate(call.original.outvars if call.original else ()) if kernels.is_unused(var)
-    ]
+    unused = mosaic.dropped_results(call.original) if call.original else []
     call = tidying.dropping_outputs(tidying.without_for_loops(call), frozenset(unused))
     call, watching = buffers.merge_aliases(call, in_place=in_place)
     arrays = tuple(Argument(o.name, o.shape, np.dtype(o.dtype)) for o in call.operands)
@@ -52,7 +50,7 @@ def build(call: Call, target: GpuTarget, *, in_place: bool) -> Built:
         )
         settings = Settings(target, budget, shared, _programs(scheduled, plan), arrays, tuple(watching))
         found = _translated(scheduled, plan, settings)
-        for kernel in resources.with_fewer_stages(found.kernel):
+        for kernel in resources.with_fewer_stages(found.kernel, target):
             if resources.surely_fits(kernel, target) or compiler.fits(kernel, target):
                 return Built(
                     _noting_stages(found.call, kernel, target),
@@ -115,5 +113,5 @@ def _noting_stages(call: Call, kernel: Kernel, target: GpuTarget) -> Call:
     if asked is None or asked <= kernel.num_stages:
         return call
     return call.noting(
-        f"lowered num_stages to {kernel.num_stages}", f"{asked} need more shared memory than {target} has"
+        f"lowered num_stages to {kernel.num_stages}", f"{asked} may need more shared memory than {target} has"
     )

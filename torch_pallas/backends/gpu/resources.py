@@ -10,6 +10,7 @@ from torch_pallas.backends.gpu.ttir.ops import Block, Value, walk
 from torch_pallas.targets import KIB, GpuTarget
 
 _SLACK = 4 * KIB  # for padding against bank conflicts, reductions and barriers
+_HOPELESS = 3  # times the shared memory; Triton seldom saves that much by reusing buffers
 
 
 def register_budget(target: GpuTarget) -> int:
@@ -44,10 +45,14 @@ def launch_options(body: Block, params: Any, target: GpuTarget) -> tuple[int, in
     return getattr(params, "num_warps", None) or warps, getattr(params, "num_stages", None) or stages
 
 
-def with_fewer_stages(kernel: Kernel) -> Iterator[Kernel]:
-    yield kernel
-    for stages in range(kernel.num_stages - 1, 0, -1):
-        if _dot_bytes(kernel.body, stages) < _dot_bytes(kernel.body, stages + 1):
+def with_fewer_stages(kernel: Kernel, target: GpuTarget) -> Iterator[Kernel]:
+    """The kernel with each number of stages that is worth a compile, most first."""
+    needs = {stages: _dot_bytes(kernel.body, stages) for stages in range(1, kernel.num_stages + 1)}
+    if needs[kernel.num_stages] == needs[1]:
+        yield kernel
+        return
+    for stages in reversed(needs):
+        if stages == 1 or needs[stages] <= _HOPELESS * target.shared_bytes:
             yield dataclasses.replace(kernel, num_stages=stages)
 
 
