@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import tree_util
-from jax._src import core, dtypes
+from jax._src import dtypes
 from jax._src.interpreters import mlir
 from jax._src.pallas import core as pallas_core
 from jax._src.pallas import hlo_interpreter
@@ -32,10 +32,6 @@ def bits_of(dtype: Any) -> int:
 
 def is_semaphore(dtype: Any) -> bool:
     return isinstance(dtype, pallas_core.AbstractSemaphoreTy)
-
-
-def is_unused(var: Any) -> bool:
-    return isinstance(var, core.DropVar)
 
 
 def has_plain_lowering(eqn: Equation) -> bool:

@@ -45,7 +45,7 @@ def _load(machine: Machine, eqn: Equation, *args: Any) -> Any:
 
 def _swap(machine: Machine, eqn: Equation, *args: Any) -> Any:
     view, access = _view(machine, eqn, args)
-    old = None if kernels.is_unused(eqn.outvars[0]) else view.get()
+    old = view.get() if eqn.outvars[0] in machine.needed else None
     view.put(access.value, access.mask)
     return old if old is None or access.mask is None else jnp.where(access.mask, old, access.value)
 
@@ -78,7 +78,7 @@ def _add(machine: Machine, eqn: Equation, *args: Any) -> None:
 
 def _atomic(machine: Machine, eqn: Equation, *args: Any) -> Any:
     view, access = _view(machine, eqn, args)
-    used = not kernels.is_unused(eqn.outvars[0])
+    used = eqn.outvars[0] in machine.needed
     return _update(view, eqn.params["atomic_type"].value, access.value, access.mask, result_used=used)
 
 
@@ -137,6 +137,10 @@ def _fresh(machine: Machine, eqn: Equation) -> Cell:
     return allocate(machine, eqn.outvars)[0]
 
 
+def _freeze(machine: Machine, eqn: Equation, cell: Cell) -> Any:
+    return dense(cell.value)
+
+
 def _new_ref(machine: Machine, eqn: Equation, value: Any) -> Cell:
     return Cell(strong(value, eqn.outvars[0].aval.dtype))
 
@@ -153,5 +157,5 @@ RULES: dict[str, Callable[..., Any]] = {
     "semaphore_signal": _signal,
     "semaphore_wait": _wait,
     "semaphore_read": _read_semaphore,
-    "freeze": lambda machine, eqn, cell: dense(cell.value),
+    "freeze": _freeze,
 }

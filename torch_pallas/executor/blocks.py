@@ -73,6 +73,7 @@ def window_of(
     spans = []
     for n, (dim, size, block) in enumerate(zip(operand.block, operand.shape, operand.block_shape)):
         low, high = _bounds(placement.indices[n], stops, len(call.grid))
+        position: Any
         if low is not None and low == high:
             position = low
         elif (axis := placement.follows[n]) is not None:

@@ -55,7 +55,7 @@ class Journal:
         capacity, *box = self.boxes.shape
         numbers = lax.iota(np.int32, capacity)
         offsets = self.starts - jnp.stack([typed(start) for start in starts])
-        meets = (offsets < np.int32(sizes)) & (offsets > -np.int32(box))
+        meets = (offsets < np.array(sizes, np.int32)) & (offsets > -np.array(box, np.int32))
         pending = jnp.where(meets.all(axis=1) & (numbers < self.count), numbers, capacity)
         # With these margins, every entry that overlaps the box fits on the canvas.
         margins = [
@@ -64,7 +64,7 @@ class Journal:
 
         def paint(state: tuple[Any, Any]) -> tuple[Any, Any]:
             entry, canvas = state
-            canvas = mode.place(canvas, self.boxes[entry], list(offsets[entry] + np.int32(margins)))
+            canvas = mode.place(canvas, self.boxes[entry], list(offsets[entry] + np.array(margins, np.int32)))
             return jnp.where(pending > entry, pending, capacity).min(), canvas
 
         canvas = lax.pad(found, jnp.zeros((), self.dtype), [(margin, margin, 0) for margin in margins])

@@ -23,9 +23,10 @@ class Machine:
     # State that no ref holds, such as the random generator's. Every loop and branch carries it.
     hidden: Mapping[str, Cell] = field(default_factory=dict)
     counts_semaphores: bool = False  # only a kernel that reads a semaphore can tell its value
-    # The value of each variable of the jaxpr that is running, and the equation that gave it.
+    # Of the running jaxpr's variables: the value of each, the equation that gives it, and those in use.
     read: Callable[[Any], Any] = lambda atom: None
     makers: Mapping[Any, Equation] = field(default_factory=dict)
+    needed: frozenset[Any] = frozenset()
 
     def run(self, jaxpr: Jaxpr, args: Sequence[Any], eqns: Sequence[Equation] | None = None) -> list[Any]:
         """Run `jaxpr`, or only those of its equations that are in `eqns`."""
@@ -38,7 +39,9 @@ class Machine:
             return atom.val if jaxprs.is_literal(atom) else env[atom]
 
         makers = {var: eqn for eqn in inner.eqns for var in eqn.outvars}
-        machine = replace(self, read=read, makers=makers)
+        atoms = [*inner.outvars, *(atom for eqn in inner.eqns for atom in eqn.invars)]
+        needed = frozenset(atom for atom in atoms if not jaxprs.is_literal(atom))
+        machine = replace(self, read=read, makers=makers, needed=needed)
         for eqn in inner.eqns if eqns is None else eqns:
             with jaxprs.as_equation(eqn):
                 env.update(zip(eqn.outvars, machine._apply(eqn, [read(atom) for atom in eqn.invars])))

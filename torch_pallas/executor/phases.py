@@ -30,7 +30,7 @@ def split(call: Call, axis: int) -> Phases:
     body, size = jaxprs.opened(call.jaxpr), call.grid[axis]
     if size is None or size == 1:
         return Phases(body.eqns)
-    ids, known, pure = grid_indices(call.grid), {}, {}
+    ids, known, pure = grid_indices(call.grid), dict[Any, Any](), dict[Any, Equation]()
     for eqn in body.eqns:
         known.update(zip(eqn.outvars, apply_known(eqn, [lookup(known, atom) for atom in eqn.invars], ids)))
         if all(jaxprs.is_literal(atom) or atom in pure for atom in eqn.invars) and not _refs(eqn):
@@ -56,7 +56,7 @@ def _refs(eqn: Equation) -> set[Any]:
 
 def _leading(eqns: Sequence[Equation], wanted: Any) -> tuple[list[Equation], list[Equation]]:
     """Take out the wanted equations that can pass all those before them. Return those and the others."""
-    taken, rest, touched, written = [], [], set(), set()
+    taken, rest, touched, written = [], [], set[Any](), set[Any]()
     for eqn in eqns:
         if not written & _refs(eqn) and not touched & written_operands(eqn) and wanted(eqn):
             taken.append(eqn)

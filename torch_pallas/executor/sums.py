@@ -24,7 +24,8 @@ def only_added_to(ref: Any, eqns: Sequence[Equation]) -> bool:
         return False
     if names == ["addupdate"]:
         return all(
-            isinstance(t, refs.Indexer) for t in refs.decode_access(*accesses, accesses[0].invars).transforms
+            isinstance(t, refs.Indexer)
+            for t in refs.decode_access(accesses[0], accesses[0].invars).transforms
         )
     load, store = accesses
     if not all(covers(refs.decode_access(eqn, eqn.invars).transforms) for eqn in accesses):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from torch_pallas._private import jaxprs, kernels, refs
 from torch_pallas.executor.blocks import padded_window
@@ -41,7 +42,7 @@ def streams(call: Call) -> bool:
     if last is None:
         return True
     largest = max(math.prod(operand.ref_shape) for operand in call.operands)
-    loaded, costly, stored = set(), set(), 0
+    loaded, costly, stored = set[Any](), set[Any](), 0
     for eqn in eqns[: last + 1]:
         name, results = eqn.primitive.name, [var for var in eqn.outvars if var.aval.size >= largest]
         if name in refs.READS:
