@@ -57,7 +57,7 @@ def _call(
     **kwargs: Any,
 ) -> Any:
     given = output_shape_dtype_fn(*args)
-    if not isinstance(given, list | tuple) or not all(map(_is_shape_and_dtype, given)):
+    if not isinstance(given, (list, tuple)) or not all(map(_is_shape_and_dtype, given)):
         raise KernelError(
             f"output_shape_dtype_fn must return a list of (shape, dtype) pairs, but returned {given!r}.",
             location=caller(),
@@ -68,10 +68,10 @@ def _call(
 
 
 def _is_shape_and_dtype(entry: Any) -> bool:
-    is_pair = isinstance(entry, list | tuple) and len(entry) == 2
+    is_pair = isinstance(entry, (list, tuple)) and len(entry) == 2
     return (
         is_pair
-        and isinstance(entry[0], list | tuple)
+        and isinstance(entry[0], (list, tuple))
         and isinstance(entry[1], torch.dtype)
         and entry[1] in TO_JAX
     )
