@@ -192,16 +192,6 @@ def call_is_never_applied(x):  # here
     return pl.pallas_call(copy, like(x))
 
 
-@mistake("as an input")
-def body_closes_over_an_array(x):
-    bias = x[0]
-
-    def body(x, out):
-        out[...] = x[...] + bias
-
-    return pl.pallas_call(body, like(x))(x)  # here
-
-
 @mistake("return nothing")
 def body_returns_its_result(x):
     return pl.pallas_call(lambda x, out: x[...], like(x))(x)  # here

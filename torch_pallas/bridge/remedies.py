@@ -60,8 +60,8 @@ _REMEDIES = {
     r"'(float|int|bool)' object (is not subscriptable|does not support item)": "If this should be a ref: "
     "the refs come first, so bind the body's other parameters by keyword.",
     # The body.
-    r"captures constants": "A body cannot use an array from outside it: pass the array to pallas_call as an "
-    "input. Nor can a value leave a pl.when: store it to a ref.",
+    r"captures constants": "A value cannot leave a pl.when or a loop's body: store it to a ref. If it comes from "
+    "outside the kernel, pass it to pallas_call as an input.",
     r"should return None": "Store results in the output ref, as in `out[...] = value`, and return nothing.",
     r"Invalid dtype for `?(swap|addupdate)": "Cast the value before storing it: "
     "`out[...] = value.astype(out.dtype)`.",

@@ -14,7 +14,7 @@ class WrongCall(KernelError):
 def unavailable(name: str) -> str | None:
     """Why nothing compiles here for the target called `name`, or None."""
     target = find_target(name)
-    return family_of(target).unavailable(target)  # type: ignore[attr-defined]
+    return family_of(target).unavailable(target)
 
 
 def chosen_targets(words: Sequence[str]) -> tuple[list[str], dict[str, str]]:
