@@ -78,17 +78,14 @@ OPERATIONS = {
         f(5, 64, dtype=BF16),
     ),
     "scans that count": (counting_scans, f(8, 128)),
-    "backward of scan": (backward(lambda x: lax.scan(decay, x[0], x)[1]), f(6, 64)),
     "slices in a loop": (sliced_in_loop, f(40, 128)),
     "masks and columns as carries": (awkward_carries, f(12, 100)),
-    "batched while": (batched_while, f(8, 128), indices(4, 8)),
     "cumulative": (lambda x: (x.cumsum(1), x.cumprod(0), lax.cummax(x, 1, reverse=True)), f(12, 200)),
     "reductions": (
         lambda x: (x.prod(0), x.argmax(1), x.argmin(0), x.sum(1).sum(), (x > 0).any(1)),
         f(12, 100),
     ),
     "integer reductions": (lambda x: (x.sum(1), x.max(), x.astype(jnp.uint32).min(1)), integers(12, 100)),
-    "two minor axes": (lambda x: (x.sum((1, 2)), x.max(2).max(0)), f(4, 12, 100)),
     "sort": (lambda x: lax.sort_key_val(x, lax.broadcasted_iota(int, x.shape, 1)), f(8, 12)),
     "top_k": (lambda x: lax.top_k(jnp.round(x), 3), f(8, 100)),
     "dynamic window": (
@@ -104,22 +101,15 @@ OPERATIONS = {
     "rows by index": (lambda x, i: (x[i], jnp.take(x.T, i, 1), x[:, 0][i]), f(50, 64), indices(50, 12)),
     "one for each row": (lambda x, i: x[jnp.arange(12), i], f(12, 300), indices(300, 12)),
     "take_along_axis": (lambda x, i: jnp.take_along_axis(x, i, 1), f(12, 200), indices(200, 12, 10)),
-    "backward of a gather": (
-        backward(lambda x, i: jnp.take_along_axis(x, i, 1)),
-        f(12, 50),
-        indices(50, 12, 3),
-    ),
     "segments": (lambda x, i: jax.ops.segment_sum(x, i, 20), f(12, 64), indices(20, 12)),
     "static updates": (lambda x: (x.at[3].set(0), x.at[::2, 5:9].mul(3)), f(12, 64)),
     "strides and flips": (lambda x: (x[::2, 1::3], x[::-1, ::-1]), f(12, 100)),
     "padding": (lambda x: lax.pad(x[3:7], 2.0, [(1, -1, 1), (0, 3, 2)]), f(12, 50)),
     "concatenation": (lambda x: (jnp.concatenate([x[3:7], x[:4]], 1), jnp.tile(x[0], 2)), f(16, 256)),
     "reshapes": (lambda x: (x.reshape(-1), x.reshape(6, 200), x.reshape(12, 2, 50)), f(12, 100)),
-    "heads": (lambda x: x.reshape(16, 4, 64).transpose(1, 2, 0), f(16, 256, dtype=BF16)),
     "interleaving": (lambda x: (rotary(x), jnp.repeat(x[:, :20], 3, 1)), f(16, 128)),
     "masks that move": (lambda x: ((x[0] > 0)[:, None] & (x > 0).T, jnp.vstack([x > 0, x < 1])), f(12, 100)),
     "broadcast of a corner": (lambda x: x * x[3:4, 5:6], f(12, 100)),
-    "empty arrays": (lambda x: lax.associative_scan(jnp.add, x), f(5, 64)),
     "vector products": (
         lambda x, v: (v @ x.T, x @ v, v @ v, lax.dot_general(v, v, (((), ()), ((), ())))),
         f(12, 100),
@@ -137,16 +127,30 @@ OPERATIONS = {
         f(16, 128, dtype=F16),
     ),
     "int8": (integer_arithmetic, integers(32, 128, dtype=torch.int8)),
-    "uint8": (integer_arithmetic, integers(32, 128, dtype=torch.uint8)),
     "unsigned casts": (lambda x: ((x * 50).astype(jnp.uint8), (x * 1e9).astype(jnp.uint32) / 2), f(8, 128)),
     "scalars": (lambda x: (x[0, 0] ** x[0, 1], nn.sigmoid(x[1, 1]), x[2, 2].view(jnp.int32)), f(8, 128)),
     "activations": (lambda x: (nn.gelu(x, False), nn.elu(x), jax.checkpoint(jnp.arctan)(x)), f(8, 128)),
-    "convolution": (depthwise, f(2, 16, 8), f(3, 1, 8)),
-    "pooling": (lambda x: pool(jnp.nan_to_num(x)), f(16, 64)),
 }
 
-# Slower to trace or to compile.
+# Only with --slow.
 MORE = {
+    "scan of bfloat16 scalars": (
+        lambda x: lax.scan(lambda c, u: (jnp.maximum(c, u), c), x[0], x),
+        f(6, dtype=BF16),
+    ),
+    "backward of scan": (backward(lambda x: lax.scan(decay, x[0], x)[1]), f(6, 64)),
+    "batched while": (batched_while, f(8, 128), indices(4, 8)),
+    "two minor axes": (lambda x: (x.sum((1, 2)), x.max(2).max(0)), f(4, 12, 100)),
+    "backward of a gather": (
+        backward(lambda x, i: jnp.take_along_axis(x, i, 1)),
+        f(12, 50),
+        indices(50, 12, 3),
+    ),
+    "heads": (lambda x: x.reshape(16, 4, 64).transpose(1, 2, 0), f(16, 256, dtype=BF16)),
+    "empty arrays": (lambda x: lax.associative_scan(jnp.add, x), f(5, 64)),
+    "uint8": (integer_arithmetic, integers(32, 128, dtype=torch.uint8)),
+    "convolution": (depthwise, f(2, 16, 8), f(3, 1, 8)),
+    "pooling": (lambda x: pool(jnp.nan_to_num(x)), f(16, 64)),
     "backward of a convolution": (
         lambda x, w: backward(lambda w: depthwise(x, w))(w),
         f(2, 16, 8),

@@ -102,7 +102,7 @@ def read_body(jaxpr: Jaxpr, chip: Any, given: dict[Any, Value] | None = None) ->
             env.update(zip(eqn.outvars, body.results))
             continue
         sites.append(site)
-        bodies = site.bodies if site.name in HIGHER_ORDER or site.name == PIPELINE else ()
+        bodies = site.bodies if site.name in HIGHER_ORDER or site.name == PIPELINE else []
         for body in bodies:
             sites.extend(body.sites)
         if site.name in CALLS or site.name == "run_scoped":

@@ -202,6 +202,20 @@ def _resizing_bitcast(site: Site, x: Any) -> Any:
     return lax.bitcast_convert_type(words.astype(f"int{new}"), site.out.dtype)
 
 
+def _spreads_a_narrowed_scalar(site: Site) -> bool:
+    cast = site.first.maker
+    if not site.rewriting or site.first.shape or not site.out.shape or not is_packed(site.out.dtype):
+        return False
+    return cast is not None and cast.name == "convert_element_type" and is_word(cast.first.dtype)
+
+
+@RULES.rule(RESHAPES, "before its cast", "the scalar unit holds 32 bits", _spreads_a_narrowed_scalar)
+def _cast_after_broadcast(site: Site, x: Any) -> Any:
+    assert site.first.maker is not None
+    wide = site.first.maker.first
+    return jnp.full(site.out.shape, wide.array, wide.dtype).astype(x.dtype)
+
+
 def _needs_vector_unit(site: Site) -> bool:
     name, early = site.name, site.chip.early
     if site.out.shape:

@@ -95,7 +95,7 @@ def _compute(eqn: Equation, args: list[Any]) -> list[Any]:
     halves = [_is_half(var.aval) for var in eqn.outvars]
     if name in refs.ACCESSES and (any(halves) or (name == "addupdate" and _is_half(eqn.invars[1].aval))):
         return _access(eqn, args)
-    changed = {
+    changed: dict[str, Any] = {
         key: np.dtype(np.float32)
         for key, value in params.items()
         if isinstance(value, np.dtype) and value == np.float16

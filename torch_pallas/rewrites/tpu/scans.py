@@ -8,7 +8,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from torch_pallas._private import jaxprs, refs
+from torch_pallas._private import jaxprs, mosaic, refs
 from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.usage import covers
 from torch_pallas.rewrites.constants import constant
@@ -36,13 +36,9 @@ def _counter_fails(site: Site) -> bool:
     is_read = any(result in inner.inputs for inner in body.sites) or result in body.results[1:]
     # Early releases return the number of steps as the counter's last value, wherever it started.
     is_miscounted = (
-        site.chip.early and constant(site.inputs[fixed]) != 0 and not _is_dropped(site.eqn.outvars[0])
+        site.chip.early and constant(site.inputs[fixed]) != 0 and 0 not in mosaic.dropped_results(site.eqn)
     )
     return is_read or is_miscounted
-
-
-def _is_dropped(var: Any) -> bool:
-    return type(var).__name__ == "DropVar"
 
 
 def _scan_fails(site: Site) -> bool:
@@ -116,8 +112,8 @@ def _scan(site: Site, *args: Any) -> list[Any]:
             return [jnp.asarray(new, old.dtype) for new, old in zip(results, args[fixed : fixed + carried])]
 
         carry = _repeat(count, int(site.params["unroll"]), step, list(args[fixed : fixed + carried]))
-        return [*carry, *(narrow(ref[...].reshape(y.shape), y.dtype) for ref, y in zip(sinks, outputs))]
+        return [*map(widen, carry), *(ref[...].reshape(y.shape) for ref, y in zip(sinks, outputs))]
 
-    if not homeless and not outputs:
-        return loop()
-    return list(pl.run_scoped(loop, [_stack_for(x) for x in homeless], [_stack_for(y) for y in outputs]))
+    buffers = [_stack_for(x) for x in homeless], [_stack_for(y) for y in outputs]
+    results = pl.run_scoped(loop, *buffers) if homeless or outputs else loop()
+    return [narrow(x, var.aval.dtype) for x, var in zip(results, site.eqn.outvars)]
