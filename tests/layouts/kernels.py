@@ -23,7 +23,7 @@ atomic_add = getattr(plgpu, "atomic_add", None) or pl.atomic_add
 @dataclass(frozen=True)
 class Kernel:
     fn: Callable
-    repair: str  # part of what some rewrite must say on a v5e
+    repair: str  # part of what some rewrite must say on a v5e; empty where that depends on the libtpu release
     makers: tuple
 
     def inputs(self):
@@ -80,7 +80,7 @@ def one_scalar_for_each_row(x):
     return pl.pallas_call(body, like((12,), f32), grid=(12,), **specs)(x)
 
 
-@kernel("", normal(40, 6))
+@kernel("fetched blocks of (40, 6)", normal(40, 6))
 def a_column_at_a_time(x):
     def body(x, out):
         out[...] = x[...] - jnp.max(x[...])
@@ -129,7 +129,7 @@ def embedding_lookup(ids, table):
     return prefetching(body, like((10, 128), f32), 1, grid=(10,), in_specs=rows, out_specs=out)(ids, table)
 
 
-@kernel("", normal(5, 7, 100), normal(5))
+@kernel("fetched blocks", normal(5, 7, 100), normal(5))
 def batched_by_vmap(x, scales):
     def body(x, scale, out):
         out[...] = x[...] * scale[...]
@@ -180,7 +180,7 @@ def matmul_by_scalars(a, b):
     return pl.pallas_call(body, like(a.shape, f32), grid=(6, 6))(a, b)
 
 
-@kernel("", below(300, 40), lambda generator: np.zeros(300, np.int32))
+@kernel("a scalar through the tiles", below(300, 40), lambda generator: np.zeros(300, np.int32))
 def histogram(ids, counts):
     def body(ids, _, out):
         @pl.loop(0, 40)
@@ -188,6 +188,15 @@ def histogram(ids, counts):
             out[ids[n]] += 1
 
     return pl.pallas_call(body, like((300,), i32), input_output_aliases={1: 0})(ids, counts)
+
+
+@kernel("", given(0, 1, 2), normal(32, 100))
+def last_entry_of_a_table(table, x):
+    def body(table, x, out):
+        out[...] = x[...] * table[-1] + x[-1]
+
+    rows = [Spec((8, 100), lambda i, table: (table[-1], 0))]
+    return prefetching(body, like((8, 100), f32), 1, grid=(1,), in_specs=rows)(table, x)
 
 
 # Windows.

@@ -11,6 +11,7 @@ from layouts.support import CHIPS, assert_simulates, meta, needs_libtpu, repairs
 import torch_pallas as tp
 from torch_pallas.backends import tpu
 from torch_pallas.errors import CompileError, KernelWarning
+from torch_pallas.ir.program import Program
 from torch_pallas.targets import TARGETS
 
 pytestmark = needs_libtpu
@@ -34,8 +35,18 @@ def unaligned_copy(x):
 
 
 def test_an_operation_that_a_tpu_lacks_is_named():
-    with pytest.raises(tp.KernelError, match="spectrum cannot run on v6e") as caught:
+    with pytest.raises(tp.KernelError, match="fft.* cannot run on v6e") as caught:
         tp.lower(tp.kernel(spectrum), (meta(8, 128),), target="v6e")
+    assert caught.value.location.file == __file__
+
+
+def test_what_lowering_refuses_is_named():
+    with tpu.tracing(TARGETS["v4"]):
+        unrepaired = Program.trace(
+            lambda x: [spectrum(x)], [jax.ShapeDtypeStruct((8, 128), jnp.float32)], "k"
+        )
+    with pytest.raises(tp.KernelError, match="k cannot run on v4: Pallas cannot lower its `\\w+`") as caught:
+        tpu.lower(unrepaired, TARGETS["v4"])
     assert "jnp.fft.fft" in caught.value.location.source
 
 

@@ -29,7 +29,7 @@ def check(fn, arrays, chips, tolerance):
 def test_kernel(name):
     case = KERNELS[name]
     lowered = check(case.fn, case.inputs(), ["v5e"], 1e-5)
-    assert any(case.repair in what for what in repairs(lowered))
+    assert case.repair in " ".join(repairs(lowered))
     assert all(rewrite.file.endswith("kernels.py") and rewrite.why for rewrite in lowered.rewrites)
 
 

@@ -73,17 +73,18 @@ def dropped_results(eqn: Equation) -> list[int]:
     return [position for position, var in enumerate(eqn.outvars) if isinstance(var, core.DropVar)]
 
 
-def equation_that_failed(error: BaseException) -> Equation | None:
-    """Return the equation of a kernel that Mosaic's lowering had reached when it raised `error`."""
-    found, cause = None, error
+def equations_that_failed(error: BaseException) -> list[Equation]:
+    """Return the equations of a kernel that Mosaic's lowering was in at `error`, outermost first."""
+    found: list[Equation] = []
+    cause: BaseException | None = error
     while cause is not None:
         for frame, _ in traceback.walk_tb(cause.__traceback__):
             if frame.f_code.co_name == "jaxpr_subcomp" and "mosaic" in frame.f_code.co_filename:
                 eqn = frame.f_locals.get("eqn")
                 # Deeper equations that JAX's own rules made mean nothing to the user.
-                if eqn is not None and (found is None or any(eqn is e for e in _nested_in(found))):
-                    found = eqn
-        cause = cause.__cause__  # type: ignore[assignment]
+                if eqn is not None and (not found or any(eqn is e for e in _nested_in(found[-1]))):
+                    found.append(eqn)
+        cause = cause.__cause__
     return found
 
 
@@ -92,7 +93,7 @@ def _nested_in(eqn: Equation) -> list[Equation]:
 
 
 def whole_tracebacks() -> contextlib.AbstractContextManager[Any]:
-    """A context in which JAX leaves its own frames in tracebacks, for `equation_that_failed`."""
+    """A context in which JAX leaves its own frames in tracebacks, for `equations_that_failed`."""
     return config.traceback_filtering("off")
 
 

@@ -25,13 +25,13 @@ def _kernel_line(program: Program) -> Location | None:
 
 
 def from_lowering(error: Exception, program: Program, target: TpuTarget) -> UnsupportedError:
-    eqn = mosaic.equation_that_failed(error)
+    equations = mosaic.equations_that_failed(error)
     reason = re.split(r"\.? Please file an issue|\nAdditional diagnostics", str(error).strip())[0]
-    if eqn is None:
+    if not equations:
         summary, location, details = "Pallas cannot lower it", _kernel_line(program), []
     else:
-        name = eqn.primitive.name
-        location = jaxprs.location_of(eqn) or _kernel_line(program)
+        eqn, lines = equations[-1], map(jaxprs.location_of, reversed(equations))
+        name, location = eqn.primitive.name, next(filter(None, lines), _kernel_line(program))
         summary = f"Pallas cannot lower its `{_NAMES.get(name, name)}` operation"
         arrays = [describe(atom.aval) for atom in eqn.invars if hasattr(atom.aval, "dtype")]
         details = [f"operands: {', '.join(arrays)}"] if arrays else []

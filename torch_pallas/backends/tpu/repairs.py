@@ -43,6 +43,7 @@ def repair(program: Program, target: TpuTarget, *, fallback: bool = False) -> Pr
                 trial.check(repaired, program.name, target)
             return repaired
         except UnsupportedError as error:
+            error.location = error.location or call.location
             if not fallback:
                 raise
             warnings.warn(f"{error}\n  It runs as plain XLA instead.", KernelWarning, stacklevel=2)
@@ -75,7 +76,7 @@ def repair_call(call: Call, name: str, target: TpuTarget) -> Call:
 def _finish(target: TpuTarget, tiling: Tiling, unused: Sequence[int], call: Call, spill: bool) -> Call:
     # Rewrites come first, since they may change an operand's dtype and so its tiling.
     call = rewrite(call, target)
-    call = small.repair_scalar_operands(call, tiling)
+    call = small.repair_scalar_operands(indexing.repair_index_maps(call), tiling)
     call = small.repair_packed_vectors(call, tiling)
     call = hbm.serve_from_hbm(call, tiling, hbm.windowed_refs(call, tiling) if spill else ())
     call = revisits.repair_written_inputs(call, tiling)

@@ -97,6 +97,8 @@ def _finding(text: str, start: str, location: Location | None) -> KernelError | 
 def _interpreted(
     call: Call, args: Sequence[Any], target: TpuTarget, report: bounds.Report, alone: bool
 ) -> Sequence[Any]:
+    if call.outputs and all(0 in output.shape for output in call.outputs):
+        return [np.zeros(output.shape, output.dtype) for output in call.outputs]
     equations = list(jaxprs.equations(call.jaxpr))
     copies = [refs.decode_copy(eqn, eqn.invars) for eqn in equations if eqn.primitive.name == "dma_start"]
     remote = any(copy.device is not None for copy in copies)

@@ -7,6 +7,7 @@ from typing import Any
 from torch_pallas.layouts.tpu.alignment import Alignment
 from torch_pallas.layouts.tpu.tiling import LANES, REGISTER, Tiling, packing, space_of
 
+NEGATIVE = "Mosaic does not count a negative index from the end"
 _VIEWS = "a view of a ref must be made of whole tiles"
 
 
@@ -46,7 +47,7 @@ def why_refused(
     *views, spans = windows
     scalar, space, packed = all(span.squeezed for span in spans), space_of(ref), packing(ref.dtype) > 1
     if any(span.wraps for span in spans):
-        return "Mosaic does not count a negative index from the end"
+        return NEGATIVE
     if space == "smem" and (masked or not scalar):
         return "SMEM is read and written one scalar at a time"
     if space == "smem":
