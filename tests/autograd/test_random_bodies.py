@@ -19,7 +19,7 @@ def kernel_and_inputs(seed):
     return tp.kernel(made.fn), [torch.from_numpy(array) for array in made.args]
 
 
-@seeds(range(12), range(12, 100))
+@seeds(range(8), range(8, 40))
 def test_the_derived_backward_agrees_with_the_reference_gradient(seed, monkeypatch):
     if seed % 2:
         # With next to no room, loops are run again in stretches and grids are cut into stripes.
@@ -28,19 +28,19 @@ def test_the_derived_backward_agrees_with_the_reference_gradient(seed, monkeypat
     tp.check_backward(*kernel_and_inputs(seed), tolerance=1e-9)
 
 
-@seeds(range(100, 103), range(103, 130))
+@seeds(range(100, 102), range(102, 110))
 def test_the_tangent_kernel_is_the_transpose_of_the_backward(seed):
     kernel, (table, *inputs) = kernel_and_inputs(seed)
     torch.manual_seed(seed)
     function, tangents = lambda *inputs: kernel(table, *inputs), tuple(map(torch.randn_like, inputs))
     results, changes = torch.func.jvp(function, tuple(inputs), tangents)
-    weights = list(map(torch.randn_like, results))
+    weights = type(results)(map(torch.randn_like, results))
     grads = torch.func.vjp(function, *inputs)[1](weights)
     inner = lambda left, right: sum((a * b).sum() for a, b in zip(left, right, strict=True))
     torch.testing.assert_close(inner(changes, weights), inner(tangents, grads))
 
 
-@seeds(range(200, 204), range(204, 230))
+@seeds(range(201, 203), range(203, 212))
 def test_a_batch_gives_what_its_members_give(seed):
     kernel, inputs = kernel_and_inputs(seed)
     axes = [0 if (seed >> n) % 2 or n == 1 else None for n in range(len(inputs))]

@@ -9,12 +9,14 @@ import pytest
 import torch
 from corpus.case import like
 from corpus.kernels import rows
+from corpus.processes import run_python
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from torch.testing import assert_close
 
 import torch_pallas as tp
+from torch_pallas._private.derivatives import masked_load, masked_store
 from torch_pallas.autograd import REFERENCE_GRADIENT
 
 pytestmark = pytest.mark.filterwarnings("error::torch_pallas.KernelWarning")
@@ -111,8 +113,6 @@ def test_an_empty_batch_has_an_empty_gradient():
 
 
 def test_masked_and_gathered_accesses():
-    from torch_pallas._private.derivatives import masked_load, masked_store
-
     @tp.kernel
     def picked(x):
         def body(x, out):
@@ -206,3 +206,31 @@ def test_dropout_keeps_the_bits_that_the_forward_drew():
     result = dropout(x)
     assert 0.4 < (result != 0).float().mean() < 0.6
     assert_close(torch.autograd.grad(result.sum(), x)[0], (result != 0).float())
+
+
+def test_a_shard_map_that_checks_variance_sums_a_shared_gradient_once():
+    script = """
+        import jax, jax.numpy as jnp, numpy as np
+        from jax import lax
+        from jax.experimental import pallas as pl
+        from jax.sharding import Mesh, PartitionSpec as P
+        from torch_pallas.autograd import pullback
+        from torch_pallas.executor import run_program
+        from torch_pallas.ir.program import Program
+
+        def body(x, out):
+            out[...] = x[...] * 3
+
+        def local(x, weight):
+            x = x * weight
+            name = "manual_axis_type" if hasattr(jax.typeof(x), "manual_axis_type") else "vma"
+            shape = jax.ShapeDtypeStruct(x.shape, x.dtype, **{name: getattr(jax.typeof(x), name)})
+            return [lax.psum(pl.pallas_call(body, shape)(x), "d")]
+
+        mesh, x, weight = Mesh(np.array(jax.devices("cpu")), "d"), jnp.arange(2.0), jnp.full(1, 5.0)
+        program = Program.trace(jax.shard_map(local, mesh=mesh, in_specs=(P("d"), P()), out_specs=P()), [x, weight])
+        grads = jax.jit(run_program(pullback(program, (True, True), (True,))).__call__)(x, weight, jnp.ones(1))
+        print([grad.tolist() for grad in grads])
+    """
+    printed = run_python(script, XLA_FLAGS="--xla_force_host_platform_device_count=2", JAX_PLATFORMS="cpu")
+    assert printed.strip() == "[[15.0, 15.0], [3.0]]"

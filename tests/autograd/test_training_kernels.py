@@ -38,7 +38,7 @@ def assert_gradients_match(case):
     assert [mismatch(*pair, case.tol) for pair in zip(found, expected)] == [None] * len(found)
 
 
-@each(TRAINING)
+@each(TRAINING, quick={case.name for case in TRAINING} - {"flash_attention_with_many_key_blocks"})
 def test_gradients_match_torch(case):
     assert_gradients_match(case)
 

@@ -307,6 +307,31 @@ def running_maximum_in_output(x):
     )(x)
 
 
+@case(lambda a, x: (x[:8] * a[8:16] + x[8:16]) * a[16:] + x[16:], normal(24, 128), normal(24, 128))
+def state_that_starts_unwritten(a, x):
+    """The first step multiplies whatever the scratch holds, and drops the product."""
+
+    def body(a, x, out, state):
+        state[...] = jnp.where(pl.program_id(0) == 0, x[...], state[...] * a[...] + x[...])
+        out[...] = state[...]
+
+    specs = {"in_specs": [rows(8, 128)] * 2, "out_specs": pinned(8, 128)}
+    scratch = [pltpu.VMEM((8, 128), x.dtype)]
+    return pl.pallas_call(body, like(x, 8, 128), grid=(3,), scratch_shapes=scratch, **specs)(a, x)
+
+
+@case(lambda x: x[16:].square() / 2, normal(24, 128))
+def early_results_that_are_overwritten(x):
+    """The first step divides by zero."""
+
+    def body(x, out):
+        out[...] = x[...] ** 2 / pl.program_id(0)
+
+    return pl.pallas_call(
+        body, like(x, 8, 128), grid=(3,), in_specs=[rows(8, 128)], out_specs=pinned(8, 128)
+    )(x)
+
+
 @case(lambda x: (x * x + 1).sqrt(), normal(8, 128))
 def newton_until_converged(x):
     def body(x, out):

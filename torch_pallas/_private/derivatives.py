@@ -36,3 +36,8 @@ def add_at(ref: Any, index: tuple[Any, ...], value: Any) -> None:
 
 def has_derivative(primitive: Any) -> bool:
     return primitive in ad.primitive_jvps or primitive.name.startswith("custom_")
+
+
+def varies_across_mesh(aval: Any) -> bool:
+    manual = getattr(aval, "manual_axis_type", None)
+    return bool(getattr(aval, "vma", ()) if manual is None else manual.varying)

@@ -24,6 +24,7 @@ from torch_pallas.autograd.guard import guarded
 from torch_pallas.autograd.whiles import reversible_while
 from torch_pallas.errors import KernelError
 from torch_pallas.executor import run_program
+from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.record import Call, Rewrite
@@ -45,7 +46,7 @@ def reference_rule(program: Program, moving: Flags) -> Rule:
             pick(used, cotangents),
         )
         return merge(
-            moving, guarded(linear, given) if any(map(_may_see_padding, program.calls)) else linear(*given)
+            moving, guarded(linear, given) if any(map(_may_drop_garbage, program.calls)) else linear(*given)
         )
 
     with differentiating(program):
@@ -65,9 +66,15 @@ def fallback_note(program: Program, why: str) -> Rewrite:
     return Rewrite.at(program.location, what, f"no kernel can be derived: {why}")
 
 
-def _may_see_padding(call: Call) -> bool:
-    return holds(call.jaxpr, "masked_load") or any(
-        isinstance(block, pl.Element | pl.BoundedSlice) or size % max(extent, 1)
-        for operand in call.operands
-        for block, size, extent in zip(operand.block, operand.shape, operand.block_shape)
+def _may_drop_garbage(call: Call) -> bool:
+    """Whether values with no cotangent may be NaN: padding, or a result that a later step overwrites."""
+    revisited = any(map(analyse(call).revisited, range(call.first_output, len(call.operands))))
+    return (
+        revisited
+        or holds(call.jaxpr, "masked_load")
+        or any(
+            isinstance(block, pl.Element | pl.BoundedSlice) or size % max(extent, 1)
+            for operand in call.operands
+            for block, size, extent in zip(operand.block, operand.shape, operand.block_shape)
+        )
     )

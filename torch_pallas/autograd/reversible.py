@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+from jax import lax
 from jax.tree_util import Partial
 
-from torch_pallas._private import jaxprs
+from torch_pallas._private import derivatives, jaxprs
 from torch_pallas._private.jaxprs import Equation, Jaxpr
 from torch_pallas.autograd.common import Arrays, Flags, holds, is_inexact, like, merge, pick, reason, zeros
 from torch_pallas.autograd.custom import with_rule
@@ -18,6 +19,17 @@ from torch_pallas.ir.interpret import Rules, evaluate
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.read import read
 from torch_pallas.ir.record import Rewrite
+
+# A `shard_map` is rebuilt without its check of variance, and its transpose then does the sums that these imply.
+_UNCHECKED: Rules = {
+    "pvary": lambda eqn, *args: args if eqn.primitive.multiple_results else args[0],
+    "psum_invariant": lambda eqn, *args: lax.psum(
+        args if eqn.primitive.multiple_results else args[0], eqn.params["axes"]
+    ),
+    "all_gather_invariant": lambda eqn, x: lax.all_gather(
+        x, eqn.params["axis_name"], axis=eqn.params["all_gather_dimension"], tiled=eqn.params["tiled"]
+    ),
+}
 
 
 @dataclass
@@ -39,6 +51,7 @@ class Reversible:
     @functools.cached_property
     def _rules(self) -> Rules:
         return {
+            **_UNCHECKED,
             "pallas_call": self._kernel,
             "custom_vjp_call": self._custom_vjp,
             "custom_jvp_call": self._custom_jvp,
@@ -46,6 +59,8 @@ class Reversible:
         }
 
     def _kernel(self, eqn: Equation, *args: Any) -> list[Any]:
+        if any(derivatives.varies_across_mesh(var.aval) for var in eqn.outvars):
+            eqn = read(eqn).replace().equation  # traced again, for a `shard_map` that no longer checks
         call, alone = read(eqn), functools.partial(jaxprs.bind, eqn)
 
         def forward(args: Arrays, moving: Flags) -> tuple[Arrays, Partial]:

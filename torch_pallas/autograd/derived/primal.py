@@ -88,8 +88,20 @@ class Primal:
         self.carried = tuple(sorted(frozenset().union(*ordered)))
         self.independent = tuple(axis for axis in range(len(self.grid)) if axis not in self.carried)
         self.is_random = any(op.kind == "effect" and op.outs for op in walk(kernel.ops))
-        masked = any(op.mask is not None for op in walk(kernel.ops))
-        self.padded = padded or masked or any(tiling.is_ragged for tiling in self.tilings.values())
+        self.padded = padded or self._drops_garbage()
+
+    def _drops_garbage(self) -> bool:
+        """Whether the body may compute from padding or unwritten memory, or overwrite a result unread."""
+        kernel = self.kernel
+        read, usages = refs_in(kernel.ops, "load", "add"), analyse(kernel.call).usages
+        aliased = {kernel.call.first_output + result for _, result in kernel.call.aliases}
+        fresh = (n for n in range(kernel.call.first_output, len(usages)) if n not in aliased)
+        return (
+            any(op.mask is not None for op in walk(kernel.ops))
+            or any(tiling.is_ragged for tiling in self.tilings.values())
+            or any(usages[n].reads_old.flat[0] for n in fresh)
+            or any(ref not in read and ref not in self.written_once for ref in kernel.outputs)
+        )
 
     @functools.cached_property
     def limits(self) -> dict[Value, int]:
