@@ -65,6 +65,7 @@ def test_a_rewrite_names_the_operation_and_its_line():
     def running_total(x):
         return jnp.cumsum(x, 1)
 
+    jax.make_jaxpr(lambda x: jnp.cumsum(x, 1))(jnp.zeros((8, 128)))  # JAX caches this trace, with this line.
     (note,) = lowered(running_total, [floats(8, 128)], "v5e").rewrites
     assert note.what.startswith("cumsum of f32[8, 128]")
     assert (note.file, note.line) == (__file__, running_total.__code__.co_firstlineno + 1)
@@ -101,7 +102,7 @@ def test_a_scan_sees_its_input_as_it_was_loaded():
 def test_added_matmuls_ask_for_full_precision(name):
     function, *makers = OPERATIONS[name]
     products = re.findall(r"tpu\.matmul.*", lowered(function, makers, "v5e").payloads[0].text)
-    assert products and all("contract_precision<fp32>" in line for line in products)
+    assert products and all(re.search(r"precision\W+fp32", line) for line in products)
 
 
 def test_the_body_of_a_pipeline_is_rewritten():

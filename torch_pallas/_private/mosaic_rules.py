@@ -57,3 +57,9 @@ def in_plain_operations(eqn: Any) -> Any:
         return jaxprs.trace(
             lambda *args: eqn.primitive.to_lojax(*args, **eqn.params), avals[: len(eqn.invars)]
         )
+
+
+def is_library_function(jaxpr: Any) -> bool:
+    """Whether a called jaxpr is known to be one of JAX's own functions, and not the user's."""
+    file = getattr(jaxpr.debug_info, "func_filename", None)
+    return bool(file) and not jaxprs.is_user_file(str(file))

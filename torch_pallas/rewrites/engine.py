@@ -59,7 +59,7 @@ def refuse(site: Site, reason: str, remedy: str | None = None) -> UnsupportedErr
     """Return the error for an operation that cannot be rewritten."""
     return UnsupportedError(
         f"The kernel's {describe_site(site)} cannot run on {site.chip}: {reason}.",
-        location=jaxprs.location_of(site.eqn),
+        location=site.location,
         remedy=remedy or "Write it with other operations, or compute it outside the pallas_call.",
     )
 
@@ -73,11 +73,11 @@ def apply_rules(call: Call, rules: Sequence[Rule], chip: Any) -> Call:
     found = [(site, rule) for site in read_body(call.jaxpr, chip).sites if (rule := find(site))]
     if not found:
         return call
-    original = call.jaxpr
-    rewritten = with_traced_body(call, lambda *refs: _Rewriter(find, chip).run_body(original, refs))
+    original, callers = call.jaxpr, {id(site.eqn): site.caller for site, _ in found}
+    rewritten = with_traced_body(call, lambda *refs: _Rewriter(find, chip, callers).run_body(original, refs))
     for site, rule in found:
         what = f"{describe_site(site)} {rule.what}"
-        rewritten = rewritten.noting(what, rule.why, jaxprs.location_of(site.eqn))
+        rewritten = rewritten.noting(what, rule.why, site.location)
     return rewritten
 
 
@@ -102,8 +102,8 @@ def _finder(rules: Sequence[Rule]) -> Callable[[Site], Rule | None]:
 
 
 class _Rewriter:
-    def __init__(self, find: Callable[[Site], Rule | None], chip: Any) -> None:
-        self.find, self.chip, self.depth = find, chip, 0
+    def __init__(self, find: Callable[[Site], Rule | None], chip: Any, callers: dict[int, Any]) -> None:
+        self.find, self.chip, self.callers, self.depth = find, chip, callers, 0
         self.values: dict[int, Value] = {}  # by the id of a tracer, which its Value keeps alive
 
     def run_body(self, jaxpr: Any, refs: Sequence[Any]) -> None:
@@ -117,7 +117,7 @@ class _Rewriter:
 
     def visit(self, eqn: Equation, *args: Any) -> Any:
         inputs = tuple(self.value_of(arg, atom) for arg, atom in zip(args, eqn.invars))
-        site = Site(eqn, inputs, self.chip, rewriting=True)
+        site = Site(eqn, inputs, self.chip, rewriting=True, caller=self.callers.get(id(eqn)))
         rule = self.find(site)
         if rule is None and site.name == "run_scoped":
             return self.run_scoped(eqn, list(args))

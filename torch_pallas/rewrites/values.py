@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from torch_pallas._private import jaxprs, mosaic_rules
 from torch_pallas._private.jaxprs import Equation, Jaxpr
+from torch_pallas.errors import Location
 from torch_pallas.ir.interpret import CALLS, HIGHER_ORDER
 
 T = TypeVar("T")
@@ -42,6 +43,12 @@ class Site:
     rewriting: bool = (
         False  # whether the body is being rewritten anyway, so that a rule may err on the safe side
     )
+    caller: Equation | None = None  # the user's call of the JAX function that the operation is part of
+
+    @property
+    def location(self) -> Location | None:
+        """The user's line. JAX caches its own functions, whose operations keep the line of their first use."""
+        return jaxprs.location_of(self.caller or self.eqn)
 
     @property
     def name(self) -> str:
@@ -72,7 +79,11 @@ class Site:
         bodies = []
         for jaxpr, operands in jaxprs.bindings(self.eqn):
             fixed = list(operands)[: _fixed_count(self.eqn, jaxpr)]
-            bodies.append(read_body(jaxpr, self.chip, {var: known[id(operands[var])] for var in fixed}))
+            is_library = self.name in CALLS and mosaic_rules.is_library_function(jaxpr)
+            caller = self.caller or (self.eqn if is_library else None)
+            bodies.append(
+                read_body(jaxpr, self.chip, {var: known[id(operands[var])] for var in fixed}, caller)
+            )
         return bodies
 
 
@@ -84,7 +95,9 @@ class Body:
     results: Sequence[Value]
 
 
-def read_body(jaxpr: Jaxpr, chip: Any, given: dict[Any, Value] | None = None) -> Body:
+def read_body(
+    jaxpr: Jaxpr, chip: Any, given: dict[Any, Value] | None = None, caller: Equation | None = None
+) -> Body:
     """Read `jaxpr` without tracing it. `given` holds what is known of its parameters."""
     inner, env = jaxprs.opened(jaxpr), dict(given or {})
 
@@ -95,9 +108,9 @@ def read_body(jaxpr: Jaxpr, chip: Any, given: dict[Any, Value] | None = None) ->
 
     sites: list[Site] = []
     for eqn in inner.eqns:
-        site = Site(eqn, tuple(map(read, eqn.invars)), chip)
+        site = Site(eqn, tuple(map(read, eqn.invars)), chip, caller=caller)
         if (plain := mosaic_rules.in_plain_operations(eqn)) is not None:
-            body = read_body(plain, chip, dict(zip(plain.jaxpr.invars, site.inputs)))
+            body = read_body(plain, chip, dict(zip(plain.jaxpr.invars, site.inputs)), caller or eqn)
             sites.extend(body.sites)
             env.update(zip(eqn.outvars, body.results))
             continue
