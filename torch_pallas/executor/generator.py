@@ -60,6 +60,12 @@ def _bits_of_key(machine: Machine, eqn: Equation, key: Any) -> Any:
     return drawn if eqn.primitive.multiple_results else drawn[0]
 
 
+def _new_key(machine: Machine, eqn: Equation, seed: Any) -> Any:
+    """JAX's stateful generator gives its key the wrong type, which only a TPU's lowering overlooks."""
+    impl = kernels.chip_generator(eqn.outvars[0].aval.dtype)
+    return NotImplemented if impl is None else kernels.key_of_words(impl.seed(seed).astype(np.uint32), impl)
+
+
 def _fold_in(machine: Machine, eqn: Equation, key: Any, data: Any) -> Any:
     impl = _chip_generator(eqn)
     if impl is None:
@@ -83,6 +89,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "prng_random_bits": _bits,
     "prng_split": lambda machine, eqn, key: _words(key),
     "prng_join": lambda machine, eqn, *words: kernels.key_of_words(jnp.stack(words), eqn.params["impl"]),
+    "random_seed": _new_key,
     "random_bits": _bits_of_key,
     "random_fold_in": _fold_in,
     "stochastic_round": _round_at_random,
