@@ -14,7 +14,7 @@ from torch_pallas.bridge.lowered import gradient_masks, plan_on
 from torch_pallas.bridge.plan import Mask, Plan
 from torch_pallas.bridge.signature import caller
 from torch_pallas.bridge.simulation import SIMULATION
-from torch_pallas.comparison import TOLERANCES, mismatch
+from torch_pallas.comparison import TOLERANCES, gradient_seed, mismatch
 from torch_pallas.errors import GradientError, KernelError
 from torch_pallas.targets import CPU
 
@@ -41,7 +41,7 @@ def check_backward(
         raise KernelError("tp.check_backward needs tensors with values, not meta tensors.", location=caller())
     wanted, used = gradient_masks(plan, tensors)
     tensors = [tensor.detach().cpu() for tensor in tensors]
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(gradient_seed(seed))
     specs = [spec for spec, is_used in zip(plan.outputs, used) if is_used]
     grads = [torch.randn(spec.shape, generator=generator, device="cpu").to(spec.dtype) for spec in specs]
     found = _gradients(plan, wanted, used, tensors, grads, reference=False)
@@ -60,7 +60,7 @@ def check_backward(
             f"The backward of {definition.name} gives a wrong gradient for `{'`, `'.join(faults)}`.",
             location=location_of(definition.rule or definition.function),
             details=[f"{name}: {fault}" for name, fault in faults.items()],
-            remedy="Correct it, or remove it to get the derived backward.",
+            remedy="Correct the rule (@backward, jax.custom_vjp or custom_jvp), or remove it to get the derived one.",
         )
 
 

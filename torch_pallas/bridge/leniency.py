@@ -44,7 +44,11 @@ def _with_captured_as_inputs(request: Request, *args: Any) -> Any:
         return jaxpr, [value for value in jaxprs.constants(jaxpr) if not _is_ref(value)]
 
     def probe(*body_refs: Any, **named: Any) -> None:
-        captured.extend(traced(body_refs, named)[1])
+        once, again = (traced(body_refs, named)[1] for _ in range(2))
+        # A value that escaped from a branch or a loop of the body is a new tracer in each trace.
+        if any(isinstance(value, jax.core.Tracer) and value is not twin for value, twin in zip(once, again)):
+            raise ValueError("The body captures constants that leaked from one of its branches or loops.")
+        captured.extend(once)
 
     jax.eval_shape(lambda: replace(request, body=probe)(*args))
     first, end = len(args), len(args) + len(captured)
