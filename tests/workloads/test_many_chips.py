@@ -8,6 +8,7 @@ import pytest
 import torch
 from corpus.processes import run_python
 from jax.experimental.pallas.ops.tpu.all_gather import all_gather
+from jax.experimental.pallas.ops.tpu.flash_attention import flash_attention
 from jax.sharding import AbstractMesh
 from torch.testing import assert_close
 from workloads.kernels import append, rms_norm, rms_norm_in_torch
@@ -69,6 +70,16 @@ def test_a_sharded_kernel_compiles_for_256_chips(backward):
     text = tp.lower(norm_over(256), (x, weight), target="v5e:16x16", backward=backward).compile().text
     assert "f32[16,256]" in text and "all-gather" not in text
     assert ("all-reduce" in text) == backward
+
+
+def test_flash_attention_keeps_its_own_backward_on_each_shard():
+    mesh, heads = AbstractMesh((2, 2), ("data", "model")), ("data", "model", None, None)
+    attention = tp.sharded(tp.kernel(flash_attention), mesh, in_specs=(heads,) * 3, out_specs=heads)
+    lowered = tp.lower(
+        attention, (torch.empty(2, 2, 128, 128, device="meta"),) * 3, {"causal": True}, backward=True
+    )
+    assert len(lowered.payloads) == 3 and not lowered.rewrites
+    assert "all-" not in lowered.compile().text
 
 
 def test_a_sharded_kernel_is_simulated_forward_and_backward():
