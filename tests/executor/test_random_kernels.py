@@ -156,12 +156,12 @@ def check(seed, monkeypatch):
         np.testing.assert_array_equal(one, other)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(28))
 def test_a_random_kernel_matches_the_interpreter(seed, monkeypatch):
     check(seed, monkeypatch)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(40, 600))
+@pytest.mark.parametrize("seed", range(28, 600))
 def test_many_more(seed, monkeypatch):
     check(seed, monkeypatch)

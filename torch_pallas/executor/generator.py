@@ -61,9 +61,9 @@ def _bits_of_key(machine: Machine, eqn: Equation, key: Any) -> Any:
 
 
 def _new_key(machine: Machine, eqn: Equation, seed: Any) -> Any:
-    """JAX's stateful generator gives its key the wrong type, which only a TPU's lowering overlooks."""
+    """The key of JAX's stateful generator holds nothing, and only a TPU's lowering accepts its type."""
     impl = kernels.chip_generator(eqn.outvars[0].aval.dtype)
-    return NotImplemented if impl is None else kernels.key_of_words(impl.seed(seed).astype(np.uint32), impl)
+    return NotImplemented if impl is None or impl.key_shape else _key(jnp.zeros(2, np.uint32))
 
 
 def _fold_in(machine: Machine, eqn: Equation, key: Any, data: Any) -> Any:
