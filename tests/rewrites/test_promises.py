@@ -47,6 +47,12 @@ def test_everyday_operations_are_left_alone(chip):
     assert rewritten is call
 
 
+def test_a_bfloat16_softmax_is_left_alone():
+    tensors = inputs([floats(16, 256, dtype=torch.bfloat16)])
+    ((call, rewritten),) = calls_and_rewritten(one_step(nn.softmax), tensors, "v5e")
+    assert rewritten is call
+
+
 @pytest.mark.parametrize("case", [c for c in SHIPPED if "tpu" in c.families], ids=lambda case: case.name)
 def test_shipped_kernels_are_left_alone(case):
     pairs = calls_and_rewritten(case.fn, case.inputs(), "v5e")

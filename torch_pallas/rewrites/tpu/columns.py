@@ -65,14 +65,16 @@ def _is_in_the_way(site: Site, value: Value) -> bool:
         return chip.early and len(value.shape) > 1
     if name in ELEMENTWISE:
         if name == "convert_element_type" and is_packed(site.out.dtype):
-            return True
+            return site.rewriting or not chip.gathers_sublanes
         others = [v for v in site.inputs if v.shape and not is_column(v) and not layout(v).is_splat]
         # A loop's carry could take either form, and Mosaic must find the same one at both ends of the loop.
-        return any(other.maker is None or not chip.gathers_sublanes for other in others)
+        return any(
+            other.maker is None or is_packed(value.dtype) or not chip.gathers_sublanes for other in others
+        )
     if name == "swap":
         stays = value.shape == site.out.shape and reshaped(value, stored_shape(site)).form is not Form.COLUMN
-        return not stays and not chip.gathers_sublanes
-    return name in REDUCTIONS or not chip.gathers_sublanes
+        return not stays and (is_packed(value.dtype) or not chip.gathers_sublanes)
+    return name in REDUCTIONS or is_packed(value.dtype) or not chip.gathers_sublanes
 
 
 def _meets_a_column(site: Site) -> bool:

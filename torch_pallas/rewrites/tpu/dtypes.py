@@ -100,6 +100,8 @@ def _packed_reshape_fails(site: Site) -> bool:
         return not is_free_reshape(old, shape)
     if not chip.early and chip.gathers_sublanes:
         return False
+    if chip.gathers_sublanes and layout(old).form is Form.COLUMN and shape == (*old.shape, 1):
+        return False
     rows = [1 if len(each) < 2 else each[-2] for each in (old.shape, shape)]
     if old.shape[-1] != shape[-1] or layout(old).form is Form.COLUMN:
         return True
