@@ -25,6 +25,7 @@ _REMEDIES = {
     r"unexpected keyword argument '(dim|keepdim)'": "JAX spells these `axis=` and `keepdims=`.",
     r"(view|data type).*>>>.*\.view\(": "JAX's `view` changes the dtype. For the shape, use `x.reshape(...)`.",
     r"AbstractRef' object has no|got a Ref|pass a Ref|store a Ref|got Ref": _READ_FIRST,
+    r"requires ndarray or scalar arguments, got <class '[\w.]*Tracer'>": _READ_FIRST,
     r"Tracer.* has no attribute": "Inside the function, arrays are JAX's and lack torch's methods. Use "
     "jax.numpy, as in `jnp.exp(x)` or `x[:, None]`.",
     # The call.
