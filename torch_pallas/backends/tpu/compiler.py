@@ -6,7 +6,7 @@ import os
 import re
 
 from torch_pallas import _private
-from torch_pallas._private import mosaic
+from torch_pallas._private import mosaic, offline
 from torch_pallas.backends.family import KernelReport, Module, Report
 from torch_pallas.backends.tpu import refusals
 from torch_pallas.backends.worker import Worker, WorkerDied
@@ -15,16 +15,7 @@ from torch_pallas.layouts.tpu import vmem
 from torch_pallas.layouts.tpu.tiling import Tiling
 from torch_pallas.targets import TpuTarget
 
-# Without these, libtpu asks a cloud metadata server about the machine, and takes a machine-wide lock.
-OFFLINE_ENVIRONMENT = {
-    "TPU_SKIP_MDS_QUERY": "1",
-    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
-    "TPU_WORKER_HOSTNAMES": "localhost",
-    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
-    "PJRT_DEVICE": "CPU",
-    "JAX_PLATFORMS": "cpu",
-}
-_WORKER = Worker(os.path.join(os.path.dirname(_private.__file__), "libtpu_worker.py"), OFFLINE_ENVIRONMENT)
+_WORKER = Worker(os.path.join(os.path.dirname(_private.__file__), "libtpu_worker.py"), offline.ENVIRONMENT)
 _USED_VMEM = re.compile(
     r'tpu_custom_call.*"used_scoped_memory_configs":\[\{"memory_space":"1".*?"size":"(\d+)"'
 )
