@@ -47,7 +47,7 @@ def _out_of_range(
 
 def warn_of_unwritten_blocks(program: Program) -> None:
     for call in program.calls:
-        if not call.jaxpr.eqns:
+        if not call.jaxpr.eqns and not call.inputs:
             continue  # this is how Pallas allocates an array, in pl.empty
         aliased = {output for _, output in call.aliases}
         for position, operand in enumerate(call.outputs):

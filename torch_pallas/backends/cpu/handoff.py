@@ -61,15 +61,3 @@ def as_bytes(array: Any) -> Any:
 
 def from_bytes(array: Any, dtype: np.dtype) -> Any:
     return lax.bitcast_convert_type(array, dtype) if is_float8(dtype) else array
-
-
-def with_float8(run: Runner, in_avals: Sequence[Any], out_avals: Sequence[Any]) -> Runner:
-    """Adapt a runner that takes and gives 8-bit floats as bytes."""
-    if not any(is_float8(aval.dtype) for aval in (*in_avals, *out_avals)):
-        return run
-
-    def adapted(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        results = run([t.detach().view(torch.uint8) if is_float8(t.dtype) else t for t in tensors])
-        return [result.view(TO_TORCH[aval.dtype]).detach() for result, aval in zip(results, out_avals)]
-
-    return adapted
