@@ -20,15 +20,19 @@ from torch_pallas.ir.program import Program
 from torch_pallas.ir.read import read
 from torch_pallas.ir.record import Rewrite
 
+
+def _all_gather(eqn: Equation, x: Any) -> Any:
+    params = eqn.params
+    return lax.all_gather(x, params["axis_name"], axis=params["all_gather_dimension"], tiled=params["tiled"])
+
+
 # A `shard_map` is rebuilt without its check of variance, and its transpose then does the sums that these imply.
 _UNCHECKED: Rules = {
     "pvary": lambda eqn, *args: args if eqn.primitive.multiple_results else args[0],
     "psum_invariant": lambda eqn, *args: lax.psum(
         args if eqn.primitive.multiple_results else args[0], eqn.params["axes"]
     ),
-    "all_gather_invariant": lambda eqn, x: lax.all_gather(
-        x, eqn.params["axis_name"], axis=eqn.params["all_gather_dimension"], tiled=eqn.params["tiled"]
-    ),
+    "all_gather_invariant": _all_gather,
 }
 
 

@@ -18,7 +18,7 @@ def nbytes(operand: Operand) -> int:
 
 def tiled_bytes(array: Any) -> int:
     """About what an array takes on a TPU, where a column is as big as 128 of them."""
-    *leading, rows, columns = (1, 1, *array.shape)
+    *leading, rows, columns = [1, 1] + list(array.shape)
     height = 1 if rows == 1 else pl.cdiv(rows, 8) * 8
     return math.prod(leading) * height * pl.cdiv(columns, 128) * 128 * max(array.dtype.itemsize, 4)
 
