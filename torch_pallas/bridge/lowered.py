@@ -20,14 +20,10 @@ from torch_pallas.ir.record import Rewrite
 from torch_pallas.targets import Target, find_target
 
 
-@dataclass(frozen=True, repr=False)
-class Lowered:
-    """A kernel as a target would be handed it. Printed or shown in a notebook, it explains its repairs."""
+class HasModule:
+    """What a lowered kernel and a lowered step both show."""
 
-    target: Target
-    program: Program  # before any repair
     module: Module
-    plan: Plan
 
     @property
     def stablehlo(self) -> str:
@@ -42,6 +38,16 @@ class Lowered:
     def rewrites(self) -> list[Rewrite]:
         """Each repair, with `.what`, `.why`, `.file` and `.line`. Empty if none was needed."""
         return list(self.module.program.rewrites)
+
+
+@dataclass(frozen=True, repr=False)
+class Lowered(HasModule):
+    """A kernel as a target would be handed it. Printed or shown in a notebook, it explains its repairs."""
+
+    target: Target
+    program: Program  # before any repair
+    module: Module
+    plan: Plan
 
     def compile(self) -> Report:
         """Run the target's real compiler, with no device. Raises `KernelError` if it refuses."""

@@ -9,9 +9,10 @@ import torch
 
 from torch_pallas._private import meshes, splice, torch_xla_api
 from torch_pallas.backends import tpu, xla
-from torch_pallas.backends.family import Module, Payload, Report
+from torch_pallas.backends.family import Module, Report
 from torch_pallas.backends.tpu.lowering import payloads_in
 from torch_pallas.bridge.definition import location_of
+from torch_pallas.bridge.lowered import HasModule
 from torch_pallas.bridge.signature import caller
 from torch_pallas.errors import KernelError, MissingPackageError
 from torch_pallas.ir.program import Program
@@ -20,24 +21,12 @@ from torch_pallas.targets import Target, TpuTarget, find_target
 
 
 @dataclass(frozen=True)
-class LoweredStep:
+class LoweredStep(HasModule):
     """A whole torch_xla graph as a TPU would be handed it."""
 
     target: TpuTarget
     module: Module = field(repr=False)
     result: Any = field(repr=False)  # what the step returned
-
-    @property
-    def stablehlo(self) -> str:
-        return self.module.stablehlo
-
-    @property
-    def payloads(self) -> list[Payload]:
-        return list(self.module.payloads)
-
-    @property
-    def rewrites(self) -> list[Rewrite]:
-        return list(self.module.program.rewrites)
 
     def compile(self) -> Report:
         """Run libtpu's compiler, with no device. Raises `KernelError` if it refuses."""

@@ -126,7 +126,7 @@ def walk(tree: Tree, path: str = "") -> Iterator[tuple[str, Tree]]:
     """Yield each leaf and static, with the Python that reaches it, such as `['cache'][0]`."""
     if tree.kind in ("leaf", "static"):
         yield path, tree
-    for step, child in zip(_steps(tree), tree.children):
+    for step, child in zip(child_paths(tree), tree.children):
         yield from walk(child, path + step)
 
 
@@ -134,7 +134,8 @@ def leaf_paths(tree: Tree, path: str = "") -> list[str]:
     return [found for found, node in walk(tree, path) if node.kind == "leaf"]
 
 
-def _steps(tree: Tree) -> list[str]:
+def child_paths(tree: Tree) -> list[str]:
+    """Return the Python that reaches each child, such as `[0]` or `.weight`."""
     context: Any = tree.context and tree.context.value
     if tree.kind == "dict":
         return [f"[{key!r}]" for key in context]

@@ -106,7 +106,7 @@ class Specs:
         own = [next(ranks) for _ in trees.leaf_paths(tree)]
         if tree.kind == "leaf" or not own:
             return [self._split(spec, path, rank) for rank in own]
-        parts, steps = _parts(spec, tree), trees._steps(tree)
+        parts, steps = _parts(spec, tree), trees.child_paths(tree)
         try:
             if parts is None:
                 raise _Misfit(f"`{path}` holds {len(tree.children)} items, and its spec is {spec!r}")
@@ -160,7 +160,7 @@ def _parts(spec: Any, tree: Tree) -> Sequence[Any] | None:
     """Return the spec of each child of `tree`, or None if `spec` has another structure."""
     if isinstance(spec, Mapping):
         by_step = {step: part for key, part in spec.items() for step in (f"[{key!r}]", f".{key}")}
-        steps = trees._steps(tree)
+        steps = trees.child_paths(tree)
         missing = [
             step
             for step, child in zip(steps, tree.children)
