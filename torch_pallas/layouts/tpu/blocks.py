@@ -131,6 +131,8 @@ def _as_row(need: _Need, free_only: bool = True) -> _Found:
     operand = need.operand
     if len(operand.shape) != 1 or space_of(operand) != "vmem" or (need.legal and not need.movable):
         return None
+    if free_only and not need.legal and operand.shape[0] <= REGISTER:
+        return None  # one tile holds it all, and on a v5p XLA would stage the bitcast through VMEM
     change = reshaping.with_unit_dimensions(operand, 2)
     free = need.tiling.row_is_free(operand.shape[0], operand.dtype)
     if not need.tiling.allows(change.operand) or (free_only and not free):
