@@ -1,12 +1,11 @@
 """What torch is in the middle of: modes, transforms, tracers and the profiler."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad
 from torch.utils import _pytree
 
@@ -35,15 +34,6 @@ from_dlpack: Callable[[Any], torch.Tensor] = torch._C._from_dlpack
 
 def in_forward_ad() -> bool:
     return bool(getattr(*FORWARD_AD_LEVEL) >= 0)
-
-
-def is_fake(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, FakeTensor)
-
-
-def is_func_wrapper(tensor: torch.Tensor) -> bool:
-    """Whether `tensor` is the wrapper that a `torch.func` transform makes. It has no memory of its own."""
-    return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))
 
 
 def below_autograd() -> AbstractContextManager[Any]:
@@ -128,3 +118,8 @@ def legacy_unbatch(tensor: torch.Tensor) -> torch.Tensor:
 
 def legacy_batch(tensor: torch.Tensor) -> torch.Tensor:
     return torch._add_batch_dim(tensor, 0, legacy_batch_level())
+
+
+def outside_transforms(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """Unwrap the tensors of `torch.func` transforms that have returned, as `vjp`'s has before its backward."""
+    return [torch._C._functorch.unwrap_if_dead(tensor) for tensor in tensors]

@@ -17,6 +17,7 @@ def apply(plan: Plan, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]
     """Run `plan`, recording it for whichever of torch's transforms are on."""
     if torch_state.in_func_transform() or torch_state.in_forward_ad():
         return TransformedKernel.apply(plan, *tensors)
+    tensors = torch_state.outside_transforms(tensors)
     wanted = wanted_of(tensors)
     return recording(plan, wanted).apply(tensors) if any(wanted) else launch(plan, tensors)
 
