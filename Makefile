@@ -2,6 +2,8 @@
 LANE ?= xla
 BIN = .venv-$(LANE)/bin
 JOBS ?= 2
+# Tests and benchmarks start many interpreters, and each would compile torch and JAX again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test lint bench
 
