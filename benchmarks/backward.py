@@ -1,6 +1,6 @@
 """Time the derived backward against one written by hand in Pallas, and compare their memory on a TPU.
 
-python -m benchmarks.backward
+python benchmarks/backward.py
 """
 
 import importlib.util
