@@ -9,7 +9,7 @@ import torch
 from jax import lax
 
 from torch_pallas._private import torch_state, xla_cpu
-from torch_pallas.backends.dtypes import TO_TORCH, is_float8
+from torch_pallas.backends.dtypes import is_float8
 from torch_pallas.backends.place import Runner
 from torch_pallas.native import NATIVE
 
