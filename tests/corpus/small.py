@@ -11,4 +11,6 @@ def apply(function, *arrays, **options):
         refs[-1][...] = function(*(ref[...] for ref in refs[:-1]))
 
     result = jax.eval_shape(function, *arrays)
-    return pl.pallas_call(body, out_shape=jax.ShapeDtypeStruct(result.shape, result.dtype), **options)(*arrays)
+    return pl.pallas_call(body, out_shape=jax.ShapeDtypeStruct(result.shape, result.dtype), **options)(
+        *arrays
+    )
