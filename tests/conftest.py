@@ -35,6 +35,7 @@ def pytest_configure(config):
     os.environ["TORCH_PALLAS_CACHE_DIR"] = os.path.join(caches.name, "kernels")
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(caches.name, "inductor")
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    importlib.import_module("torch").manual_seed(0)  # for tensors that are made when tests are collected
     if importlib.util.find_spec("torch_xla"):
         # torch's autograd engine counts the devices at its first backward, and never again.
         importlib.import_module("torch_xla").device()
@@ -52,6 +53,12 @@ def pytest_generate_tests(metafunc):
         installed = ["cpu", "xla"] if importlib.util.find_spec("torch_xla") else ["cpu"]
         chosen = metafunc.config.getoption("--device")
         metafunc.parametrize("device", [chosen] if chosen else installed, indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """A test gets the same random tensors whichever tests ran before it."""
+    importlib.import_module("torch").manual_seed(0)
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ def marked(case):
     return pytest.param(case, id=case.name, marks=[pytest.mark.slow] * case.name.startswith(VARIANTS))
 
 
-@pytest.mark.parametrize("case", map(marked, SHIPPED))
+@pytest.mark.parametrize("case", [marked(case) for case in SHIPPED])
 def test_values_and_gradients(case):
     tensors = [tensor.requires_grad_(case.grad and tensor.is_floating_point()) for tensor in case.inputs()]
     found, expected = tp.kernel(case.fn)(*tensors), case.reference(*tensors)

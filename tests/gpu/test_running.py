@@ -163,17 +163,19 @@ def test_torch_does_the_simple_operations_around_a_kernel_as_jax_would(dtype):
         padded = lax.pad(x, x[0, 0], [(1, 2, 1), (0, 3, 0)])
         left, right = jnp.split(jnp.concatenate([x, -x], axis=1), [3], axis=1)
         masked = jnp.where((jnp.arange(6) > 1) & ~(x > 1), jnp.exp(x), 0)
-        scaled = jnp.maximum(x / x.max(0), jax.nn.sigmoid(x) ** 2) - x.sum(1, keepdims=True)
+        scaled = jnp.maximum(x / x.max(0), jax.nn.sigmoid(x) ** 2)
         return (
             padded,
             left.T,
             lax.slice_in_dim(right, 0, 4, 2),
             masked,
+            x - x.sum(1, keepdims=True),
             scaled.astype(np.float32),
             x.view(f"int{8 * x.itemsize}"),
         )
 
-    x = torch.randn(4, 6).to(dtype)
+    # Quarters add up exactly, so the order of a sum cannot show.
+    x = (torch.randint(-8, 9, (4, 6)) / 4).to(dtype)
     found, card = run(lambda x: around(doubled(x)), x)
     assert card.left_to_jax == []
     for ours, theirs in zip(found, around(jnp.asarray(as_array(x * 2))), strict=True):
