@@ -3,7 +3,7 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -38,11 +38,3 @@ class Memo(Generic[T]):
             if len(self._cells) > self._capacity:
                 self._cells.popitem(last=False)
         return cell.get(make)
-
-    def keys(self) -> list[Any]:
-        with self._lock:
-            return list(self._cells)
-
-    def clear(self) -> None:
-        with self._lock:
-            self._cells.clear()

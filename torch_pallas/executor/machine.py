@@ -9,6 +9,7 @@ from torch_pallas._private.jaxprs import Equation, Jaxpr
 from torch_pallas.errors import KernelError, UnsupportedError
 from torch_pallas.executor.indices import Index
 from torch_pallas.executor.storage import Cell, Mode
+from torch_pallas.ir.interpret import environment
 
 
 @dataclass(frozen=True)
@@ -31,13 +32,7 @@ class Machine:
     def run(self, jaxpr: Jaxpr, args: Sequence[Any], eqns: Sequence[Equation] | None = None) -> list[Any]:
         """Run `jaxpr`, or only those of its equations that are in `eqns`."""
         inner = jaxprs.opened(jaxpr)
-        variables = [*inner.constvars, *inner.invars]
-        values = list(args) if len(args) == len(variables) else [*jaxprs.constants(jaxpr), *args]
-        env = dict(zip(variables, values, strict=True))
-
-        def read(atom: Any) -> Any:
-            return atom.val if jaxprs.is_literal(atom) else env[atom]
-
+        env, read = environment(jaxpr, args)
         makers = {var: eqn for eqn in inner.eqns for var in eqn.outvars}
         atoms = [*inner.outvars, *(atom for eqn in inner.eqns for atom in eqn.invars)]
         needed = frozenset(atom for atom in atoms if not jaxprs.is_literal(atom))

@@ -7,7 +7,7 @@ import jax
 from jax import lax
 
 from torch_pallas._private import jaxprs, refs
-from torch_pallas._private.jaxprs import Equation, Jaxpr
+from torch_pallas._private.jaxprs import Equation, Jaxpr, Var
 from torch_pallas.errors import UnsupportedError
 
 Rule = Callable[..., Any]
@@ -25,17 +25,20 @@ def evaluate(jaxpr: Jaxpr, args: Sequence[Any], rules: Rules | None = None) -> l
     """
     rules = rules or {}
     inner = jaxprs.opened(jaxpr)
-    variables = [*inner.constvars, *inner.invars]
-    values = list(args) if len(args) == len(variables) else [*jaxprs.constants(jaxpr), *args]
-    env = dict(zip(variables, values, strict=True))
-
-    def read(atom: Any) -> Any:
-        return atom.val if jaxprs.is_literal(atom) else env[atom]
-
+    env, read = environment(jaxpr, args)
     for eqn in inner.eqns:
         with jaxprs.as_equation(eqn):
             env.update(zip(eqn.outvars, _apply(eqn, [read(atom) for atom in eqn.invars], rules), strict=True))
     return [read(atom) for atom in inner.outvars]
+
+
+def environment(jaxpr: Jaxpr, args: Sequence[Any]) -> tuple[dict[Var, Any], Callable[[Any], Any]]:
+    """Bind `args`, with or without the constants before them. Return the table, and what reads an atom of it."""
+    inner = jaxprs.opened(jaxpr)
+    variables = [*inner.constvars, *inner.invars]
+    values = list(args) if len(args) == len(variables) else [*jaxprs.constants(jaxpr), *args]
+    env = dict(zip(variables, values, strict=True))
+    return env, lambda atom: atom.val if jaxprs.is_literal(atom) else env[atom]
 
 
 def _apply(eqn: Equation, args: list[Any], rules: Rules) -> list[Any]:
