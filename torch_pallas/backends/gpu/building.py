@@ -13,7 +13,8 @@ from torch_pallas.backends.gpu.translation import WORKSPACE, Settings, Translati
 from torch_pallas.backends.gpu.ttir import text
 from torch_pallas.errors import UnsupportedError
 from torch_pallas.ir.record import Call, describe
-from torch_pallas.layouts.gpu import blocks, buffers, tidying
+from torch_pallas.layouts import tidying
+from torch_pallas.layouts.gpu import blocks, buffers
 from torch_pallas.layouts.gpu.schedule import Schedule, schedule
 from torch_pallas.targets import MIB, GpuTarget
 

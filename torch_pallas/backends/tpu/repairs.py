@@ -12,7 +12,7 @@ from torch_pallas.errors import KernelWarning, UnsupportedError
 from torch_pallas.ir.emit import emit
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.record import Call
-from torch_pallas.layouts.gpu.tidying import without_for_loops
+from torch_pallas.layouts.tidying import without_for_loops
 from torch_pallas.layouts.tpu import (
     accesses,
     aliases,

@@ -1,4 +1,4 @@
-"""Bring a call into the form that the analysis and the translation understand best."""
+"""Bring a call into the form that the analysis and every back end understand best."""
 
 from typing import Any
 
