@@ -16,7 +16,7 @@ from jax.experimental.pallas import tpu as pltpu
 from torch.testing import assert_close
 
 import torch_pallas as tp
-from torch_pallas._private.derivatives import masked_load, masked_store
+from torch_pallas._private.refs import masked_load, masked_store
 from torch_pallas.autograd import REFERENCE_GRADIENT
 
 pytestmark = pytest.mark.filterwarnings("error::torch_pallas.KernelWarning")

@@ -3,8 +3,6 @@
 from typing import Any
 
 from jax._src.interpreters import ad, partial_eval
-from jax._src.pallas import primitives as pallas_primitives
-from jax._src.state import primitives as state_primitives
 from jax.extend.core import ClosedJaxpr
 
 from torch_pallas._private.jaxprs import Jaxpr, constants, opened
@@ -19,19 +17,6 @@ def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
 
 def key_implementation(aval: Any) -> Any:
     return aval.dtype._impl
-
-
-def masked_load(ref: Any, index: tuple[Any, ...], mask: Any, other: Any) -> Any:
-    return pallas_primitives.load(ref, index, mask=mask, other=other)
-
-
-def masked_store(ref: Any, index: tuple[Any, ...], value: Any, mask: Any) -> None:
-    pallas_primitives.store(ref, index, value, mask=mask)
-
-
-def add_at(ref: Any, index: tuple[Any, ...], value: Any) -> None:
-    """Add to a ref. Unlike `ref[index] += value`, an index that repeats gets each of its terms."""
-    state_primitives.ref_addupdate(ref, index, value)
 
 
 def has_derivative(primitive: Any) -> bool:

@@ -3,7 +3,8 @@
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+import types
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -33,6 +34,25 @@ def is_literal(atom: Any) -> bool:
     return isinstance(atom, core.Literal)
 
 
+def variables(atoms: Iterable[Any]) -> list[Var]:
+    return [atom for atom in atoms if not is_literal(atom)]
+
+
+def used_by(eqns: Iterable[Equation], results: Iterable[Any] = ()) -> set[Var]:
+    """Return the variables among the operands of `eqns` and among `results`."""
+    return set(variables([*(atom for eqn in eqns for atom in eqn.invars), *results]))
+
+
+def parameters(jaxpr: Jaxpr) -> list[Var]:
+    """Return the variables of the constants, and then those of the inputs."""
+    return [*opened(jaxpr).constvars, *opened(jaxpr).invars]
+
+
+def part(inputs: Iterable[Var], eqns: Iterable[Equation], results: Iterable[Any]) -> Jaxpr:
+    """Return some equations of a jaxpr as a jaxpr of their own, to be replayed."""
+    return types.SimpleNamespace(constvars=[], invars=list(inputs), eqns=list(eqns), outvars=list(results))
+
+
 def aval_of(value: Any) -> Any:
     return jax.typeof(value)
 
@@ -46,12 +66,21 @@ def subjaxprs(eqn: Equation) -> list[Jaxpr]:
     return list(core.jaxprs_in_params(eqn.params))
 
 
+def callee(eqn: Equation) -> Jaxpr:
+    """Return the function that a call, with or without a custom rule, applies."""
+    return next(eqn.params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in eqn.params)
+
+
 def equations(jaxpr: Jaxpr) -> Iterator[Equation]:
     """Yield every equation, nested ones too."""
     for eqn in opened(jaxpr).eqns:
         yield eqn
         for inner in subjaxprs(eqn):
             yield from equations(inner)
+
+
+def primitives_in(jaxpr: Jaxpr) -> set[str]:
+    return {eqn.primitive.name for eqn in equations(jaxpr)}
 
 
 def scan_counts(eqn: Equation) -> tuple[int, int]:
@@ -78,7 +107,7 @@ def bindings(eqn: Equation) -> list[tuple[Jaxpr, dict[Var, Any]]]:
         operands = operands[params["grid_mapping"].num_dynamic_grid_bounds :]
     inner = [opened(jaxpr) for jaxpr in subjaxprs(eqn)]
     if name in _SCOPES:
-        return [(jaxpr, dict(zip([*jaxpr.constvars, *jaxpr.invars], operands))) for jaxpr in inner]
+        return [(jaxpr, dict(zip(parameters(jaxpr), operands))) for jaxpr in inner]
     return [(jaxpr, dict(zip(jaxpr.invars, operands))) for jaxpr in inner]
 
 

@@ -1,6 +1,5 @@
 """What the executor must know about Pallas's primitives and types, the same on every JAX version."""
 
-import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -93,8 +92,3 @@ def is_plain_array(aval: Any) -> bool:
         and dtype != dtypes.float0
         and bits_of(dtype) >= 8
     )
-
-
-def part_of(jaxpr: Any, inputs: Sequence[Any], eqns: Sequence[Equation], results: Sequence[Any]) -> Any:
-    """Return some equations of a jaxpr as a jaxpr of their own, to be replayed."""
-    return types.SimpleNamespace(constvars=[], invars=list(inputs), eqns=list(eqns), outvars=list(results))

@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from jax import tree_util
+from jax._src.pallas import primitives as pallas_primitives
 from jax._src.state import indexing
+from jax._src.state import primitives as state_primitives
 from jax._src.state import types as state_types
+from jax.experimental import pallas as pl
 
-from torch_pallas._private.jaxprs import Equation, bind
+from torch_pallas._private.jaxprs import Equation, Var, bind, parameters
 
 View = state_types.TransformedRef
 Indexer = indexing.NDIndexer
@@ -21,6 +24,11 @@ ACCESSES = READS | WRITES | UPDATES
 
 def is_ref(aval: Any) -> bool:
     return isinstance(aval, state_types.AbstractRef)
+
+
+def in_main_memory(space: Any) -> bool:
+    """Whether a ref in this memory space is left in HBM, where only copies reach it."""
+    return str(space).lower().rpartition(".")[2] in ("any", "hbm")
 
 
 def view(ref: Any, transforms: Sequence[Any]) -> Any:
@@ -67,6 +75,19 @@ def bind_access(eqn: Equation, access: Access) -> list[Any]:
     rest = (access.mask, access.other) if name == "masked_load" else (access.value, access.mask)
     leaves, tree = tree_util.tree_flatten((ref, transforms, *rest))
     return bind(eqn, *leaves, args_tree=tree)
+
+
+def masked_load(ref: Any, index: Any, mask: Any, other: Any) -> Any:
+    return pallas_primitives.load(ref, index, mask=mask, other=other)
+
+
+def masked_store(ref: Any, index: Any, value: Any, mask: Any) -> None:
+    pallas_primitives.store(ref, index, value, mask=mask)
+
+
+def add_at(ref: Any, index: Any, value: Any) -> None:
+    """Add to a ref. Unlike `ref[index] += value`, an index that repeats gets each of its terms."""
+    state_primitives.ref_addupdate(ref, index, value)
 
 
 @dataclass(frozen=True)
@@ -142,11 +163,14 @@ class Allocation:
         return self.aval.memory_space
 
 
+def allocated_by(scope: Equation) -> list[Var]:
+    """Return the variables of the refs that a `run_scoped` equation allocates."""
+    return parameters(scope.params["jaxpr"])[len(scope.invars) :]
+
+
 def run_scoped(eqn: Equation, body: Callable[..., Any]) -> list[Any]:
     """Run `body` on fresh refs like those that the `run_scoped` equation allocates."""
-    from jax.experimental import pallas as pl
-
-    inner = eqn.params["jaxpr"]
-    allocated = [*inner.constvars, *inner.invars][len(eqn.invars) :]
     axes = eqn.params["collective_axes"]
-    return list(pl.run_scoped(body, *(Allocation(var.aval) for var in allocated), collective_axes=axes))
+    return list(
+        pl.run_scoped(body, *(Allocation(var.aval) for var in allocated_by(eqn)), collective_axes=axes)
+    )

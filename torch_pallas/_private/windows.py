@@ -5,8 +5,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax._src import core
 from jax._src.interpreters import mlir
-from jax._src.pallas import primitives
 from jax._src.pallas.mosaic import lowering
+
+from torch_pallas._private.refs import masked_load, masked_store
 
 _within = core.Primitive("within")
 _within.def_impl(lambda index, *, limit: index)
@@ -23,11 +24,11 @@ def within(index: Any, limit: int) -> Any:
 def load(ref: Any, mask: Any, other: Any) -> Any:
     if mask is None:
         return ref[...]
-    return primitives.load(ref, None, mask=jnp.broadcast_to(mask, ref.shape), other=other)
+    return masked_load(ref, None, jnp.broadcast_to(mask, ref.shape), other)
 
 
 def store(ref: Any, value: Any, mask: Any) -> None:
     if mask is None:
         ref[...] = value
     else:
-        primitives.store(ref, None, value, mask=jnp.broadcast_to(mask, ref.shape))
+        masked_store(ref, None, value, jnp.broadcast_to(mask, ref.shape))

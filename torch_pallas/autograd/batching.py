@@ -1,18 +1,18 @@
 """Run a program on a batch, with one more grid axis in each kernel."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from torch_pallas._private import jaxprs
+from torch_pallas._private import jaxprs, refs
 from torch_pallas._private.jaxprs import Equation
 from torch_pallas.autograd.common import Arrays, Flags, holds, inlined, pruned
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.emit import emit
-from torch_pallas.ir.interpret import evaluate
+from torch_pallas.ir.interpret import CUSTOM_CALLS, Rules, evaluate
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.read import read
 from torch_pallas.ir.record import Call, Operand
@@ -57,11 +57,7 @@ def _custom(eqn: Equation, *args: Any) -> list[Any]:
     return jaxprs.bind(eqn, *args, call_jaxpr=ruled)
 
 
-_RULES: dict[str, Callable[..., Any]] = {
-    "pallas_call": _kernel,
-    "custom_jvp_call": _custom,
-    "custom_vjp_call": _custom,
-}
+_RULES: Rules = {"pallas_call": _kernel, **dict.fromkeys(CUSTOM_CALLS, _custom)}
 
 
 def _run_batch(call: Call, size: int, batch: Flags, args: Arrays) -> list[Any]:
@@ -101,15 +97,17 @@ def _with_batch_axis(call: Call, size: int, own: Flags, limits: int) -> Call:
 
         if not has:
             return old.replace(index_map=index_map)
-        if old.memory_space == pl.ANY:
-            return Operand.whole(old.name, jax.ShapeDtypeStruct((size, *old.shape), old.dtype), pl.ANY)
+        if refs.in_main_memory(old.memory_space):
+            return Operand.whole(
+                old.name, jax.ShapeDtypeStruct((size, *old.shape), old.dtype), old.memory_space
+            )
         return old.replace(shape=(size, *old.shape), block=(pl.Squeezed(), *old.block), index_map=index_map)
 
     def body(*held: Any) -> None:
         member, flags = pl.program_id(0), [*own[scalars:], *[True] * len(call.outputs)]
         rest = list(held[limits + scalars :])
         for n, (old, has) in enumerate(zip(call.operands[scalars:], flags)):
-            rest[n] = rest[n].at[member] if has and old.memory_space == pl.ANY else rest[n]
+            rest[n] = rest[n].at[member] if has and refs.in_main_memory(old.memory_space) else rest[n]
         sizes = {axis: limit[member] for axis, limit in zip(dynamic, held)}
         rules = {
             "program_id": lambda eqn: pl.program_id(eqn.params["axis"] + 1),

@@ -12,18 +12,21 @@ from jax import lax
 from torch_pallas._private import derivatives, jaxprs
 from torch_pallas._private.jaxprs import Equation, Jaxpr
 from torch_pallas.errors import GradientError, KernelError
-from torch_pallas.ir.interpret import evaluate
+from torch_pallas.ir.interpret import CUSTOM_CALLS, evaluate
 from torch_pallas.ir.program import Program
 
 T = TypeVar("T")
 Flags = tuple[bool, ...]
 Arrays = Sequence[Any]  # among tangents and cotangents, None stands for zero
 
+# Rules for `evaluate` that keep a call with a custom derivative from being inlined.
+KEEP_CUSTOM = dict.fromkeys(CUSTOM_CALLS, jaxprs.bind)
 ASK_FOR_BACKWARD = "Write its backward with `@k.backward`, or give it a `jax.custom_vjp`."
 
 
 def is_inexact(array: Any) -> bool:
-    return bool(jnp.issubdtype(array.dtype, jnp.inexact))
+    """Whether `array`, or a value of this type, can have a gradient."""
+    return bool(jnp.issubdtype(getattr(array, "dtype", bool), jnp.inexact))
 
 
 def wide(dtype: Any) -> np.dtype:
@@ -54,7 +57,7 @@ def present(items: Iterable[Any]) -> Flags:
 
 
 def holds(jaxpr: Jaxpr, *names: str) -> bool:
-    return any(eqn.primitive.name in names for eqn in jaxprs.equations(jaxpr))
+    return not jaxprs.primitives_in(jaxpr).isdisjoint(names)
 
 
 def vjp(function: Callable[..., Arrays], args: Arrays, moving: Flags, used: Flags) -> Callable[..., Arrays]:
@@ -84,10 +87,10 @@ def inlined(jaxpr: Jaxpr, chosen: Callable[[Equation], bool]) -> Callable[..., l
     def inline(eqn: Equation, *args: Any) -> Any:
         if not chosen(eqn):
             return jaxprs.bind(eqn, *args) if eqn.primitive.name.startswith("custom_") else NotImplemented
-        return evaluate(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], args, rules)
+        return evaluate(jaxprs.callee(eqn), args, rules)
 
     names = {eqn.primitive.name for eqn in jaxprs.equations(jaxpr) if chosen(eqn)}
-    rules = dict.fromkeys([*names, "custom_jvp_call", "custom_vjp_call"], inline)
+    rules = dict.fromkeys([*names, *CUSTOM_CALLS], inline)
     return lambda *args: evaluate(jaxpr, args, rules)
 
 

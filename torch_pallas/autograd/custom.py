@@ -10,6 +10,7 @@ from jax.tree_util import Partial
 from torch_pallas._private import jaxprs
 from torch_pallas._private.jaxprs import Equation
 from torch_pallas.autograd.common import Arrays, Flags, is_inexact, present
+from torch_pallas.ir.interpret import CUSTOM_CALLS
 
 # From the arguments to the results, and to a function from the results' cotangents to the arguments' gradients.
 # That function holds every array that it needs as an argument.
@@ -19,7 +20,6 @@ Forward = Callable[[Arrays, Flags], tuple[Arrays, Partial]]  # the same, given w
 
 def with_rule(function: Callable[..., Arrays], forward: Forward, args: Arrays) -> list[Any]:
     """Return `function(*args)`. Under reverse mode, `forward` runs in its place."""
-
     avals = [jaxprs.aval_of(arg).to_tangent_aval() for arg in args]
 
     @jax.custom_vjp
@@ -44,6 +44,6 @@ def with_rule(function: Callable[..., Arrays], forward: Forward, args: Arrays) -
 def is_ours(eqn: Equation) -> bool:
     """Whether `eqn` is a call with a rule of ours that nothing differentiated."""
     return (
-        eqn.primitive.name in ("custom_vjp_call", "custom_jvp_call")
+        eqn.primitive.name in CUSTOM_CALLS
         and jaxprs.opened(eqn.params["call_jaxpr"]).debug_info.func_name == "torch_pallas_rule"
     )

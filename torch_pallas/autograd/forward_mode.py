@@ -31,9 +31,8 @@ from torch_pallas.ir.program import Program
 from torch_pallas.ir.read import read
 from torch_pallas.ir.record import Rewrite
 
-Push = Callable[
-    [Arrays, Arrays], tuple[Arrays, Arrays]
-]  # from arguments and their tangents to those of results
+# From the arguments and their tangents to the results and theirs.
+Push = Callable[[Arrays, Arrays], tuple[Arrays, Arrays]]
 
 
 def pushforward(program: Program, moving: Flags) -> Program:

@@ -12,7 +12,7 @@ from jax import lax
 
 from torch_pallas._private import jaxprs
 from torch_pallas._private.jaxprs import Equation, Jaxpr, Var
-from torch_pallas.autograd.common import Arrays, is_inexact
+from torch_pallas.autograd.common import KEEP_CUSTOM, Arrays, is_inexact
 from torch_pallas.ir.interpret import evaluate
 
 
@@ -50,15 +50,14 @@ def guarded(pull: Callable[..., Arrays], cotangents: Arrays) -> list[Any]:
         return jaxprs.bind(eqn, *operands)[0]
 
     rules = {"mul": product, "div": product, "dot_general": dot, "conv_general_dilated": convolution}
-    kept = dict.fromkeys(("custom_jvp_call", "custom_vjp_call"), jaxprs.bind)
-    return evaluate(jaxpr, cotangents, {**rules, **kept})
+    return evaluate(jaxpr, cotangents, {**rules, **KEEP_CUSTOM})
 
 
 def dependents(jaxpr: Jaxpr, first: int = 0) -> set[Var]:
     """The top-level variables that are computed from the inputs, from number `first` on."""
     found = set(jaxprs.opened(jaxpr).invars[first:])
     for eqn in jaxprs.opened(jaxpr).eqns:
-        if any(not jaxprs.is_literal(atom) and atom in found for atom in eqn.invars):
+        if found.intersection(jaxprs.variables(eqn.invars)):
             found.update(eqn.outvars)
     return found
 

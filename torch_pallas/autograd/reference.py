@@ -6,8 +6,8 @@ import jax
 from jax.experimental import pallas as pl
 from jax.tree_util import Partial
 
-from torch_pallas._private import jaxprs
 from torch_pallas.autograd.common import (
+    KEEP_CUSTOM,
     Arrays,
     Flags,
     differentiating,
@@ -25,7 +25,7 @@ from torch_pallas.autograd.whiles import reversible_while
 from torch_pallas.errors import KernelError
 from torch_pallas.executor import run_program
 from torch_pallas.ir.analysis import analyse
-from torch_pallas.ir.interpret import evaluate
+from torch_pallas.ir.interpret import Rules, evaluate
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.record import Call, Rewrite
 
@@ -34,20 +34,13 @@ REFERENCE_GRADIENT = "used the reference gradient"
 
 def reference_rule(program: Program, moving: Flags) -> Rule:
     """Return a rule that runs the program's own kernels forward, and plain JAX backward."""
-    rules: dict[str, Any] = {
-        "while": lambda eqn, *args: reversible_while(eqn, args, rules),
-        **dict.fromkeys(("custom_jvp_call", "custom_vjp_call"), jaxprs.bind),
-    }
+    rules: Rules = {"while": lambda eqn, *args: reversible_while(eqn, args, rules), **KEEP_CUSTOM}
 
     def pull(args: Arrays, cotangents: Arrays) -> list[Any]:
         used = present(cotangents)
-        linear, given = (
-            vjp(lambda *x: evaluate(meaning.jaxpr, x, rules), args, moving, used),
-            pick(used, cotangents),
-        )
-        return merge(
-            moving, guarded(linear, given) if any(map(_may_drop_garbage, program.calls)) else linear(*given)
-        )
+        linear = vjp(lambda *values: evaluate(meaning.jaxpr, values, rules), args, moving, used)
+        given, guard = pick(used, cotangents), any(map(_may_drop_garbage, program.calls))
+        return merge(moving, guarded(linear, given) if guard else linear(*given))
 
     with differentiating(program):
         meaning = run_program(program, tuned=False, differentiable=True)

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from torch_pallas._private import derivatives, jaxprs
-from torch_pallas._private.jaxprs import Equation, Jaxpr, Var
+from torch_pallas._private.jaxprs import Equation, Jaxpr, Var, variables
 from torch_pallas.autograd.common import Arrays
+from torch_pallas.ir.interpret import evaluate
 
 # The backward does these again, so that no residual is only another view of something that is kept anyway.
 _REDONE = {
@@ -35,22 +36,22 @@ class Cut:
         inner = jaxprs.opened(jaxpr)
         linear, early, late = set(inner.invars[inputs:]), [], []
         for eqn in inner.eqns:
-            if linear.isdisjoint(_variables(eqn.invars)):
+            if linear.isdisjoint(variables(eqn.invars)):
                 early.append(eqn)
             else:
                 late.append(eqn)
                 linear.update(eqn.outvars)
         needed = dict.fromkeys(
-            _variables([*(a for eqn in late for a in eqn.invars), *inner.outvars[outputs:]])
+            variables([*(a for eqn in late for a in eqn.invars), *inner.outvars[outputs:]])
         )
-        returned = set(_variables(inner.outvars[:outputs]))
+        returned = set(variables(inner.outvars[:outputs]))
         for eqn in reversed(early):
             made = [var for var in eqn.outvars if var in needed]
-            cheap = eqn.primitive.name in _REDONE or not _variables(eqn.invars) and not jaxprs.subjaxprs(eqn)
+            cheap = eqn.primitive.name in _REDONE or not variables(eqn.invars) and not jaxprs.subjaxprs(eqn)
             if cheap and made and returned.isdisjoint(made):
                 late.insert(0, eqn)
                 linear.update(made)
-                needed.update(dict.fromkeys(_variables(eqn.invars)))
+                needed.update(dict.fromkeys(variables(eqn.invars)))
         crossing = [var for var in needed if var not in linear and var not in set(inner.constvars)]
         return Cut(jaxpr, inputs, outputs, early, late, crossing)
 
@@ -78,16 +79,9 @@ class Cut:
         return self._run(self.late, given, inner.outvars[self.outputs :])
 
     def _run(self, eqns: Sequence[Equation], given: Iterable[tuple[Var, Any]], results: Arrays) -> list[Any]:
-        env = dict([*zip(jaxprs.opened(self.jaxpr).constvars, jaxprs.constants(self.jaxpr)), *given])
-        read = lambda atom: atom.val if jaxprs.is_literal(atom) else env[atom]
-        for eqn in eqns:
-            with jaxprs.as_equation(eqn):
-                env.update(zip(eqn.outvars, jaxprs.bind(eqn, *map(read, eqn.invars))))
-        return [read(atom) for atom in results]
-
-
-def _variables(atoms: Iterable[Any]) -> list[Var]:
-    return [atom for atom in atoms if not jaxprs.is_literal(atom)]
+        constants = zip(jaxprs.opened(self.jaxpr).constvars, jaxprs.constants(self.jaxpr))
+        known = dict([*constants, *given])
+        return evaluate(jaxprs.part(known, eqns, results), list(known.values()))
 
 
 def _is_key(array: Any) -> bool:
@@ -106,8 +100,6 @@ def _as_tensor(value: Any) -> Any:
 def _from_tensor(value: Any, aval: Any) -> Any:
     if value.dtype == aval.dtype:
         return value
-    return (
-        jax.random.wrap_key_data(value, impl=derivatives.key_implementation(aval))
-        if _is_key(aval)
-        else value.astype(aval.dtype)
-    )
+    if _is_key(aval):
+        return jax.random.wrap_key_data(value, impl=derivatives.key_implementation(aval))
+    return value.astype(aval.dtype)

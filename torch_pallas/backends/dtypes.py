@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
@@ -14,11 +13,6 @@ _NAMES = (
 )
 TO_JAX: dict[torch.dtype, np.dtype] = {getattr(torch, name): jnp.dtype(name) for name in _NAMES}
 TO_TORCH: dict[np.dtype, torch.dtype] = {ours: theirs for theirs, ours in TO_JAX.items()}
-
-
-def is_inexact(dtype: Any) -> bool:
-    """Whether values of this JAX dtype can have a gradient."""
-    return bool(jax.dtypes.issubdtype(dtype, np.inexact))
 
 
 def is_float8(dtype: Any) -> bool:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import torch
 
 from torch_pallas._private import jaxprs
-from torch_pallas.backends.dtypes import is_inexact
+from torch_pallas.autograd import is_inexact
 from torch_pallas.bridge.definition import location_of
 from torch_pallas.bridge.kernel import Kernel
 from torch_pallas.bridge.lowered import gradient_masks, plan_on
@@ -67,8 +67,8 @@ def check_backward(
 def _default_tolerance(plan: Plan) -> float:
     """Two right gradients differ by the rounding of the narrowest float anywhere in the kernel."""
     results = [var.aval for eqn in jaxprs.equations(plan.program.jaxpr) for var in eqn.outvars]
-    dtypes = {getattr(aval, "dtype", bool) for aval in (*plan.program.in_avals, *results)}
-    return max(TOLERANCES[max(jnp.finfo(dtype).bits // 8, 1)] for dtype in dtypes if is_inexact(dtype))
+    dtypes = {aval.dtype for aval in (*plan.program.in_avals, *results) if is_inexact(aval)}
+    return max(TOLERANCES[max(jnp.finfo(dtype).bits // 8, 1)] for dtype in dtypes)
 
 
 def _gradients(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torch_pallas import reports
-from torch_pallas.backends.dtypes import is_inexact
+from torch_pallas.autograd import is_inexact
 from torch_pallas.backends.family import Module, Payload, Report
 from torch_pallas.backends.place import family_of
 from torch_pallas.bridge.kernel import Kernel, definition_of
@@ -117,8 +117,8 @@ def gradient_masks(plan: Plan, tensors: Sequence[torch.Tensor]) -> tuple[Mask, M
     """Return the inputs to differentiate by, and the results that can have a gradient."""
     wanted = tuple(tensor.requires_grad for tensor in tensors)
     if not any(wanted):
-        wanted = tuple(is_inexact(aval.dtype) for aval in plan.program.in_avals)
-    used = tuple(is_inexact(aval.dtype) for aval in plan.program.out_avals)
+        wanted = tuple(is_inexact(aval) for aval in plan.program.in_avals)
+    used = tuple(is_inexact(aval) for aval in plan.program.out_avals)
     if not any(wanted) or not any(used):
         raise GradientError(
             f"{plan.program.name} has no backward: none of its {'results' if any(wanted) else 'tensors'} is floating.",

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from torch_pallas._private.interception import intercepted
-from torch_pallas.backends.dtypes import is_inexact
+from torch_pallas.autograd import is_inexact
 from torch_pallas.bridge import trees
 from torch_pallas.bridge.definition import location_of
 from torch_pallas.bridge.leniency import lenient_call
@@ -32,9 +32,7 @@ def with_rule(signature: Signature, traced: Traced) -> Program:
     def backward(saved: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
         arrays, results = saved
         # A complex gradient in torch is the conjugate of JAX's, and the rule speaks torch's.
-        grads = (
-            jnp.conj(grad) if is_inexact(result.dtype) else None for grad, result in zip(cotangents, results)
-        )
+        grads = (jnp.conj(grad) if is_inexact(result) else None for grad, result in zip(cotangents, results))
         args, kwargs = trees.rebuild(signature.tree, iter(arrays))
         grad, out = trees.rebuild(traced.results, grads), trees.rebuild(traced.results, iter(results))
         failures = explained(f"Tracing the backward of {program.name}", location_of(rule), kind=GradientError)
@@ -104,7 +102,7 @@ def _matched(signature: Signature, entries: dict[str, Any]) -> list[Any] | None:
 
 
 def _checked(signature: Signature, name: str, array: Any, grad: Any) -> Any:
-    if grad is None or not is_inexact(array.dtype):
+    if grad is None or not is_inexact(array):
         return None
     grad = jnp.asarray(grad)
     if grad.shape != array.shape:

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from torch_pallas.caches.memory import is_hashable
+
 _ATOMS = frozenset({type(None), bool, int, str, bytes})
 _DEEPEST = 8  # also ends the walk around an object that holds itself
 
@@ -42,14 +44,6 @@ class _Identity:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Identity) and self.value is other.value
-
-
-def is_hashable(value: Any) -> bool:
-    try:
-        hash(value)
-    except TypeError:
-        return False
-    return True
 
 
 def key_of(value: Any, depth: int = 0) -> tuple[Any, ...]:

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 
 from torch_pallas._private import torch_state
-from torch_pallas.bridge.statics import Static, is_hashable
+from torch_pallas.bridge.statics import Static
+from torch_pallas.caches.memory import is_hashable
 
 
 class Tree(NamedTuple):

@@ -8,6 +8,15 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 
+def is_hashable(value: object) -> bool:
+    """Whether `value` can be a key. A tuple is `Hashable` even where it holds a list."""
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
+
+
 class Once(Generic[T]):
     """A value that the first caller makes while the others wait. A failure is not remembered."""
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from torch_pallas._private import kernels
+from torch_pallas._private import kernels, refs
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.record import Call
 
@@ -27,9 +27,8 @@ def _shares(call: Call, source: int, result: int) -> bool:
 
 def is_one_ref(call: Call, source: int, result: int) -> bool:
     """Whether both are left in the chip's main memory, where the kernel sees one buffer under two names."""
-    spaces = (str(call.operands[ref].memory_space).lower().rpartition(".")[2] for ref in (source, result))
-    whole = all(call.operands[ref].ref_shape == call.operands[ref].shape for ref in (source, result))
-    return whole and all(space in ("any", "hbm") for space in spaces)
+    pair = call.operands[source], call.operands[result]
+    return all(o.ref_shape == o.shape and refs.in_main_memory(o.memory_space) for o in pair)
 
 
 def keeps_pace(call: Call, source: int, result: int) -> bool:

@@ -90,10 +90,8 @@ def window_of(
         else:
             # The interpreter moves a block that is out of range to the nearest place in range.
             start, nearest = clamp(wrap(start, furthest + block), furthest), 0
-        extent, before = (
-            block * (stops[tiled[n]].width if n in tiled else 1),
-            0 if padded else padding(dim)[0],
-        )
+        extent = block * (stops[tiled[n]].width if n in tiled else 1)
+        before = 0 if padded else padding(dim)[0]
         loose = not padded and (nearest < before or furthest - before + extent > size)
         squeezed = isinstance(dim, pl.Squeezed) and n not in tiled
         spans.append(Span(plus(start, -before), extent, squeezed=squeezed, loose=loose))

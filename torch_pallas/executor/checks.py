@@ -16,7 +16,7 @@ from torch_pallas.executor.machine import Machine
 from torch_pallas.executor.storage import Cell
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.program import Program
-from torch_pallas.ir.record import Call, describe
+from torch_pallas.ir.record import Call, Operand, describe
 
 
 def checked_operands(program: Program) -> list[tuple[Call, int]]:
@@ -50,14 +50,14 @@ def check(call: Call, codes: dict[int, int], machine: Machine, scalars: Sequence
         for ref, code in codes.items():
             operand = call.operands[ref]
             found = blocks.mapped(call, ref, dataclasses.replace(machine, ids=ids), scalars)
-            outside = jnp.stack([_is_outside(*dim) for dim in zip(found, operand.block, operand.shape)]).any()
+            outside = jnp.stack([_is_outside(operand, *position) for position in enumerate(found)]).any()
             status.value = jnp.where(outside & (status.value == 0), np.int32(code), status.value)
         return None
 
     visit([])
 
 
-def _is_outside(position: Any, dim: Any, size: int) -> Any:
-    if isinstance(dim, pl.BoundedSlice):
-        return (position.start < 0) | (position.start + position.size > size)
-    return (position < 0) | (position >= -(-(size + sum(blocks.padding(dim))) // blocks.pitch(dim)))
+def _is_outside(operand: Operand, dim: int, position: Any) -> Any:
+    if isinstance(operand.block[dim], pl.BoundedSlice):
+        return (position.start < 0) | (position.start + position.size > operand.shape[dim])
+    return (position < 0) | (position >= operand.index_limit(dim))

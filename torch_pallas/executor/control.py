@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from torch_pallas._private import jaxprs, kernels
+from torch_pallas._private import jaxprs, kernels, refs
 from torch_pallas._private.jaxprs import Equation
 from torch_pallas.errors import GradientError
 from torch_pallas.executor.indices import Index, index, is_static, typed
@@ -21,7 +21,7 @@ from torch_pallas.executor.machine import (
     written_refs,
 )
 from torch_pallas.executor.storage import Cell, dense, strong
-from torch_pallas.ir.interpret import CALLS, HIGHER_ORDER
+from torch_pallas.ir.interpret import CALLS, CUSTOM_CALLS, HIGHER_ORDER
 
 # JAX can run these outside a kernel, so a function with a custom derivative may keep them.
 _PORTABLE = frozenset({"reciprocal", "roll", "bitcast", "multiple_of", "max_contiguous"})
@@ -71,7 +71,7 @@ def _typed_like(values: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
 
 
 def _call(machine: Machine, eqn: Equation, *args: Any) -> Any:
-    if machine.mode.differentiable and eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
+    if machine.mode.differentiable and eqn.primitive.name in CUSTOM_CALLS:
         inside = {name for name in _ruled_inside(machine, eqn) - _PORTABLE if not name.startswith("random_")}
         if not inside and not cells_among(args):
             return NotImplemented
@@ -81,7 +81,7 @@ def _call(machine: Machine, eqn: Equation, *args: Any) -> Any:
                 "rule cannot be applied.",
                 remedy="Pass it the values that it needs, and not refs or calls to pl.program_id.",
             )
-    return machine.run(next(eqn.params[k] for k in ("jaxpr", "call_jaxpr", "call") if k in eqn.params), args)
+    return machine.run(jaxprs.callee(eqn), args)
 
 
 def _cond(machine: Machine, eqn: Equation, which: Any, *operands: Any) -> list[Any]:
@@ -143,8 +143,7 @@ def allocate(machine: Machine, variables: Sequence[Any]) -> list[Cell]:
 
 
 def _run_scoped(machine: Machine, eqn: Equation, *args: Any) -> list[Any]:
-    body = eqn.params["jaxpr"]
-    return machine.run(body, [*args, *allocate(machine, [*body.constvars, *body.invars][len(args) :])])
+    return machine.run(eqn.params["jaxpr"], [*args, *allocate(machine, refs.allocated_by(eqn))])
 
 
 def _run_state(machine: Machine, eqn: Equation, *args: Any) -> list[Any]:

@@ -4,25 +4,26 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch_pallas._private import jaxprs
 from torch_pallas._private.jaxprs import Equation, Jaxpr
 from torch_pallas.errors import UnsupportedError
 from torch_pallas.executor import generator
 from torch_pallas.executor.control import allocate, repeat
 from torch_pallas.executor.indices import Index
-from torch_pallas.executor.machine import Machine, primitives_in, written_by
+from torch_pallas.executor.machine import Machine, written_by
 from torch_pallas.executor.storage import Cell, dense, strong
 
 
 def entering(machine: Machine, body: Jaxpr, sizes: Sequence[Index]) -> Machine:
     """Return the machine that runs the body of a kernel."""
-    counts = "semaphore_read" in primitives_in(body)
+    counts = "semaphore_read" in jaxprs.primitives_in(body)
     return Machine(
         machine.rules, machine.mode, sizes=sizes, hidden=generator.state_for(body), counts_semaphores=counts
     )
 
 
 def _on_each_core(machine: Machine, mesh: Any, body: Jaxpr, args: Sequence[Any]) -> None:
-    variables, written = [*body.constvars, *body.invars], written_by(body.eqns)
+    variables, written = jaxprs.parameters(body), written_by(body.eqns)
     machine = entering(machine, body, list(mesh.shape.values()))
     carried = [
         *dict.fromkeys(arg for var, arg in zip(variables, args) if var in written),

@@ -71,9 +71,8 @@ def across(
     values = {
         ref: jnp.zeros_like(dense(held[ref].value)) if ref in summed else held[ref].value for ref in lanes
     }
-    for ref, value in jax.vmap(lane, (0, places), {ref: places[ref] or 0 for ref in written})(
-        ids, values
-    ).items():
+    all_lanes = jax.vmap(lane, (0, places), {ref: places[ref] or 0 for ref in written})
+    for ref, value in all_lanes(ids, values).items():
         old = held[ref].value
         held[ref].value = (
             in_form_of(old, dense(old) + value.sum(0).astype(value.dtype)) if ref in summed else value

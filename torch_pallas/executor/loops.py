@@ -138,20 +138,12 @@ class Nest:
         used, written = used_refs(self.call.jaxpr, eqns), written_refs(self.call.jaxpr, eqns)
 
         def single(stops: Stops, held: Held) -> None:
+            cells = [held.get(ref) for ref in range(len(self.variables))]
             for ref in sorted(used & self.schedule.gathered):
-                held = {
-                    **held,
-                    ref: Cell(self._window(ref, stops).get(self.arrays[ref].value, self.machine.mode)),
-                }
-            self._at(stops).run(self.call.jaxpr, [held.get(ref) for ref in range(len(self.variables))], eqns)
+                cells[ref] = Cell(self._window(ref, stops).get(self.arrays[ref].value, self.machine.mode))
+            self._at(stops).run(self.call.jaxpr, cells, eqns)
 
         innermost = self.schedule.order[-1:]
         lanes = {ref: self.lanes[ref] for ref in used - self.schedule.gathered}
-        across(
-            [axis for axis in self.merged if eqns is self.phases.main or axis not in innermost],
-            stops,
-            held,
-            lanes,
-            written,
-            single,
-        )
+        axes = [axis for axis in self.merged if eqns is self.phases.main or axis not in innermost]
+        across(axes, stops, held, lanes, written, single)

@@ -1,6 +1,6 @@
 """Replay a jaxpr that uses refs and Pallas's primitives as a pure function of values."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -27,15 +27,14 @@ class Machine:
     # Of the running jaxpr's variables: the value of each, the equation that gives it, and those in use.
     read: Callable[[Any], Any] = lambda atom: None
     makers: Mapping[Any, Equation] = field(default_factory=dict)
-    needed: frozenset[Any] = frozenset()
+    needed: Collection[Any] = ()
 
     def run(self, jaxpr: Jaxpr, args: Sequence[Any], eqns: Sequence[Equation] | None = None) -> list[Any]:
         """Run `jaxpr`, or only those of its equations that are in `eqns`."""
         inner = jaxprs.opened(jaxpr)
         env, read = environment(jaxpr, args)
         makers = {var: eqn for eqn in inner.eqns for var in eqn.outvars}
-        atoms = [*inner.outvars, *(atom for eqn in inner.eqns for atom in eqn.invars)]
-        needed = frozenset(atom for atom in atoms if not jaxprs.is_literal(atom))
+        needed = jaxprs.used_by(inner.eqns, inner.outvars)
         machine = replace(self, read=read, makers=makers, needed=needed)
         for eqn in inner.eqns if eqns is None else eqns:
             with jaxprs.as_equation(eqn):
@@ -62,11 +61,7 @@ class Machine:
 
 
 def _holds_kernel(eqn: Equation) -> bool:
-    return any("pallas_call" in primitives_in(inner) for inner in jaxprs.subjaxprs(eqn))
-
-
-def primitives_in(jaxpr: Jaxpr) -> set[str]:
-    return {eqn.primitive.name for eqn in jaxprs.equations(jaxpr)}
+    return any("pallas_call" in jaxprs.primitives_in(inner) for inner in jaxprs.subjaxprs(eqn))
 
 
 def cells_among(args: Iterable[Any]) -> list[Cell]:
@@ -106,7 +101,7 @@ def written_refs(body: Jaxpr, eqns: Iterable[Equation] | None = None) -> list[in
 
 
 def used_refs(body: Jaxpr, eqns: Iterable[Equation]) -> set[int]:
-    used = {atom for eqn in eqns for atom in eqn.invars if not jaxprs.is_literal(atom)}
+    used = jaxprs.used_by(eqns)
     return {ref for ref, var in enumerate(body.invars) if var in used}
 
 

@@ -33,7 +33,7 @@ def split(call: Call, axis: int) -> Phases:
     ids, known, pure = grid_indices(call.grid), dict[Any, Any](), dict[Any, Equation]()
     for eqn in body.eqns:
         known.update(zip(eqn.outvars, apply_known(eqn, [lookup(known, atom) for atom in eqn.invars], ids)))
-        if all(jaxprs.is_literal(atom) or atom in pure for atom in eqn.invars) and not _refs(eqn):
+        if all(var in pure for var in jaxprs.variables(eqn.invars)) and not _refs(eqn):
             pure.update(dict.fromkeys(eqn.outvars, eqn))
     placements = analyse(call).placements
     still = {var for var, placement in zip(body.invars, placements) if axis not in placement.all_axes}
@@ -42,7 +42,7 @@ def split(call: Call, axis: int) -> Phases:
         if eqn.primitive.name != "cond" or eqn.outvars or (which := lookup(known, eqn.invars[0])) is None:
             return False
         busy = [n for n, branch in enumerate(eqn.params["branches"]) if jaxprs.opened(branch).eqns]
-        movable = all(jaxprs.is_literal(atom) or atom in pure or atom in still for atom in eqn.invars)
+        movable = all(var in pure or var in still for var in jaxprs.variables(eqn.invars))
         return movable and not (np.isin(which, busy) & (ids[axis] != step)).any()
 
     before, rest = _leading(body.eqns, lambda eqn: runs_only_at(0, eqn))
@@ -73,5 +73,5 @@ def _with_sources(
     needed = {id(eqn) for eqn in chosen}
     for eqn in reversed(eqns):
         if id(eqn) in needed:
-            needed |= {id(pure[atom]) for atom in eqn.invars if not jaxprs.is_literal(atom) and atom in pure}
+            needed |= {id(pure[var]) for var in jaxprs.variables(eqn.invars) if var in pure}
     return [eqn for eqn in eqns if id(eqn) in needed]

@@ -8,20 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from torch_pallas._private import jaxprs
 from torch_pallas._private.jaxprs import Equation
-from torch_pallas.executor import (
-    accesses,
-    aliases,
-    checks,
-    control,
-    cores,
-    generator,
-    operations,
-    schedule,
-)
+from torch_pallas.executor import accesses, aliases, checks, control, cores, generator, operations, schedule
 from torch_pallas.executor.indices import index, is_static
 from torch_pallas.executor.loops import Nest
-from torch_pallas.executor.machine import Machine, primitives_in, values_of
+from torch_pallas.executor.machine import Machine, values_of
 from torch_pallas.executor.storage import Cell, Mode, dense, in_form_of, is_journaled, strong
 from torch_pallas.ir.emit import apply
 from torch_pallas.ir.program import Program
@@ -112,7 +104,7 @@ def _run_grid(call: Call, machine: Machine, values: list[Any]) -> list[Any]:
 
     mode = machine.mode
     # A custom backward is traced later, and may hold operations that cannot be batched.
-    has_own_rule = mode.differentiable and "custom_vjp_call" in primitives_in(call.jaxpr)
+    has_own_rule = mode.differentiable and "custom_vjp_call" in jaxprs.primitives_in(call.jaxpr)
     if mode.tuned and not (machine.hidden or has_own_rule or any(map(is_journaled, values))):
         # JAX raises this for an operation that it cannot batch. The plain schedule gives the same values.
         with contextlib.suppress(NotImplementedError):

@@ -15,9 +15,8 @@ def only_added_to(ref: Any, eqns: Sequence[Equation]) -> bool:
     """Whether all that `eqns` do with the variable `ref` is `ref[...] += term`, once."""
     users = collections.defaultdict(list)
     for eqn in eqns:
-        for atom in eqn.invars:
-            if not jaxprs.is_literal(atom):
-                users[atom].append(eqn)
+        for var in jaxprs.variables(eqn.invars):
+            users[var].append(eqn)
     accesses = users[ref]
     names = [eqn.primitive.name for eqn in accesses]
     if not jnp.issubdtype(ref.aval.dtype, jnp.number) or names not in (["addupdate"], ["get", "swap"]):

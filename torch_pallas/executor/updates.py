@@ -79,8 +79,7 @@ def first_update(program: Program) -> Update | None:
     for cut, eqn in enumerate(body.eqns, 1):
         if eqn.primitive.name != "pallas_call":
             continue
-        later = {atom for e in body.eqns[cut:] for atom in e.invars if not jaxprs.is_literal(atom)}
-        later |= {atom for atom in body.outvars if not jaxprs.is_literal(atom)}
+        later = jaxprs.used_by(body.eqns[cut:], body.outvars)
         sizes, found = eqn.params["grid_mapping"].num_dynamic_grid_bounds, {}
         for operand, result in eqn.params["input_output_aliases"]:
             for position, target in enumerate(program.donated):
@@ -119,16 +118,14 @@ def _cut(
     crossing = [var for eqn in body.eqns[:cut] for var in eqn.outvars if var in later and var not in news]
     if not all(map(kernels.is_plain_array, (var.aval for var in crossing))):
         return None
-    given, kept = [*body.constvars, *body.invars], [a for n, a in enumerate(body.outvars) if n not in found]
+    given, kept = jaxprs.parameters(body), [a for n, a in enumerate(body.outvars) if n not in found]
 
     def head(*args: Any) -> list[Any]:
-        return evaluate(
-            kernels.part_of(body, given, body.eqns[:cut], [*news, *crossing]), [*constants, *args]
-        )
+        return evaluate(jaxprs.part(given, body.eqns[:cut], [*news, *crossing]), [*constants, *args])
 
     def tail(*args: Any) -> list[Any]:
         updated = [args[target].reshape(new.aval.shape) for target, new in zip(targets, news)]
-        rest = kernels.part_of(body, [*given, *crossing, *news], body.eqns[cut:], kept)
+        rest = jaxprs.part([*given, *crossing, *news], body.eqns[cut:], kept)
         return evaluate(rest, [*constants, *args, *updated])
 
     avals = [*program.in_avals, *(jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in crossing)]

@@ -6,7 +6,6 @@ from typing import Any
 
 from torch_pallas._private import jaxprs, kernels, refs
 from torch_pallas.executor.blocks import padded_window
-from torch_pallas.executor.machine import primitives_in
 from torch_pallas.executor.survey import Survey
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.record import Call
@@ -35,7 +34,7 @@ _COSTLY = ("exp", "log", "tan", "erf", "pow", "sin", "cos", "div", "sqrt", "rsqr
 
 def streams(call: Call) -> bool:
     """Whether all steps at once would need no more memory than the outputs, which XLA uses as scratch."""
-    if any(name.startswith(_STORED) for name in primitives_in(call.jaxpr)):
+    if any(name.startswith(_STORED) for name in jaxprs.primitives_in(call.jaxpr)):
         return False
     eqns = list(jaxprs.equations(call.jaxpr))
     last = max((n for n, eqn in enumerate(eqns) if eqn.primitive.name.startswith(_REDUCTIONS)), default=None)

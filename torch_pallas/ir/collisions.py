@@ -45,13 +45,11 @@ def _block_labels(call: Call, analysis: Analysis, ref: int, grid: tuple[int, ...
     if not len(call.prefetch) <= ref < len(call.operands):
         return []
     operand, placement, labels = call.operands[ref], analysis.placements[ref], []
-    for dim, size, side, index, axis in zip(
-        operand.block, operand.shape, operand.block_shape, placement.indices, placement.follows
-    ):
-        if not isinstance(dim, pl.Blocked | pl.Squeezed):
+    for dim, (side, index, axis) in enumerate(zip(operand.block_shape, placement.indices, placement.follows)):
+        if not isinstance(operand.block[dim], pl.Blocked | pl.Squeezed):
             labels += [] if index is None else _part_labels(Range((index, index + side - 1)), grid, False)
         elif index is not None:
-            blocks = -(-size // max(side, 1))
+            blocks = operand.index_limit(dim)
             labels.append(np.clip(np.where(index < 0, index + blocks, index), 0, blocks - 1))
         elif axis is not None:
             labels.append(np.asarray(grid_indices(grid)[axis]))

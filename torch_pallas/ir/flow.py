@@ -34,7 +34,7 @@ def _add(env: dict[Var, Labels], atom: Any, labels: Labels) -> None:
 
 def _settle(jaxpr: Jaxpr, env: dict[Var, Labels], transfer: Transfer) -> None:
     """Repeat until no ref gains a label: a later store reaches an earlier load on the next step."""
-    held = [var for var in (*jaxpr.constvars, *jaxpr.invars) if refs.is_ref(var.aval)]
+    held = [var for var in jaxprs.parameters(jaxpr) if refs.is_ref(var.aval)]
     while True:
         before = [_read(env, var) for var in held]
         for eqn in jaxpr.eqns:

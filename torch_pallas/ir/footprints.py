@@ -96,12 +96,8 @@ class _Walk:
             for atom, arg in zip(eqn.invars, args):
                 if isinstance(arg, int):
                     self._touch(arg, _indices(eqn, atom, env))
-            env.update(
-                zip(
-                    eqn.outvars,
-                    self._results(eqn, [a if isinstance(a, Range) else Range(None) for a in args]),
-                )
-            )
+            ranges = [arg if isinstance(arg, Range) else Range(None) for arg in args]
+            env.update(zip(eqn.outvars, self._results(eqn, ranges)))
         return [_lookup(env, atom) for atom in jaxpr.outvars]
 
     def _touch(self, ref: int, ranges: list[Range]) -> None:

@@ -34,8 +34,7 @@ def evaluate(jaxpr: Jaxpr, args: Sequence[Any], rules: Rules | None = None) -> l
 
 def environment(jaxpr: Jaxpr, args: Sequence[Any]) -> tuple[dict[Var, Any], Callable[[Any], Any]]:
     """Bind `args`, with or without the constants before them. Return the table, and what reads an atom of it."""
-    inner = jaxprs.opened(jaxpr)
-    variables = [*inner.constvars, *inner.invars]
+    variables = jaxprs.parameters(jaxpr)
     values = list(args) if len(args) == len(variables) else [*jaxprs.constants(jaxpr), *args]
     env = dict(zip(variables, values, strict=True))
     return env, lambda atom: atom.val if jaxprs.is_literal(atom) else env[atom]
@@ -68,15 +67,11 @@ def _refs_changed(eqn: Equation, args: list[Any]) -> bool:
 
 
 def _holds_ruled(eqn: Equation, rules: Rules) -> bool:
-    return "*" in rules or any(
-        nested.primitive.name in rules
-        for inner in jaxprs.subjaxprs(eqn)
-        for nested in jaxprs.equations(inner)
-    )
+    return "*" in rules or any(jaxprs.primitives_in(inner) & set(rules) for inner in jaxprs.subjaxprs(eqn))
 
 
 def _call(eqn: Equation, args: list[Any], replay: Replay) -> list[Any]:
-    return replay(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], args)
+    return replay(jaxprs.callee(eqn), args)
 
 
 def _cond(eqn: Equation, args: list[Any], replay: Replay) -> list[Any]:
@@ -129,10 +124,8 @@ def _shard_map(eqn: Equation, args: list[Any], replay: Replay) -> list[Any]:
     return list(mapped(*args))
 
 
-CALLS = frozenset(
-    {"jit", "pjit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint"}
-    | {"custom_jvp_call", "custom_vjp_call"}
-)
+CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
+CALLS = CUSTOM_CALLS | {"jit", "pjit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint"}
 
 # How to rebuild each primitive that holds jaxprs, given a way to replay them.
 HIGHER_ORDER: dict[str, Callable[[Equation, list[Any], Replay], list[Any]]] = {

@@ -78,6 +78,13 @@ class Operand:
         """The shape that the body sees."""
         return tuple(dim.block_size for dim in self.block if not isinstance(dim, pl.Squeezed))
 
+    def index_limit(self, dim: int) -> int:
+        """How many values the index map may give for a dimension: blocks, or elements for a `pl.Element`."""
+        block = self.block[dim]
+        if isinstance(block, pl.Element):
+            return self.shape[dim] + sum(block.padding)
+        return pl.cdiv(self.shape[dim], max(self.block_shape[dim], 1))
+
     @property
     def array(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(self.shape, self.dtype)

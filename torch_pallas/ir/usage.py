@@ -72,8 +72,7 @@ class _Walk:
     parts: list[tuple[int, Box, np.ndarray]] = field(default_factory=list)
 
     def run(self, jaxpr: Jaxpr, held: dict[Var, int], env: dict[Var, Known], reached: np.ndarray) -> None:
-        needed = {a for eqn in jaxpr.eqns for a in eqn.invars if not jaxprs.is_literal(a)}
-        needed.update(a for a in jaxpr.outvars if not jaxprs.is_literal(a))
+        needed = jaxprs.used_by(jaxpr.eqns, jaxpr.outvars)
         for eqn in jaxpr.eqns:
             args = [lookup(env, atom) for atom in eqn.invars]
             env.update(zip(eqn.outvars, apply_known(eqn, args, self.ids)))

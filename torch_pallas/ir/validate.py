@@ -19,16 +19,9 @@ def check_index_maps(program: Program) -> None:
             continue
         for operand, placement in zip(call.operands, analyse(call).placements):
             for dim, index in enumerate(placement.indices if math.prod(operand.shape) else ()):
-                limit = _index_limit(operand, dim)
+                limit = operand.index_limit(dim)
                 if index is not None and (index.min() < 0 or index.max() >= limit):
                     raise _out_of_range(program, call, operand, dim, index, limit)
-
-
-def _index_limit(operand: Operand, dim: int) -> int:
-    block = operand.block[dim]
-    if isinstance(block, pl.Element):
-        return operand.shape[dim] + sum(block.padding)
-    return -(-operand.shape[dim] // operand.block_shape[dim])
 
 
 def _out_of_range(
@@ -73,5 +66,5 @@ def _blocks_written(call: Call, ref: int) -> tuple[int, int] | None:
         return None
     if not math.prod(operand.shape):
         return 0, 0
-    total = math.prod(_index_limit(operand, dim) for dim in range(len(operand.shape)))
+    total = math.prod(operand.index_limit(dim) for dim in range(len(operand.shape)))
     return len(np.unique(numbers[analysis.per_step(analysis.usages[ref].writes)])), total

@@ -10,7 +10,7 @@ import jax
 
 from torch_pallas._private import jaxprs, meshes
 from torch_pallas._private.jaxprs import Equation, Jaxpr
-from torch_pallas.backends.dtypes import is_inexact
+from torch_pallas.autograd import is_inexact
 from torch_pallas.bridge import in_place, trees
 from torch_pallas.bridge.definition import Definition
 from torch_pallas.bridge.signature import caller
@@ -55,7 +55,7 @@ def local_function(definition: Definition, specs: Specs, coordinate: Mapping[str
         for position, (split, sums) in enumerate(zip(shard.outputs, summed)):
             # Gradients are summed along every active axis, so the copies of a result share its gradient.
             copies = math.prod(axes.shape[axis] for axis in set(shard.active) - used_axes([split]) - sums)
-            if copies > 1 and is_inexact(results[position].dtype):
+            if copies > 1 and is_inexact(results[position]):
                 results[position] = _sharing_gradient(results[position], copies)
         values, signature = iter(results), shard.signature
         absent = trees.flatten(None, (), []), ()

@@ -12,8 +12,6 @@ from torch_pallas._private.jaxprs import Equation
 from torch_pallas.autograd.body.builder import Builder
 from torch_pallas.autograd.body.nodes import Ref, Span, Underivable, Value, Window, constant, whole
 
-_OFF_CHIP = ("any", "hbm")
-
 
 def _window(b: Builder, ref: Ref, transforms: Any) -> Window:
     """Compose the indexers of a view into one."""
@@ -75,7 +73,7 @@ def copy(b: Builder, eqn: Equation, *args: Any) -> list[Value]:
         raise Underivable("it copies to another device")
     (source, seen), (destination, written) = map(refs.split_view, (found.source, found.destination))
     for ref in (source, destination):
-        ref.staged = str(ref.space).lower().rpartition(".")[2] in _OFF_CHIP
+        ref.staged = refs.in_main_memory(ref.space)
     value = b.load(source, _window(b, source, seen))
     kind: Any = "add" if eqn.params.get("add") else "store"
     b.store(destination, value, _window(b, destination, written), kind=kind)

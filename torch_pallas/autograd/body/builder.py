@@ -117,12 +117,12 @@ class Builder:
         self.ops.append(Op("cond", [self.cast(index, np.int32)], outs, blocks, eqn=self.source))
         return outs
 
-    def when(self, condition: Value | None, then: Callable[[], Any]) -> None:
+    def when(self, condition: Value | None, then: Callable[[], None]) -> None:
         """With no condition, `then` always runs."""
         if condition is None:
             then()
         else:
-            self.cond(condition, [lambda: None, lambda: [then()][:0]])
+            self.cond(condition, [lambda: None, then])
 
     def loop(
         self, count: Value, carry: Sequence[Value], body: Callable[..., Sequence[Value] | None]

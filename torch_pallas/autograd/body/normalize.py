@@ -128,11 +128,8 @@ def _sliced_in_loop(op: Op) -> list[Value]:
 def _window(b: Builder, op: Op) -> Window:
     """What a `slice` or a `dynamic_slice` takes. The latter moves a window that sticks out."""
     if op.primitive == "slice":
-        starts, strides = (
-            op.eqn.params["start_indices"],
-            op.eqn.params["strides"] or [1] * len(op.outs[0].shape),
-        )
-        return tuple(map(Span, map(constant, starts), op.outs[0].shape, strides))
+        starts, shape = map(constant, op.eqn.params["start_indices"]), op.outs[0].shape
+        return tuple(map(Span, starts, shape, op.eqn.params["strides"] or [1] * len(shape)))
 
     def start(index: Value, last: int) -> Value:
         if index.literal is not None or last == 0:

@@ -9,9 +9,8 @@ from torch_pallas.autograd.body import accesses, loops
 from torch_pallas.autograd.body.builder import Builder
 from torch_pallas.autograd.body.nodes import Op, Underivable, Value
 from torch_pallas.autograd.common import holds
-from torch_pallas.ir.interpret import CALLS
+from torch_pallas.ir.interpret import CALLS, CUSTOM_CALLS
 
-_CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 _GRID = ("program_id", "num_programs")
 # They only order local DMAs, which are read as if they were done at once.
 _IGNORED = ("dma_wait", "delay")
@@ -26,8 +25,7 @@ def builder(ids: Sequence[Value] = (), sizes: Sequence[Value] = ()) -> Builder:
     }
 
     def read(b: Builder, jaxpr: Jaxpr, args: Sequence[Any]) -> list[Any]:
-        inner = jaxprs.opened(jaxpr)
-        variables = [*inner.constvars, *inner.invars]
+        inner, variables = jaxprs.opened(jaxpr), jaxprs.parameters(jaxpr)
         if len(args) < len(variables):
             args = [*(b.literal(c, v.aval) for c, v in zip(jaxprs.constants(jaxpr), variables)), *args]
         env = dict(zip(variables, args, strict=True))
@@ -64,17 +62,13 @@ def _cond(b: Builder, eqn: Equation, index: Value, *args: Any) -> list[Value]:
 
 
 def _run_scoped(b: Builder, eqn: Equation, *args: Any) -> list[Value]:
-    inner = eqn.params["jaxpr"]
-    scoped = [accesses.ref_of(var.aval) for var in [*inner.constvars, *inner.invars][len(args) :]]
+    scoped = [accesses.ref_of(var.aval) for var in refs.allocated_by(eqn)]
     b.ops.extend(Op("alloc", ref=ref) for ref in scoped if accesses.is_data(ref))
-    return b.splice(inner, [*args, *scoped])
+    return b.splice(eqn.params["jaxpr"], [*args, *scoped])
 
 
 _RULES: dict[str, Callable[..., Sequence[Any]]] = {
-    **dict.fromkeys(
-        CALLS.difference(_CUSTOM),
-        lambda b, eqn, *args: b.splice(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], args),
-    ),
+    **dict.fromkeys(CALLS - CUSTOM_CALLS, lambda b, eqn, *args: b.splice(jaxprs.callee(eqn), args)),
     **dict.fromkeys(refs.ACCESSES, accesses.access),
     **dict.fromkeys(_IGNORED, lambda *_: []),
     "dma_start": accesses.copy,

@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from torch_pallas._private import derivatives, jaxprs
+from torch_pallas._private import jaxprs, refs
 from torch_pallas.autograd.body.nodes import Block, Op, Ref, Span, Value, window_shape
 from torch_pallas.autograd.common import repeat
 
@@ -32,8 +32,8 @@ def run(block: Block, env: Env, args: Sequence[Any] = ()) -> list[Any]:
     env.update(zip(block.params, args, strict=True))
     scoped = [op.ref for op in block.ops if op.kind == "alloc"]
 
-    def operations(*refs: Any) -> list[Any]:
-        env.update(zip(scoped, refs))
+    def operations(*held: Any) -> list[Any]:
+        env.update(zip(scoped, held))
         for op in block.ops:
             with contextlib.nullcontext() if op.eqn is None else jaxprs.as_equation(op.eqn):
                 env.update(zip(op.outs, _RULES[op.kind](op, env) or (), strict=True))
@@ -75,7 +75,7 @@ def _load(op: Op, env: Env) -> list[Any]:
         return _staged(op, env)
     if op.mask is None:
         return [env[op.ref][_index(op, env)]]
-    return [derivatives.masked_load(env[op.ref], _index(op, env), env[op.mask], np.zeros((), op.ref.dtype))]
+    return [refs.masked_load(env[op.ref], _index(op, env), env[op.mask], np.zeros((), op.ref.dtype))]
 
 
 def _store(op: Op, env: Env) -> None:
@@ -89,13 +89,13 @@ def _store(op: Op, env: Env) -> None:
                 i if isinstance(i, pl.Slice) else jnp.clip(i, 0, size - 1)
                 for i, size in zip(index, op.ref.shape)
             )
-        derivatives.add_at(ref, index, value)
+        refs.add_at(ref, index, value)
     else:
         value = _load(op, env)[0] + value if op.kind == "add" else value
         if op.mask is None:
             ref[index] = value
         else:
-            derivatives.masked_store(ref, index, value, env[op.mask])
+            refs.masked_store(ref, index, value, env[op.mask])
 
 
 def _cond(op: Op, env: Env) -> list[Any]:

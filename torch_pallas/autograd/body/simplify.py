@@ -9,6 +9,7 @@ from torch_pallas.autograd.body.builder import Builder, Names
 from torch_pallas.autograd.body.dependence import prune
 from torch_pallas.autograd.body.nodes import WRITES, Block, Op, Ref, Span, Value, constant, refs_in, walk
 from torch_pallas.autograd.body.reading import builder
+from torch_pallas.caches.memory import is_hashable
 from torch_pallas.ir.scalars import apply_known
 
 
@@ -67,7 +68,7 @@ class _Scope:
                 self.names.update((out, constant(number, out.dtype)) for out, number in zip(op.outs, folded))
                 return
         key: Any = op.eqn.primitive, tuple(op.eqn.params.items()), *map(identity, op.ins)
-        if not _is_hashable(key):
+        if not is_hashable(key):
             key = op
         if key in self.computed:
             self.names.update(zip(op.outs, self.computed[key]))
@@ -123,14 +124,6 @@ class _Scope:
         blocks = [self.b.block(block.params, lambda *_, block=block: fill(block)) for block in op.blocks]
         self.b.ops.append(op.replace(blocks=blocks))
         self.contents = lasting
-
-
-def _is_hashable(key: Any) -> bool:
-    try:
-        hash(key)
-    except TypeError:
-        return False
-    return True
 
 
 def _without_dead_stores(ops: Sequence[Op]) -> list[Op]:

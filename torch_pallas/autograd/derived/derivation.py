@@ -78,9 +78,8 @@ class _Derivation:
             arrays.update(recording(kernel, self.kept)(arrays))
         else:
             arrays.update(zip(kernel.outputs, emit(kernel.call, args)))
-        return [arrays[ref] for ref in kernel.outputs], Partial(
-            self._pull, [arrays[ref] for ref in self._saved]
-        )
+        pull = Partial(self._pull, [arrays[ref] for ref in self._saved])
+        return [arrays[ref] for ref in kernel.outputs], pull
 
     def _pull(self, saved: Arrays, cotangents: Arrays) -> list[Any]:
         kernel, backward = self.primal.kernel, self._backward(present(cotangents))

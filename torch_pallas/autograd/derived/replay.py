@@ -82,7 +82,11 @@ class Replay(Restore):
 
             def undo(done: Value, *carry: Value) -> list[Value]:
                 stop = b.value(lambda count, done: count - done * stretch, count, done)
-                b.when(b.value(lambda done: done > 0, done), lambda: record(stop, ()))
+
+                def record_again() -> None:
+                    record(stop, ())
+
+                b.when(b.value(lambda done: done > 0, done), record_again)
                 return between(stop, b.value(jnp.minimum, stop, constant(stretch)), carry, step)
 
             return b.loop(

@@ -137,7 +137,10 @@ def attach(kernel: Kernel, shadow: Shadow, read_only: bool) -> Kernel:
     narrow = shadow.kept and ref.dtype != shadow.primal.dtype and not shadow.fold and not preset
     if resident and (narrow or not shadow.kept):
         every_step = read_only or route.at_end(builder(), kernel.ids, axes or (), last=False) is None
-        before.ops.append(Op("alloc", ref=ref)) if every_step else scratch.append(ref)
+        if every_step:
+            before.ops.append(Op("alloc", ref=ref))
+        else:
+            scratch.append(ref)
         if shadow.kept:
             outputs[shadow.result] = shadow.operand
             last = route.at_end(after, kernel.ids, axes or (), last=True)
@@ -174,7 +177,9 @@ def _initial(b: Builder, kernel: Kernel, shadow: Shadow) -> Value:
 def _without_padding(b: Builder, kernel: Kernel, shadow: Shadow, block: Value) -> Value:
     operand, ragged = shadow.tiling.operand, shadow.tiling.ragged_dims
     visible = [dim for dim, size in enumerate(operand.block) if not isinstance(size, pl.Squeezed)]
-    index_map = kernel.call.index_map_jaxpr([o is operand for o in kernel.call.operands].index(True))
+    index_map = kernel.call.index_map_jaxpr(
+        next(n for n, o in enumerate(kernel.call.operands) if o is operand)
+    )
     indices = b.splice(index_map, [*kernel.ids, *kernel.prefetch])
 
     def cleared(block: Any, *indices: Any) -> Any:

@@ -91,8 +91,8 @@ def _dim(tiling: Tiling, axis: int) -> int | None:
     if len(moved) != 1 or tiling.placement.follows[moved[0]] != axis:
         return None
     (dim,), operand = moved, tiling.operand
-    blocks = pl.cdiv(operand.shape[dim], operand.block_shape[dim])
-    return dim if blocks == tiling.grid[axis] and not isinstance(operand.block[dim], pl.Element) else None
+    spans = operand.index_limit(dim) == tiling.grid[axis]
+    return dim if spans and not isinstance(operand.block[dim], pl.Element) else None
 
 
 def _stripe(call: Call, axis: int, width: int, dims: list[int | None]) -> Call:

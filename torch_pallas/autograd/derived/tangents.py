@@ -45,9 +45,8 @@ def with_tangents(call: Call, args: Arrays, tangents: Arrays) -> tuple[list[Any]
     ).simplified()
     starts = {twins[r]: zeros(a) if t is None else t for r, a, t in zip(given, args, tangents) if r in twins}
     made = both({**dict(zip(given, args)), **starts})
-    return [made[ref] for ref in kernel.outputs], [
-        made[twins[r]] if r in twins else None for r in kernel.outputs
-    ]
+    changes = [made[twins[ref]] if ref in twins else None for ref in kernel.outputs]
+    return [made[ref] for ref in kernel.outputs], changes
 
 
 @dataclass
@@ -104,10 +103,8 @@ class _Both(Copy):
         return None
 
     def _first_order(self, op: Op) -> None:
-        moving, wanted = (
-            tuple(v in self.tangents for v in op.ins),
-            tuple(out in self.varied for out in op.outs),
-        )
+        moving = tuple(value in self.tangents for value in op.ins)
+        wanted = tuple(out in self.varied for out in op.outs)
         if not any(moving) or not any(wanted):
             return
         count = len(op.ins)
