@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import pytest
 import torch
 from corpus.case import like
+from corpus.features import ATOMICS
 from corpus.kernels import rows
 from corpus.processes import run_python
 from jax import lax
@@ -125,50 +126,26 @@ def test_masked_and_gathered_accesses():
     assert_close(grad_of(picked, leaf(10)), grad_of(lambda x: (x[torch.arange(10) // 2] * x).sin(), leaf(10)))
 
 
-def until_small(x):
-    def body(x, out):
-        out[...] = x[...]
+def squared_but_for_a_lock(x):
+    def body(x, lock, out, locked):
+        ATOMICS.atomic_cas(locked, 0, 1)
+        out[...] = x[...] ** 2
 
-        def halve(_):
-            out[...] = jnp.sin(out[...]) / 2
-
-        lax.while_loop(lambda _: jnp.abs(out[...]).max() > 0.1, halve, None)
-
-    return pl.pallas_call(body, like(x))(x)
-
-
-def torch_until_small(x):
-    while x.abs().max() > 0.1:
-        x = x.sin() / 2
-    return x
+    lock = jnp.zeros((), jnp.int32)
+    return pl.pallas_call(body, [like(x), like(lock)], input_output_aliases={1: 1})(x, lock)[0]
 
 
 def test_with_no_kernel_to_derive_the_reference_gradient_is_used_listed_and_warned_of_once():
-    kernel = tp.kernel(until_small)
+    kernel = tp.kernel(squared_but_for_a_lock)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", tp.KernelWarning)
         for _ in range(2):
-            assert_close(grad_of(kernel, leaf()), grad_of(torch_until_small, leaf()))
+            assert_close(grad_of(kernel, leaf()), 2 * leaf())
         assert sum(issubclass(warning.category, tp.KernelWarning) for warning in caught) == 1
         (note,) = tp.lower(kernel, (leaf(),), backward=True).rewrites
     assert note.what.startswith(REFERENCE_GRADIENT)
-    assert "while" in note.why
+    assert "atomic_cas" in note.why
     assert note.file == __file__
-
-
-def dynamic_grid(x, steps):
-    def body(x, out):
-        out[...] = jnp.sin(x[...])
-
-    specs = {"in_specs": [rows(2, 128)], "out_specs": rows(2, 128), "input_output_aliases": {0: 0}}
-    return pl.pallas_call(body, like(x), grid=(steps,), **specs)(x)
-
-
-def test_a_grid_of_dynamic_size():
-    kernel, steps = tp.kernel(dynamic_grid), torch.tensor(3, dtype=torch.int32)
-    with pytest.warns(tp.KernelWarning, match="reference gradient"):
-        found = grad_of(lambda x: kernel(x, steps), leaf())
-    assert_close(found, grad_of(lambda x: torch.cat([x[:6].sin(), x[6:]]), leaf()))
 
 
 def test_with_no_derivative_the_forward_works_and_the_backward_asks_for_one():

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from corpus.case import like
+from corpus.features import ANY, ATOMICS, cores
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
@@ -13,9 +14,7 @@ from jax.experimental.pallas import triton as plt
 
 import torch_pallas as tp
 
-ANY = pl.BlockSpec(memory_space=pl.ANY)
 X = np.arange(8 * 16, dtype=np.float32).reshape(8, 16)
-ATOMICS = pl if "atomic_add" in vars(pl) else plt
 
 
 def run(body, *arrays, shape=None, dtype=None, **options):
@@ -24,11 +23,6 @@ def run(body, *arrays, shape=None, dtype=None, **options):
         return pl.pallas_call(body, like(arrays[0], *shape or (), dtype=dtype), **options)(*arrays)
 
     return kernel(*map(torch.tensor, arrays)).numpy()
-
-
-def cores(count):
-    make = getattr(pltpu, "create_tensorcore_mesh", None)
-    return make("core", num_cores=count) if make else pltpu.TensorCoreMesh(axis_name="core", num_cores=count)
 
 
 def changed(array, index, value):

@@ -33,6 +33,10 @@ def is_semaphore(dtype: Any) -> bool:
     return isinstance(dtype, pallas_core.AbstractSemaphoreTy)
 
 
+def has_tensor_cores(mesh: Any) -> bool:
+    return type(mesh).__name__ == "TensorCoreMesh"
+
+
 def has_plain_lowering(eqn: Equation) -> bool:
     """Whether the primitive means something outside a kernel, or may once JAX has expanded it."""
     primitive = eqn.primitive

@@ -10,6 +10,7 @@ from jax.experimental import pallas as pl
 from torch_pallas._private import jaxprs, refs
 from torch_pallas._private.jaxprs import Equation
 from torch_pallas.autograd.common import Arrays, Flags, holds, inlined, pruned
+from torch_pallas.autograd.meshes import on_grids_if_possible
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.emit import emit
 from torch_pallas.ir.interpret import CUSTOM_CALLS, Rules, evaluate
@@ -20,18 +21,20 @@ from torch_pallas.ir.record import Call, Operand
 
 def batched(program: Program, axes: Sequence[int | None], size: int) -> Program:
     """Return `program` for inputs with a batch along `axes`. Every output has its batch along axis 0."""
-    avals = [
-        aval
-        if axis is None
-        else jax.ShapeDtypeStruct((*aval.shape[:axis], size, *aval.shape[axis:]), aval.dtype)
-        for aval, given in zip(program.in_avals, axes, strict=True)
-        for axis in [None if given is None else given % (len(aval.shape) + 1)]
-    ]
+    program = on_grids_if_possible(program)
+    avals = [_with_batch(aval, axis, size) for aval, axis in zip(program.in_avals, axes, strict=True)]
     mapped = jax.vmap(lambda *args: evaluate(program.jaxpr, args, _RULES), tuple(axes), axis_size=size)
     with jaxprs.x64(program.x64):
         traced = jaxprs.trace(mapped, avals)
     made = pruned(program, inlined(traced, lambda eqn: eqn.primitive.name == "custom_vmap_call"), avals)
     return made.replace(rewrites=program.rewrites)
+
+
+def _with_batch(array: Any, axis: int | None, size: int) -> Any:
+    if axis is None:
+        return array
+    axis %= len(array.shape) + 1
+    return jax.ShapeDtypeStruct((*array.shape[:axis], size, *array.shape[axis:]), array.dtype)
 
 
 def _kernel(eqn: Equation, *args: Any) -> list[Any]:
@@ -98,9 +101,7 @@ def _with_batch_axis(call: Call, size: int, own: Flags, limits: int) -> Call:
         if not has:
             return old.replace(index_map=index_map)
         if refs.in_main_memory(old.memory_space):
-            return Operand.whole(
-                old.name, jax.ShapeDtypeStruct((size, *old.shape), old.dtype), old.memory_space
-            )
+            return Operand.whole(old.name, _with_batch(old, 0, size), old.memory_space)
         return old.replace(shape=(size, *old.shape), block=(pl.Squeezed(), *old.block), index_map=index_map)
 
     def body(*held: Any) -> None:
@@ -131,9 +132,7 @@ def _with_batch_axis(call: Call, size: int, own: Flags, limits: int) -> Call:
         prefetch=(
             *[Operand.whole("grid size", jax.ShapeDtypeStruct((size,), jnp.dtype("int32")))] * limits,
             *(
-                Operand.whole(o.name, jax.ShapeDtypeStruct((size, *o.shape), o.dtype), o.memory_space)
-                if has
-                else o
+                Operand.whole(o.name, _with_batch(o, 0, size), o.memory_space) if has else o
                 for o, has in zip(call.prefetch, own)
             ),
         ),

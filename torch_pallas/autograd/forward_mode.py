@@ -25,6 +25,7 @@ from torch_pallas.autograd.common import (
 )
 from torch_pallas.autograd.custom import is_ours
 from torch_pallas.autograd.derived import Underivable, with_tangents
+from torch_pallas.autograd.meshes import on_grids_if_possible
 from torch_pallas.autograd.reverse_mode import pullback
 from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.program import Program
@@ -37,6 +38,7 @@ Push = Callable[[Arrays, Arrays], tuple[Arrays, Arrays]]
 
 def pushforward(program: Program, moving: Flags) -> Program:
     """Return a program from (*inputs, *tangents of the moving inputs) to each floating output's tangent."""
+    program = on_grids_if_possible(program)
     inputs, floating = program.in_avals, tuple(map(is_inexact, program.out_avals))
     notes: list[Rewrite] = []
 

@@ -4,6 +4,7 @@ Padding may hold NaN, and its cotangent is zero. In a guarded VJP the product of
 Nothing changes where all values are finite, so the result can be differentiated again.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ from jax import lax
 from torch_pallas._private import jaxprs
 from torch_pallas._private.jaxprs import Equation, Jaxpr, Var
 from torch_pallas.autograd.common import KEEP_CUSTOM, Arrays, is_inexact
-from torch_pallas.ir.interpret import evaluate
+from torch_pallas.ir.interpret import Rules, evaluate
 
 
 def guarded(pull: Callable[..., Arrays], cotangents: Arrays) -> list[Any]:
@@ -43,13 +44,20 @@ def guarded(pull: Callable[..., Arrays], cotangents: Arrays) -> list[Any]:
             operands[1 - side] = _without_idle_rows(eqn, side, args[side], args[1 - side])
         return jaxprs.bind(eqn, *operands)[0]
 
-    def convolution(eqn: Equation, *args: Any) -> Any:
+    def mixing(filler: int, eqn: Equation, *args: Any) -> Any:
+        """Any element may meet any other here, so `filler` stands in for all that is not finite."""
         operands = list(args)
         for other in (1 - side for side in sides(eqn)):
-            operands[other] = jnp.where(jnp.isfinite(args[other]), args[other], 0)
+            operands[other] = jnp.where(jnp.isfinite(args[other]), args[other], filler)
         return jaxprs.bind(eqn, *operands)[0]
 
-    rules = {"mul": product, "div": product, "dot_general": dot, "conv_general_dilated": convolution}
+    rules: Rules = {
+        "mul": product,
+        "div": product,
+        "dot_general": dot,
+        "conv_general_dilated": functools.partial(mixing, 0),
+        "triangular_solve": functools.partial(mixing, 1),
+    }
     return evaluate(jaxpr, cotangents, {**rules, **KEEP_CUSTOM})
 
 

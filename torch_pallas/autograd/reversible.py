@@ -12,7 +12,8 @@ from torch_pallas._private import derivatives, jaxprs
 from torch_pallas._private.jaxprs import Equation, Jaxpr
 from torch_pallas.autograd.common import Arrays, Flags, holds, is_inexact, like, merge, pick, reason, zeros
 from torch_pallas.autograd.custom import with_rule
-from torch_pallas.autograd.derived import derive
+from torch_pallas.autograd.derived import Underivable, derive
+from torch_pallas.autograd.meshes import as_pallas_calls, maps_cores
 from torch_pallas.autograd.reference import fallback_note, reference_rule
 from torch_pallas.autograd.whiles import reversible_while
 from torch_pallas.ir.interpret import Rules, evaluate
@@ -44,10 +45,22 @@ class Reversible:
     notes: list[Rewrite] = field(default_factory=list)
 
     def program(self, program: Program, args: Arrays) -> list[Any]:
-        if not self._maps_cores(program.jaxpr):
+        if not maps_cores(program.jaxpr, under_rules=self.reference):
             return self(program.jaxpr, args)
-        forward = functools.partial(self._by_reference, program, "it is written for a mesh of cores")
-        return with_rule(program, forward, args)
+        return with_rule(program, functools.partial(self._on_cores, program), args)
+
+    def _on_cores(self, program: Program, args: Arrays, moving: Flags) -> tuple[Arrays, Partial]:
+        """The results come from the user's kernels, which may use several cores."""
+        if self.reference:
+            return reference_rule(program, moving)(args)
+        try:
+            calls = as_pallas_calls(program)
+        except Underivable as error:
+            return self._by_reference(program, reason(error), args, moving)
+        floating = tuple(map(is_inexact, program.out_avals))
+        function = lambda *some: pick(floating, self(calls.jaxpr, merge(moving, some, args)))
+        _, pull = jax.vjp(function, *pick(moving, args))
+        return program(*args), _for_all(pull, moving, program.out_avals)
 
     def __call__(self, jaxpr: Jaxpr, args: Arrays) -> list[Any]:
         return evaluate(jaxpr, args, self._rules)
@@ -88,15 +101,6 @@ class Reversible:
             self.notes.append(fallback_note(program, why))
         return reference_rule(program, moving)(args)
 
-    def _maps_cores(self, jaxpr: Jaxpr) -> bool:
-        """Whether there is a kernel that is no `pallas_call`, and that no rule of the user's covers."""
-        return any(
-            eqn.primitive.name in ("core_map", "mpmd_map")
-            or any(map(self._maps_cores, jaxprs.subjaxprs(eqn)))
-            for eqn in jaxprs.opened(jaxpr).eqns
-            if self.reference or not eqn.primitive.name.startswith("custom_")
-        )
-
     def _custom_vjp(self, eqn: Equation, *args: Any) -> list[Any]:
         if self.reference and holds(eqn.params["call_jaxpr"], "pallas_call"):
             return self(eqn.params["call_jaxpr"], args)
@@ -115,17 +119,23 @@ class Reversible:
                 results = self(rule, [*args, *tangents])
                 return pick(floating, results[len(floating) :]), results[: len(floating)]
 
-            def transpose(pull: Partial, cotangents: Arrays) -> list[Any]:
-                pairs = pick(floating, zip(eqn.outvars, cotangents))
-                return merge(moving, pull([zeros(var.aval) if c is None else c for var, c in pairs]))
-
             origin = [zeros(atom.aval) for atom in pick(moving, eqn.invars)]
             _, pull, results = jax.vjp(linear, *origin, has_aux=True)
-            return results, Partial(transpose, pull)
+            return results, _for_all(pull, moving, [var.aval for var in eqn.outvars])
 
         if not holds(_tangent_rule(eqn, tuple(is_inexact(a.aval) for a in eqn.invars)), "pallas_call"):
             return jaxprs.bind(eqn, *args)
         return with_rule(functools.partial(jaxprs.bind, eqn), forward, args)
+
+
+def _for_all(pull: Any, moving: Flags, results: Arrays) -> Partial:
+    """Adapt JAX's function from the floating results' cotangents to the moving arguments' gradients."""
+
+    def adapted(pull: Any, cotangents: Arrays) -> list[Any]:
+        pairs = pick(map(is_inexact, results), zip(results, cotangents))
+        return merge(moving, pull([zeros(result) if c is None else c for result, c in pairs]))
+
+    return Partial(adapted, pull)
 
 
 def _tangent_rule(eqn: Equation, moving: Flags) -> Jaxpr:

@@ -16,7 +16,7 @@ from torch_pallas.executor.machine import Machine
 from torch_pallas.executor.storage import Cell, dense, strong
 from torch_pallas.executor.views import Points, View
 
-_COMBINERS: dict[str, Callable[[Any, Any], Any]] = {
+COMBINERS: dict[str, Callable[[Any, Any], Any]] = {
     "add": jnp.add,
     "max": jnp.maximum,
     "min": jnp.minimum,
@@ -54,7 +54,7 @@ def _update(view: View, kind: str, value: Any, mask: Any = None, *, result_used:
     """Combine `value` into the view and return what it held. Repeated indices all count, in order."""
     old, value = view.get(), jnp.broadcast_to(strong(value, view.dtype), view.shape)
     if not isinstance(view.stages[-1], Points):
-        view.put(_COMBINERS[kind](old, value), mask)
+        view.put(COMBINERS[kind](old, value), mask)
     elif kind in ("add", "max", "min") and not result_used:
         view.put(value, mask, combine=kind)
     else:
@@ -64,7 +64,7 @@ def _update(view: View, kind: str, value: Any, mask: Any = None, *, result_used:
         def update_one(n: Any) -> None:
             point = view.element(n)
             seen.value = seen.value.at[n].set(point.get())
-            point.put(_COMBINERS[kind](seen.value[n], values[n]), wanted[n])
+            point.put(COMBINERS[kind](seen.value[n], values[n]), wanted[n])
 
         repeat(len(values), [view.cell, seen], update_one)
         return seen.value.reshape(view.shape)

@@ -31,11 +31,19 @@ def is_one_ref(call: Call, source: int, result: int) -> bool:
     return all(o.ref_shape == o.shape and refs.in_main_memory(o.memory_space) for o in pair)
 
 
+def same_blocks(call: Call, source: int, result: int) -> bool:
+    """Whether the two get the same block at every step."""
+    read, written = (analyse(call).placements[ref] for ref in (source, result))
+    if call.operands[source].block != call.operands[result].block:
+        return False
+    if read.known and written.known:
+        return all(np.all(a == b) for a, b in zip(read.indices, written.indices))
+    return str(call.index_map_jaxpr(source)) == str(call.index_map_jaxpr(result))
+
+
 def keeps_pace(call: Call, source: int, result: int) -> bool:
     """Whether each step reads the very block that it alone writes."""
     analysis = analyse(call)
-    read, written = analysis.placements[source], analysis.placements[result]
-    if call.operands[source].block != call.operands[result].block or not (read.known and written.known):
+    if not analysis.placements[result].known or not same_blocks(call, source, result):
         return False
-    same = all(np.all(a == b) for a, b in zip(read.indices, written.indices))
-    return same and not analysis.revisited(result) and not analysis.blocks_overlap(result)
+    return not analysis.revisited(result) and not analysis.blocks_overlap(result)

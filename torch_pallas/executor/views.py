@@ -16,6 +16,8 @@ from torch_pallas.executor.indices import index, is_static, typed
 from torch_pallas.executor.storage import Cell, Mode, dense, in_form_of, strong
 from torch_pallas.executor.windows import Window
 
+Cast = Callable[[Any], Any]
+
 
 @dataclass(frozen=True)
 class Points:
@@ -44,8 +46,8 @@ class Points:
 class Recast:
     """All of the array, in another shape or type."""
 
-    there: Callable[[Any], Any]
-    back: Callable[[Any], Any]
+    there: Cast
+    back: Cast
     shape: tuple[int, ...]
 
     def get(self, array: Any, mode: Mode) -> Any:
@@ -120,21 +122,27 @@ class View:
         return replace(self, stages=(*earlier, _points(last, indexer, masked, not earlier and self.cell)))
 
     def _recast(self, transform: Any) -> "View":
-        kind, shape, dtype = kernels.transform_kind(transform), self.shape, self.dtype
-        if kind == "reshape":
-            there, back = (lambda x: x.reshape(transform.shape)), (lambda x: x.reshape(shape))
-        elif kind == "bitcast":
-            there, back = (lambda x: bitcast(x, transform.dtype)), (lambda x: bitcast(x, dtype))
-        elif kind == "transpose":
-            order = transform.permutation
-            there, back = (lambda x: x.transpose(order)), (lambda x: x.transpose(np.argsort(order)))
-        else:
-            raise UnsupportedError(
-                f"A ref seen through a {kind} cannot be run as plain JAX.",
-                remedy="Index, reshape or bitcast the ref instead, or run the kernel on its own target.",
-            )
-        seen = jax.eval_shape(there, jax.ShapeDtypeStruct(shape, dtype))
+        there, back = recasts(transform, self.shape, self.dtype, bitcast)
+        seen = jax.eval_shape(there, jax.ShapeDtypeStruct(self.shape, self.dtype))
         return replace(self, stages=(*self.stages, Recast(there, back, seen.shape)), dtype=seen.dtype)
+
+
+def recasts(
+    transform: Any, shape: Sequence[int], dtype: Any, retype: Callable[[Any, Any], Any]
+) -> tuple[Cast, Cast]:
+    """Return the functions that show an array as `transform` shows a ref, and back. `retype` does a bitcast."""
+    kind = kernels.transform_kind(transform)
+    if kind == "reshape":
+        return (lambda x: x.reshape(transform.shape)), (lambda x: x.reshape(shape))
+    if kind == "bitcast":
+        return (lambda x: retype(x, transform.dtype)), (lambda x: retype(x, dtype))
+    if kind == "transpose":
+        order = transform.permutation
+        return (lambda x: x.transpose(order)), (lambda x: x.transpose(np.argsort(order)))
+    raise UnsupportedError(
+        f"A ref seen through a {kind} cannot be run as plain JAX.",
+        remedy="Index, reshape or bitcast the ref instead, or run the kernel on its own target.",
+    )
 
 
 def bitcast(x: Any, dtype: Any, axis: int = -2) -> Any:

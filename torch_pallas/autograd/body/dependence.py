@@ -53,6 +53,12 @@ def varied(ops: Sequence[Op], sources: Iterable[Value]) -> set[Value]:
     return _reach(_smooth(ops), sources)
 
 
+def from_tables(ops: Sequence[Op]) -> set[Value]:
+    """The values that are computed from an array that was loaded."""
+    loaded = (op.outs[0] for op in walk(ops) if op.kind == "load" and op.outs[0].shape)
+    return _reach(_edges(ops), loaded)
+
+
 def active(ops: Sequence[Op], sources: Iterable[Value], results: Iterable[Value]) -> set[Value]:
     """The values and refs through which a gradient passes from `results` to `sources`."""
     edges = _smooth(ops)

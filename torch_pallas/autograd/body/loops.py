@@ -8,9 +8,9 @@ import numpy as np
 
 from torch_pallas._private import jaxprs
 from torch_pallas._private.jaxprs import Equation
-from torch_pallas.autograd.body.builder import Builder
+from torch_pallas.autograd.body.builder import Builder, Names
 from torch_pallas.autograd.body.dependence import prune
-from torch_pallas.autograd.body.nodes import WRITES, Op, Underivable, Value, constant, refs_in, whole
+from torch_pallas.autograd.body.nodes import WRITES, Block, Op, Underivable, Value, constant, refs_in, whole
 from torch_pallas.autograd.common import merge, pick
 from torch_pallas.ir.loops import scan_counters, while_counter
 
@@ -73,11 +73,23 @@ def while_(b: Builder, eqn: Equation, *args: Any) -> list[Value]:
 
 
 def _count_first(b: Builder, start: Sequence[Value], goes_on: Callable[..., list[Value]]) -> Value:
-    """Run as much of a loop as decides its trip count."""
+    """Run as much of a loop as decides its trip count, on copies of the refs that this changes."""
     count = Value((), np.dtype(np.int32))
     op = Op("count", start, [count], [b.block([Value.like(value) for value in start], goes_on)], eqn=b.source)
     (op,) = prune([op], [count])
-    if set(refs_in([op], *WRITES)) - set(refs_in([op], "alloc")):
-        raise Underivable("a `while` loop's test depends on a ref that the loop writes")
-    b.ops.append(op)
+    copies: Names = {}
+    for ref in (ref for ref in refs_in([op], *WRITES) if ref not in refs_in([op], "alloc")):
+        if ref.staged:
+            raise Underivable("a `while` loop's test depends on a ref in HBM that the loop writes")
+        copies[ref] = copy = b.alloc(ref.shape, ref.dtype, ref.space)
+        b.store(copy, b.load(ref))
+    b.ops.append(_on_refs(op, copies))
     return count
+
+
+def _on_refs(op: Op, names: Names) -> Op:
+    blocks = [
+        Block(block.params, [_on_refs(inner, names) for inner in block.ops], block.results)
+        for block in op.blocks
+    ]
+    return op.renamed(names).replace(blocks=blocks)

@@ -51,6 +51,7 @@ class Span:
     start: Value
     size: int
     stride: int = 1
+    count: Value | None = None  # how many of the `size` elements a DMA moves, where data decides
 
 
 Window = tuple[Span | Value, ...]  # for each dimension of a ref, a slice or integer indices
@@ -95,8 +96,12 @@ class Op:
         return [index.start if isinstance(index, Span) else index for index in self.window]
 
     @property
+    def counts(self) -> list[Value]:
+        return [index.count for index in self.window if isinstance(index, Span) and index.count]
+
+    @property
     def operands(self) -> list[Value]:
-        return [*self.ins, *self.indices, *([] if self.mask is None else [self.mask])]
+        return [*self.ins, *self.indices, *self.counts, *([] if self.mask is None else [self.mask])]
 
     @property
     def primitive(self) -> str | None:
@@ -109,16 +114,21 @@ class Op:
     @property
     def is_whole(self) -> bool:
         """Whether this access covers its ref, in the ref's own shape."""
-        return self.mask is None and all(
-            isinstance(index, Span) and index.size == size and index.start.literal == 0
-            for index, size in zip(self.window, self.ref.shape)
+        return (
+            self.mask is None
+            and not self.counts
+            and all(
+                isinstance(index, Span) and index.size == size and index.start.literal == 0
+                for index, size in zip(self.window, self.ref.shape)
+            )
         )
 
     def renamed(self, names: Mapping[Value, Value]) -> "Op":
         """Return this operation on other operands. Its results and its blocks stay."""
         new = lambda value: names.get(value, value)
         window = tuple(
-            Span(new(i.start), i.size, i.stride) if isinstance(i, Span) else new(i) for i in self.window
+            Span(new(i.start), i.size, i.stride, new(i.count)) if isinstance(i, Span) else new(i)
+            for i in self.window
         )
         ins = [new(value) for value in self.ins]
         return Op(self.kind, ins, self.outs, self.blocks, new(self.ref), window, new(self.mask), self.eqn)

@@ -13,7 +13,7 @@ from torch_pallas.ir.interpret import CALLS, CUSTOM_CALLS
 
 _GRID = ("program_id", "num_programs")
 # They only order local DMAs, which are read as if they were done at once.
-_IGNORED = ("dma_wait", "delay")
+_IGNORED = ("dma_wait", "semaphore_wait", "delay")
 
 
 def builder(ids: Sequence[Value] = (), sizes: Sequence[Value] = ()) -> Builder:
@@ -72,6 +72,7 @@ _RULES: dict[str, Callable[..., Sequence[Any]]] = {
     **dict.fromkeys(refs.ACCESSES, accesses.access),
     **dict.fromkeys(_IGNORED, lambda *_: []),
     "dma_start": accesses.copy,
+    "semaphore_signal": accesses.signal,
     "cond": _cond,
     "scan": loops.scan,
     "while": loops.while_,

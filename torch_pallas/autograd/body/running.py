@@ -47,31 +47,39 @@ def _index(op: Op, env: Env) -> tuple[Any, ...]:
     if op.is_whole:
         return (...,)
     return tuple(
-        pl.ds(number(i.start), i.size, i.stride) if isinstance(i, Span) else number(i) for i in op.window
+        pl.ds(number(i.start), _size(i, env), i.stride) if isinstance(i, Span) else number(i)
+        for i in op.window
     )
 
 
+def _size(span: Span, env: Env) -> Any:
+    return span.size if span.count is None else env[span.count]
+
+
 def _staged(op: Op, env: Env) -> list[Any]:
-    """Access a ref that only a DMA can reach, through a buffer."""
+    """Access what only a DMA can reach, through a buffer."""
     view = env[op.ref].at[_index(op, env)]
 
     def through(buffer: Any, done: Any) -> list[Any]:
+        used = tuple(pl.ds(0, _size(index, env)) for index in op.window if isinstance(index, Span))
+        part = buffer.at[used] if op.counts else buffer
+
         def move(source: Any, destination: Any) -> None:
             pltpu.async_copy(source, destination, done).wait()
 
         if op.kind != "store":
-            move(view, buffer)
+            move(view, part)
         if op.kind == "load":
             return [buffer[...]]
         buffer[...] = env[op.ins[0]] + buffer[...] if op.kind == "add" else env[op.ins[0]]
-        move(buffer, view)
+        move(part, view)
         return []
 
     return pl.run_scoped(through, pltpu.VMEM(window_shape(op.window), op.ref.dtype), pltpu.SemaphoreType.DMA)
 
 
 def _load(op: Op, env: Env) -> list[Any]:
-    if op.ref.staged:
+    if op.ref.staged or op.counts:
         return _staged(op, env)
     if op.mask is None:
         return [env[op.ref][_index(op, env)]]
@@ -80,7 +88,7 @@ def _load(op: Op, env: Env) -> list[Any]:
 
 def _store(op: Op, env: Env) -> None:
     ref, index, value = env[op.ref], _index(op, env), jnp.asarray(env[op.ins[0]])
-    if op.ref.staged:
+    if op.ref.staged or op.counts:
         _staged(op, env)
     elif op.kind == "add" and op.gathers:
         if op.mask is not None:

@@ -23,7 +23,7 @@ def place(op: Op) -> Hashable:
     window = (
         (identity(i.start), i.size, i.stride) if isinstance(i, Span) else identity(i) for i in op.window
     )
-    return *window, op.mask
+    return *window, op.mask, *op.counts
 
 
 def simplify(

@@ -74,7 +74,9 @@ def backward_of(
     replay = Replay(b, {}, set(), False, tape_of(kept), changing(step.ops), primal.limits)
     replay.run(step)
     places = {**state, **{shadow.primal: shadow.ref for shadow in shadows}}
-    Sweep(b, active, places, primal.written_once, primal.padded).run(step, replay)
+    Sweep(b, active, places, primal.written_once, dependence.from_tables(step.ops), primal.padded).run(
+        step, replay
+    )
     kernel = forward.replace(
         name=f"{forward.name}_backward",
         route=route,

@@ -9,8 +9,10 @@ from torch_pallas.autograd.body.nodes import Block, Op, Ref, Value, constant, re
 from torch_pallas.autograd.common import Arrays, Flags, is_inexact, pick, present
 from torch_pallas.autograd.custom import Rule
 from torch_pallas.autograd.derived.backward import Backward, backward_of
+from torch_pallas.autograd.derived.bounds import within_bounds
 from torch_pallas.autograd.derived.checkpoints import checkpoints, ports_of, recording
 from torch_pallas.autograd.derived.kernel import Kernel
+from torch_pallas.autograd.derived.preparing import prepared
 from torch_pallas.autograd.derived.primal import Primal, read_kernel
 from torch_pallas.autograd.derived.stripes import in_stripes
 from torch_pallas.autograd.derived.tape import changing, sites
@@ -22,11 +24,16 @@ _SMALL = 2**18  # bytes of checkpoints that are not worth avoiding
 _MOST_CHECKPOINTS = 8  # each is one more operand of both kernels
 
 
-def derive(call: Call, moving: Flags, *, padded: bool = False, budget: int | None = None) -> Rule:
-    """Return the reverse rule for the moving arguments of `call`, or raise `Underivable`.
+def derive(call: Call, moving: Flags) -> Rule:
+    """Return the reverse rule for the moving arguments of `call`, or raise `Underivable`."""
+    call = prepared(call)
+    return (
+        within_bounds(call, moving, _on_static_grid) if call.dynamic_sizes else _on_static_grid(call, moving)
+    )
 
-    Checkpoints should fit in `budget` bytes, which is by default the size of the operands.
-    """
+
+def _on_static_grid(call: Call, moving: Flags, *, padded: bool = False, budget: int | None = None) -> Rule:
+    """Checkpoints should fit in `budget` bytes, which is by default the size of the operands."""
     kernel = read_kernel(call)
     found = _Derivation(Primal(kernel, padded=padded), moving)
     temporaries = set(refs_in(kernel.ops, "alloc"))
@@ -36,10 +43,10 @@ def derive(call: Call, moving: Flags, *, padded: bool = False, budget: int | Non
         found = other if many or other.saved_bytes < found.saved_bytes else found
     budget = budget or max(found.primal.nbytes, _SMALL)
     if found.saved_bytes <= budget:
-        return found
-    again = functools.partial(derive, padded=found.primal.padded, budget=budget)
+        return found.traced()
+    again = functools.partial(_on_static_grid, padded=found.primal.padded, budget=budget)
     excess = sum(map(tiled_bytes, ports_of(found.kept).values())) / budget
-    return in_stripes(found.primal, moving, excess, again) or found
+    return in_stripes(found.primal, moving, excess, again) or found.traced()
 
 
 def _as_one_iteration(kernel: Kernel) -> Kernel:
@@ -69,11 +76,14 @@ class _Derivation:
             self._backwards[used] = backward_of(self.primal, self._possible, self._wanted, results)
         return self._backwards[used]
 
+    def traced(self) -> "_Derivation":
+        """Whatever cannot be traced fails here, while the reference gradient can still stand in."""
+        for kernel in self._backward(tuple(map(is_inexact, self.primal.kernel.outputs))).kernels:
+            _ = kernel.record.equation
+        return self
+
     def __call__(self, args: Arrays) -> tuple[Arrays, Partial]:
         kernel, arrays = self.primal.kernel, dict(zip(self._given, args))
-        # Whatever cannot be traced fails here, while the reference gradient can still stand in.
-        for each in self._backward(tuple(map(is_inexact, kernel.outputs))).kernels:
-            _ = each.record.equation
         if self.kept:
             arrays.update(recording(kernel, self.kept)(arrays))
         else:

@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 import numpy as np
-from jax.experimental import pallas as pl
 
 from torch_pallas.autograd.body import accesses
 from torch_pallas.autograd.body.nodes import (
@@ -22,7 +21,6 @@ from torch_pallas.autograd.body.normalize import sunk, with_direct_slices, with_
 from torch_pallas.autograd.body.reading import builder
 from torch_pallas.autograd.body.simplify import simplify
 from torch_pallas.autograd.body.steps import Steps
-from torch_pallas.autograd.common import holds
 from torch_pallas.autograd.derived.kernel import Kernel, Route
 from torch_pallas.autograd.derived.tiling import Tiling, all_differ, nbytes
 from torch_pallas.ir.analysis import analyse
@@ -30,13 +28,9 @@ from torch_pallas.ir.record import Call
 
 
 def read_kernel(call: Call) -> Kernel:
+    """Read a call that has been through `prepared`."""
     if call.dynamic_sizes:
         raise Underivable("the size of its grid is not static")
-    blocked = range(len(call.prefetch), len(call.operands))
-    if any(holds(call.index_map_jaxpr(ref), "program_id", "num_programs") for ref in blocked):
-        raise Underivable("an index map asks for `program_id`")
-    if any(isinstance(dim, pl.BoundedSlice) for operand in call.operands for dim in operand.block):
-        raise Underivable("a block has a dynamic size")
     grid = tuple(size or 0 for size in call.grid)
     refs = [accesses.ref_of(var.aval) for var in call.jaxpr.invars]
     ids, ports = [Value((), np.dtype(np.int32)) for _ in grid], list(zip(refs, call.operands))
@@ -97,7 +91,7 @@ class Primal:
         aliased = {kernel.call.first_output + result for _, result in kernel.call.aliases}
         fresh = (n for n in range(kernel.call.first_output, len(usages)) if n not in aliased)
         return (
-            any(op.mask is not None for op in walk(kernel.ops))
+            any(op.mask or op.counts for op in walk(kernel.ops))
             or any(tiling.is_ragged for tiling in self.tilings.values())
             or any(usages[n].reads_old.flat[0] for n in fresh)
             or any(ref not in read and ref not in self.written_once for ref in kernel.outputs)
@@ -139,5 +133,5 @@ class Primal:
 
 def _extent(index: Span | Value) -> int | None:
     if isinstance(index, Span):
-        return index.size if index.stride == 1 else None
+        return index.size if index.stride == 1 and not index.count else None
     return None if index.shape else 1

@@ -5,9 +5,14 @@ The cotangent of a ref is another ref, its shadow: a load adds to the shadow, an
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from torch_pallas.autograd.body.builder import Builder, Names
-from torch_pallas.autograd.body.nodes import Block, Op, Ref, Value, free_values
+from torch_pallas.autograd.body.nodes import Block, Op, Ref, Span, Value, free_values
 from torch_pallas.autograd.common import pick, wide
 from torch_pallas.autograd.derived.pulls import pull
 from torch_pallas.autograd.derived.replay import Replay
@@ -22,6 +27,7 @@ class Sweep:
     active: Collection[Value]
     shadows: dict[Ref, Ref]
     written_once: Collection[Ref]  # no store to these hides an earlier one
+    from_tables: Collection[Value]  # as indices, these may repeat
     guard: bool  # whether values may hold padding
 
     def run(self, block: Block, replay: Replay, results: Sequence[Value | None] = ()) -> Names:
@@ -70,14 +76,40 @@ class Sweep:
         if op.ref not in self.active:
             return []
         access, (value,) = op.renamed(replay.names), op.ins
-        return [(value, self.b.load(self.shadows[op.ref], access.window, access.mask, value.shape))]
+        cotangent = self.b.load(self.shadows[op.ref], access.window, access.mask, value.shape)
+        return [(value, self._within_array(access, cotangent) if op.counts else cotangent)]
+
+    def _within_array(self, copy: Op, cotangent: Value) -> Value:
+        """`emit_pipeline` rounds a ragged block up to whole tiles, and so copies into the array's padding."""
+        spans = [(span, size) for span, size in zip(copy.window, copy.ref.shape) if isinstance(span, Span)]
+
+        def cleared(x: Any, *starts: Any) -> Any:
+            for dim, (start, (span, size)) in enumerate(zip(starts, spans)):
+                x = (
+                    jnp.where(start + lax.broadcasted_iota(np.int32, x.shape, dim) < size, x, 0)
+                    if span.count
+                    else x
+                )
+            return x
+
+        return self.b.value(cleared, cotangent, *(span.start for span, _ in spans))
 
     def _undo_store(self, op: Op, replay: Replay, given: Given) -> Passed:
         passed = self._undo_add(op, replay, given)
         if passed and op.ref not in self.written_once:
             access, shadow = op.renamed(replay.names), self.shadows[op.ref]
+            if any(index.shape and index in self.from_tables for index in op.indices):
+                passed = [(value, self._of_last_stores(access, found)) for value, found in passed if found]
             self.b.store(shadow, self.b.zeros(op.ins[0].shape, shadow.dtype), access.window, access.mask)
         return passed
+
+    def _of_last_stores(self, store: Op, cotangent: Value) -> Value:
+        """Where an index repeats, one element is kept. Storing their numbers in the same way shows which."""
+        b, shadow, shape = self.b, self.shadows[store.ref], cotangent.shape
+        numbers = b.value(lambda: _numbered(shape).astype(shadow.dtype))
+        b.store(shadow, numbers, store.window, store.mask)
+        kept = b.load(shadow, store.window, store.mask, shape)
+        return b.value(lambda kept, numbers, x: jnp.where(kept == numbers, x, 0), kept, numbers, cotangent)
 
     def _undo_cond(self, op: Op, replay: Replay, given: Given) -> Passed:
         free = [value for value in free_values(op) if value in self.active]
@@ -107,3 +139,10 @@ class Sweep:
 
         start = map(self._filled, [*carried, *free], [*pick(flags, given), *[None] * len(free)])
         return list(zip([*pick(flags, op.ins[1:]), *free], replay.backwards[op](list(start), undo)))
+
+
+def _numbered(shape: tuple[int, ...]) -> Any:
+    numbers = jnp.zeros(shape, np.int32)
+    for dim, size in enumerate(shape):
+        numbers = numbers * size + lax.broadcasted_iota(np.int32, shape, dim)
+    return numbers

@@ -1,0 +1,46 @@
+"""Make one ref of an aliased pair that is one array, so that a gradient follows what passes between the two."""
+
+from typing import Any
+
+from jax.experimental import pallas as pl
+
+from torch_pallas._private import refs
+from torch_pallas.autograd.body.nodes import Underivable
+from torch_pallas.executor.aliases import is_one_ref, keeps_pace, same_blocks, shared_pairs
+from torch_pallas.ir.analysis import analyse
+from torch_pallas.ir.interpret import evaluate
+from torch_pallas.ir.record import Call
+
+
+def with_pairs_joined(call: Call) -> Call:
+    """Return a call of the same meaning, in which no write to one of a pair shows through the other."""
+    for source, result in shared_pairs(call).items():
+        if is_one_ref(call, source, result):
+            call = _as_output(call, source, result)
+        elif analyse(call).is_written(source) or not keeps_pace(call, source, result):
+            call = _as_copy_of_output(call, source, result)
+    return call
+
+
+def _as_output(call: Call, source: int, result: int) -> Call:
+    def body(*held: Any) -> None:
+        evaluate(call.jaxpr, [*held[:source], held[result], *held[source + 1 :]])
+
+    return call.replace(body=body)
+
+
+def _as_copy_of_output(call: Call, source: int, result: int) -> Call:
+    """Within a step the two blocks are apart, and where both are written the input's is kept."""
+    if not same_blocks(call, source, result):
+        raise Underivable("an aliased input shows what was written to its output in other blocks")
+
+    def body(*held: Any) -> None:
+        def step(block: Any) -> None:
+            block[...] = held[result][...]
+            evaluate(call.jaxpr, [*held[:source], block, *held[source + 1 :]])
+            if analyse(call).is_written(source):
+                held[result][...] = block[...]
+
+        pl.run_scoped(step, refs.Allocation(call.jaxpr.invars[source].aval))
+
+    return call.replace(body=body)

@@ -1,0 +1,92 @@
+"""Differentiate a call whose grid has a dynamic size as one that goes as far as its operands allow."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+from jax.tree_util import Partial
+
+from torch_pallas._private import jaxprs, refs
+from torch_pallas.autograd.body.nodes import Underivable
+from torch_pallas.autograd.common import Arrays, Flags
+from torch_pallas.autograd.custom import Rule
+from torch_pallas.ir.analysis import Placement, analyse
+from torch_pallas.ir.emit import emit
+from torch_pallas.ir.interpret import evaluate
+from torch_pallas.ir.record import Call, Operand
+
+
+def within_bounds(call: Call, moving: Flags, derive: Callable[[Call, Flags], Rule]) -> Rule:
+    """The forward stays the user's. The backward makes any state that it needs again."""
+    count = call.dynamic_sizes
+    rule = derive(_bounded(call), (False, *moving[count:]))
+
+    def pull(args: Arrays, cotangents: Arrays) -> list[Any]:
+        _, back = rule([jnp.stack(args[:count]).astype(np.int32), *args[count:]])
+        return [*[None] * count, *back(cotangents)[1:]]
+
+    return lambda args: (emit(call, args), Partial(pull, args))
+
+
+def _bounded(call: Call) -> Call:
+    """Return the call on a static grid. It skips the steps beyond the sizes in one more scalar prefetch array."""
+    rank, dynamic = len(call.grid), [axis for axis, size in enumerate(call.grid) if size is None]
+    bounds = {axis: min(_limits(call, axis), default=None) for axis in dynamic}
+    if None in bounds.values():
+        raise Underivable("the size of its grid is not static, and no operand bounds it")
+
+    def operand(old: Operand, placement: Placement) -> Operand:
+        def index_map(*args: Any) -> tuple[Any, ...]:
+            ids, sizes = list(args[:rank]), args[rank]
+            for n, axis in enumerate(dynamic if placement.data_dependent else ()):
+                ids[axis] = jnp.maximum(jnp.minimum(ids[axis], sizes[n] - 1), 0)
+            # A skipped step still fetches its block, which must therefore exist.
+            return tuple(
+                jnp.clip(index, 0, old.index_limit(dim) - 1) if may_stray(placement, dim) else index
+                for dim, index in enumerate(old.index_map(*ids, *args[rank + 1 :]))
+            )
+
+        return old.replace(index_map=index_map)
+
+    def may_stray(placement: Placement, dim: int) -> bool:
+        return placement.indices[dim] is None and placement.follows[dim] is None
+
+    def body(sizes: Any, *held: Any) -> None:
+        lengths = {axis: sizes[n] for n, axis in enumerate(dynamic)}
+        inside = True
+        for axis, length in lengths.items():
+            inside &= pl.program_id(axis) < length
+
+        @pl.when(inside)
+        def _() -> None:
+            evaluate(
+                call.jaxpr,
+                held,
+                {"num_programs": lambda eqn: lengths.get(eqn.params["axis"], NotImplemented)},
+            )
+
+    blocked = list(map(operand, call.operands, analyse(call).placements))[len(call.prefetch) :]
+    sizes = Operand.whole("grid size", jax.ShapeDtypeStruct((len(dynamic),), np.dtype(np.int32)), pltpu.SMEM)
+    return call.replace(
+        grid=tuple(bounds.get(axis, size) for axis, size in enumerate(call.grid)),
+        prefetch=(sizes, *call.prefetch),
+        inputs=tuple(blocked[: len(call.inputs)]),
+        outputs=tuple(blocked[len(call.inputs) :]),
+        aliases=tuple((source + 1, result) for source, result in call.aliases),
+        body=body,
+    )
+
+
+def _limits(call: Call, axis: int) -> Iterator[int]:
+    """The sizes of `axis` beyond which an index map would leave its operand, or a table that it reads."""
+    for ref in range(len(call.prefetch), len(call.operands)):
+        follows, index_map = analyse(call).placements[ref].follows, jaxprs.opened(call.index_map_jaxpr(ref))
+        yield from (call.operands[ref].index_limit(dim) for dim, found in enumerate(follows) if found == axis)
+        for eqn in (eqn for eqn in index_map.eqns if eqn.primitive.name == "get"):
+            for indexer in refs.decode_access(eqn, eqn.invars).transforms[:1]:
+                pairs = zip(indexer.indices, indexer.shape) if isinstance(indexer, refs.Indexer) else ()
+                yield from (size for index, size in pairs if index is index_map.invars[axis])
