@@ -52,12 +52,11 @@ def problems(packages: Mapping[str, Package]) -> Iterator[Problem]:
             "libtpu and libtpu-nightly overwrite each other's files.",
             "pip uninstall libtpu-nightly libtpu && pip install libtpu",
         )
-    if {"torch", "torch-xla"} <= versions.keys() and versions["torch"].release[:2] != versions[
-        "torch-xla"
-    ].release[:2]:
-        series = ".".join(map(str, versions["torch-xla"].release[:2]))
+    torch, xla = versions.get("torch"), versions.get("torch-xla")
+    if torch and xla and torch.release[:2] != xla.release[:2]:
+        series = f"{xla.major}.{xla.minor}"
         yield Problem(
-            f"torch-xla {versions['torch-xla']} was built for torch {series}, not for {versions['torch']}.",
+            f"torch-xla {xla} was built for torch {series}, not for {torch}.",
             f'pip install "torch=={series}.*"',
         )
     if (

@@ -50,6 +50,11 @@ def pytree_node(kind: type) -> Any:
     return _pytree.SUPPORTED_NODES.get(kind)
 
 
+def root_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor that a view is a view of. Any other tensor is its own root."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def size_hint(size: int | torch.SymInt) -> int:
     """Return the value that a symbolic size has in the example, with no guard on it."""
     if not isinstance(size, torch.SymInt):

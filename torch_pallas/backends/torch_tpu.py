@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import torch
 
-from torch_pallas._private import jaxprs, meshes, startup
+from torch_pallas._private import jaxprs, meshes, startup, torch_state
 from torch_pallas.backends import tpu
 from torch_pallas.backends.place import Job, Runner
 from torch_pallas.errors import UnsupportedError
@@ -74,8 +74,8 @@ def _on_lists(program: Program) -> Any:
 
 def _donor(tensor: torch.Tensor, operands: Sequence[torch.Tensor]) -> torch.Tensor:
     """Donation ends a tensor's memory, so it must be all that tensor's own, and no other operand's."""
-    sharers = sum(other is tensor or other._base is tensor for other in operands)
-    return tensor if tensor._base is None and sharers == 1 else tensor.clone()
+    sharers = sum(torch_state.root_of(other) is tensor for other in operands)
+    return tensor if sharers == 1 else tensor.clone()
 
 
 def _public(module: str) -> Any:

@@ -11,6 +11,8 @@ import threading
 from collections.abc import Mapping
 from typing import IO, Any
 
+from torch_pallas import environment
+
 DEFAULT_TIMEOUT = 300.0
 
 
@@ -21,15 +23,15 @@ class WorkerDied(Exception):
 class Worker:
     """Runs `script` on first use and keeps it. Requests and replies are JSON objects, one a line."""
 
-    def __init__(self, script: str, environment: Mapping[str, str]) -> None:
-        self._script, self._environment = script, environment
+    def __init__(self, script: str, variables: Mapping[str, str]) -> None:
+        self._script, self._variables = script, variables
         self._lock = threading.Lock()
         self._running: tuple[subprocess.Popen[bytes], IO[bytes]] | None = None
         atexit.register(self.stop)
         os.register_at_fork(after_in_child=self._forget)
 
     def request(self, **message: Any) -> dict[str, Any]:
-        timeout = float(os.environ.get("TORCH_PALLAS_COMPILE_TIMEOUT", DEFAULT_TIMEOUT))
+        timeout = environment.positive("TORCH_PALLAS_COMPILE_TIMEOUT", DEFAULT_TIMEOUT)
         with self._lock:
             try:
                 return self._exchange(json.dumps(message).encode() + b"\n", timeout)
@@ -66,7 +68,7 @@ class Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
-            env={**os.environ, **self._environment},
+            env={**os.environ, **self._variables},
         )
         return process, log
 

@@ -92,10 +92,7 @@ def location_of(function: Callable[..., Any]) -> Location | None:
     if code is None:
         return None
     # The code object starts at the first decorator, and the `def` line says more.
-    lines = (Location(code.co_filename, code.co_firstlineno + offset) for offset in range(12))
-    first = Location(code.co_filename, code.co_firstlineno)
-    return (
-        next((line for line in lines if line.source.startswith("def ")), first)
-        if first.source[:1] == "@"
-        else first
-    )
+    first, *later = (Location(code.co_filename, code.co_firstlineno + offset) for offset in range(12))
+    if not first.source.startswith("@"):
+        return first
+    return next((line for line in later if line.source.startswith("def ")), first)

@@ -97,12 +97,13 @@ def _reference(value: Any) -> tuple[str, str] | None:
         *((module, name) for module in _PUBLIC_MODULES),
         (getattr(value, "__module__", None), qualified),
     ):
-        if isinstance(module, str) and isinstance(path, str) and _find(module, path) is value:
+        if isinstance(module, str) and isinstance(path, str) and find(module, path) is value:
             return module, path
     return None
 
 
-def _find(module: str, path: str) -> Any:
+def find(module: str, path: str) -> Any:
+    """Return what has this dotted name in a module that is already imported, or None."""
     return functools.reduce(
         lambda found, name: getattr(found, name, None), path.split("."), sys.modules.get(module)
     )
@@ -131,7 +132,7 @@ def decode(data: Any) -> Any:
     tag, *parts = data
     if tag in _FROM_PARTS:
         return _FROM_PARTS[tag](*map(decode, parts))
-    found = _find(*parts) if tag == "global" else None
+    found = find(*parts) if tag == "global" else None
     if found is None:
         raise NotStored(".".join(parts) if tag == "global" else parts[0])
     return found

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from torch_pallas._private import torch_state
 from torch_pallas.backends.dtypes import TO_JAX
 from torch_pallas.bridge import trees
 from torch_pallas.bridge.signature import Signature, caller
@@ -11,13 +12,11 @@ from torch_pallas.bridge.tracing import Traced
 from torch_pallas.bridge.trees import Tree
 from torch_pallas.errors import KernelError
 
-_NOTHING = trees.flatten(None, (), [])
-
 
 def _entries(signature: Signature, results: Tree) -> tuple[Tree, ...]:
     """Split the function's result into one entry for each mutated argument, and then the rest."""
     names = signature.definition.mutates
-    only = signature.arguments.get(names[0], (_NOTHING,))[0] if len(names) == 1 else None
+    only = signature.arguments.get(names[0], (trees.NONE,))[0] if len(names) == 1 else None
     is_bare = only is not None and trees.leaf_paths(only) == trees.leaf_paths(results)
     return results.children if results.kind in ("tuple", "list") and not is_bare else (results,)
 
@@ -27,7 +26,7 @@ def returned_tree(signature: Signature, results: Tree) -> Tree:
     if not signature.definition.mutates:
         return results
     rest = _entries(signature, results)[len(signature.definition.mutates) :]
-    return _NOTHING if not rest else rest[0] if len(rest) == 1 else Tree("tuple", None, rest)
+    return trees.NONE if not rest else rest[0] if len(rest) == 1 else Tree("tuple", None, rest)
 
 
 def check_results(signature: Signature, traced: Traced) -> None:
@@ -36,7 +35,7 @@ def check_results(signature: Signature, traced: Traced) -> None:
         return
     entries = _entries(signature, traced.results)
     expected = [
-        trees.leaf_paths(signature.arguments.get(name, (_NOTHING,))[0]) for name in definition.mutates
+        trees.leaf_paths(signature.arguments.get(name, (trees.NONE,))[0]) for name in definition.mutates
     ]
     faults = []
     if expected != [trees.leaf_paths(entry) for entry in entries[: len(expected)]]:
@@ -61,7 +60,7 @@ def check_writable(signature: Signature, tensors: Sequence[torch.Tensor]) -> Non
     """Refuse, before anything is written, whatever would make one of the stores fail or be ambiguous."""
     for position in signature.mutated:
         tensor, fault = tensors[position], None
-        root = tensor if tensor._base is None else tensor._base
+        root = torch_state.root_of(tensor)
         if torch.is_grad_enabled() and root.requires_grad and root.is_leaf:
             fault = "is a leaf that requires grad: call the kernel under torch.no_grad()"
         elif tensor.is_inference() and not torch.is_inference_mode_enabled():

@@ -2,14 +2,13 @@
 
 import dataclasses
 import functools
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from torch.compiler import is_dynamo_compiling
 
 from torch_pallas._private import torch_state
-from torch_pallas.bridge import calling, ops
+from torch_pallas.bridge import calling, encoding, ops
 from torch_pallas.bridge.definition import Definition, define
 from torch_pallas.bridge.signature import caller
 from torch_pallas.errors import KernelError
@@ -64,12 +63,7 @@ class Kernel(Generic[P]):
     def __reduce__(self) -> str | tuple[Any, ...]:
         """Pickle by name, as a function does, or else as the call of `tp.kernel` that made it."""
         name = getattr(self, "__qualname__", "")
-        if (
-            functools.reduce(
-                lambda at, part: getattr(at, part, None), name.split("."), sys.modules.get(self.__module__)
-            )
-            is self
-        ):
+        if encoding.find(self.__module__, name) is self:
             return name
         definition = self.definition
         return _remade, (

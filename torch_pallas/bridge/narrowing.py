@@ -147,10 +147,6 @@ def _raise_if_any(signature: Signature, limits: Mapping[int, int], unfit: Mappin
 def _poison(dtype: torch.dtype) -> float:
     if dtype.is_floating_point or dtype.is_complex:
         return math.nan
-    return (
-        False
-        if dtype is torch.bool
-        else torch.iinfo(dtype).min
-        if dtype.is_signed
-        else torch.iinfo(dtype).max
-    )
+    if dtype is torch.bool:
+        return False
+    return torch.iinfo(dtype).min if dtype.is_signed else torch.iinfo(dtype).max

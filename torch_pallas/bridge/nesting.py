@@ -7,13 +7,11 @@ import jax
 import torch
 
 from torch_pallas._private import jaxprs
-from torch_pallas.backends.dtypes import TO_TORCH
 from torch_pallas.bridge import trees
 from torch_pallas.bridge.definition import Definition
 from torch_pallas.bridge.rule import with_rule
-from torch_pallas.bridge.signature import Signature, Spec, jax_settings
+from torch_pallas.bridge.signature import signature_of_arrays
 from torch_pallas.bridge.tracing import trace_once
-from torch_pallas.targets import CPU
 
 
 def is_nested(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
@@ -31,7 +29,6 @@ def call(definition: Definition, args: Sequence[Any], kwargs: Mapping[str, Any])
         return definition.function(*args, **kwargs)
     arrays: list[Any] = []
     tree = trees.flatten((tuple(args), dict(kwargs)), jax.Array, arrays)
-    specs = tuple(Spec(array.shape, TO_TORCH[array.dtype]) for array in arrays)
-    signature = Signature(definition, tree, specs, torch.device("cpu"), CPU, jax_settings())
+    signature = signature_of_arrays(definition, tree, arrays)
     traced = trace_once(signature, jaxprs.x64_enabled())
     return trees.rebuild(traced.results, iter(with_rule(signature, traced)(*arrays)))

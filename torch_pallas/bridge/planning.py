@@ -1,6 +1,6 @@
 """Find the plan for a call, tracing it if this signature is new."""
 
-import os
+import math
 import warnings
 import weakref
 from collections.abc import Hashable, Sequence
@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from torch_pallas import environment
 from torch_pallas.bridge import in_place, trees
 from torch_pallas.bridge.definition import Definition
 from torch_pallas.bridge.plan import Plan
@@ -17,7 +18,7 @@ from torch_pallas.caches.memory import Memo
 from torch_pallas.errors import KernelWarning
 from torch_pallas.ir import validate
 
-CAPACITY = int(os.environ.get("TORCH_PALLAS_PLANS", 256))
+CAPACITY = math.ceil(environment.positive("TORCH_PALLAS_PLANS", 256))
 _CHANGES_BEFORE_WARNING = 8
 _PLANS: Memo[Plan] = Memo(CAPACITY)
 

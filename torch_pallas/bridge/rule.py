@@ -70,10 +70,7 @@ def _spellings(signature: Signature, holding: list[str]) -> list[list[str]]:
     parameters, passed = signature.definition.signature.parameters, signature.arguments
 
     def is_none(name: str) -> bool:
-        if name not in passed:
-            return parameters[name].default is None
-        tree = passed[name][0]
-        return tree.kind == "static" and tree.context is not None and tree.context.value is None
+        return passed[name][0] == trees.NONE if name in passed else parameters[name].default is None
 
     optional = [name for name in parameters if name in holding or is_none(name)]
     shorter = [optional[:count] for count in range(len(optional), 0, -1)]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_pallas._private import jaxprs, torch_state, xla_cpu
-from torch_pallas.backends.dtypes import TO_JAX
+from torch_pallas.backends.dtypes import TO_JAX, TO_TORCH
 from torch_pallas.backends.place import runtime_of
 from torch_pallas.bridge import trees
 from torch_pallas.bridge.definition import Definition
@@ -40,7 +40,7 @@ class Signature:
     @functools.cached_property
     def names(self) -> list[str]:
         """What the user calls each tensor."""
-        return _tensor_names(self.definition, self.tree)
+        return tensor_names(self.definition, self.tree)
 
     @functools.cached_property
     def mutated(self) -> tuple[int, ...]:
@@ -69,7 +69,7 @@ def signature_of(
     for position, tensor in enumerate(tensors):
         if type(tensor).__name__ == "DTensor":
             raise KernelError(
-                f"Argument `{_tensor_names(definition, tree)[position]}` of {definition.name} is a DTensor.",
+                f"Argument `{tensor_names(definition, tree)[position]}` of {definition.name} is a DTensor.",
                 location=caller(),
                 remedy="Run the kernel on each shard with tp.sharded(kernel, mesh, in_specs=..., out_specs=...), "
                 "or pass .full_tensor().",
@@ -85,6 +85,12 @@ def signature_of(
     return Signature(definition, tree, specs_of(definition, tree, tensors), device, target, jax_settings())
 
 
+def signature_of_arrays(definition: Definition, tree: Tree, arrays: Sequence[Any]) -> Signature:
+    """Return the signature of a call that is made on JAX's values, inside the trace of another."""
+    specs = tuple(Spec(tuple(array.shape), TO_TORCH[array.dtype]) for array in arrays)
+    return Signature(definition, tree, specs, torch.device("cpu"), CPU, jax_settings())
+
+
 def jax_settings() -> tuple[Any, ...]:
     return tuple(getattr(*setting) for setting in xla_cpu.TRACE_SETTINGS)
 
@@ -94,7 +100,7 @@ def specs_of(definition: Definition, tree: Tree, tensors: Sequence[torch.Tensor]
         if tensor.dtype not in TO_JAX or tensor.layout != torch.strided or tensor.is_nested:
             kind = "nested" if tensor.is_nested else tensor.layout if tensor.dtype in TO_JAX else tensor.dtype
             raise KernelError(
-                f"Argument `{_tensor_names(definition, tree)[position]}` of {definition.name} is a {kind} "
+                f"Argument `{tensor_names(definition, tree)[position]}` of {definition.name} is a {kind} "
                 "tensor, and JAX has no such array.",
                 location=caller(),
                 remedy="Convert it to a dense tensor of an ordinary dtype.",
@@ -109,7 +115,7 @@ def _common_device(definition: Definition, tree: Tree, tensors: Sequence[torch.T
             f"The tensors passed to {definition.name} are on different devices.",
             location=caller(),
             details=[
-                f"`{name}` is on {device}" for name, device in zip(_tensor_names(definition, tree), devices)
+                f"`{name}` is on {device}" for name, device in zip(tensor_names(definition, tree), devices)
             ],
             remedy="Move them to one device with .to(device).",
         )
@@ -144,7 +150,7 @@ def arguments_of(definition: Definition, tree: Tree) -> dict[str, tuple[Tree, ra
     return _named(definition, placed[:count], dict(zip(keywords.context.value, placed[count:])))
 
 
-def _tensor_names(definition: Definition, tree: Tree) -> list[str]:
+def tensor_names(definition: Definition, tree: Tree) -> list[str]:
     names: dict[int, str] = {}
     for name, (child, positions) in arguments_of(definition, tree).items():
         names.update(zip(positions, trees.leaf_paths(child, name)))

@@ -22,7 +22,7 @@ class Tree(NamedTuple):
     children: tuple["Tree", ...] = ()
 
 
-LEAF = Tree("leaf")
+LEAF, NONE = Tree("leaf"), Tree("static", Static(None))
 ARRAYS = (jax.Array, np.ndarray, np.generic)  # the leaves of what JAX code returns
 
 

@@ -106,13 +106,9 @@ def _as_text(options: argparse.Namespace, findings: Findings, skipped: dict[str,
 
 
 def _values(fill: str) -> str:
-    return (
-        "random, normal"
-        if fill == "randn"
-        else "random, " + fill.replace("..", " to ")
-        if ".." in fill
-        else fill
-    )
+    if fill == "randn":
+        return "random, normal"
+    return "random, " + fill.replace("..", " to ") if ".." in fill else fill
 
 
 def _cells(row: Row) -> tuple[str, ...]:

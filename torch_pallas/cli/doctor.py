@@ -71,9 +71,7 @@ def _attached(packages: Collection[str]) -> dict[str, Problem | None]:
     """Return each device that this machine has, with what stops kernels from running on it."""
     found: dict[str, Problem | None] = {"cpu": None}
     if chip := hardware.tpu():
-        missing = Problem(
-            f"Torch has no runtime for this machine's {chip}.", 'pip install "torch_pallas[xla]"'
-        )
+        missing = Problem(f"Torch has no runtime for this machine's {chip}.", 'pip install ".[xla]"')
         found[chip] = None if "torch-xla" in packages or "torch-tpu" in packages else missing
     for kind, name in hardware.gpus():
         found[name] = None

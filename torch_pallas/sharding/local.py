@@ -58,7 +58,7 @@ def local_function(definition: Definition, specs: Specs, coordinate: Mapping[str
             if copies > 1 and is_inexact(results[position]):
                 results[position] = _sharing_gradient(results[position], copies)
         values, signature = iter(results), shard.signature
-        absent = trees.flatten(None, (), []), ()
+        absent = trees.NONE, ()
         updated = [
             trees.rebuild(signature.arguments.get(name, absent)[0], values) for name in definition.mutates
         ]

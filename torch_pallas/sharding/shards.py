@@ -5,22 +5,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
 from torch_pallas._private import jaxprs, meshes
 from torch_pallas._private.jaxprs import Equation, Jaxpr
-from torch_pallas.backends.dtypes import TO_TORCH
 from torch_pallas.bridge import in_place, trees
 from torch_pallas.bridge.definition import Definition
 from torch_pallas.bridge.rule import with_rule
-from torch_pallas.bridge.signature import Signature, Spec, caller, jax_settings
+from torch_pallas.bridge.signature import Signature, caller, signature_of_arrays, tensor_names
 from torch_pallas.bridge.tracing import Traced, trace_once
 from torch_pallas.bridge.trees import Tree
 from torch_pallas.errors import GradientError, KernelError
 from torch_pallas.ir import flow
 from torch_pallas.sharding.axes import Axes
 from torch_pallas.sharding.specs import Specs, Split, used_axes
-from torch_pallas.targets import CPU
 
 # After these, every shard along their axes holds the same value. After any other collective they may differ.
 _EQUALISING = {"psum", "pmax", "pmin", "all_gather", "all_gather_invariant", "pbroadcast"}
@@ -43,7 +39,7 @@ def shard_shapes(
         counts = [math.prod(axes.shape[axis] for axis in names) for names in split]
         for dimension, (size, count) in enumerate(zip(shape, counts)):
             if size % count:
-                name = Signature(definition, tree, (), torch.device("cpu"), CPU, ()).names[position]
+                name = tensor_names(definition, tree)[position]
                 raise KernelError(
                     f"Argument `{name}` of {definition.name} cannot be split evenly: its dimension {dimension} has "
                     f"size {size}, which is not divisible by the {count} shards along {', '.join(split[dimension])}.",
@@ -58,8 +54,7 @@ def trace_shard(
     definition: Definition, specs: Specs, tree: Tree, avals: Sequence[Any], inputs: list[Split]
 ) -> Shard:
     """`avals` are one shard's. Call this while the whole call is being traced."""
-    shapes = tuple(Spec(tuple(aval.shape), TO_TORCH[aval.dtype]) for aval in avals)
-    signature = Signature(definition, tree, shapes, torch.device("cpu"), CPU, jax_settings())
+    signature = signature_of_arrays(definition, tree, avals)
     with meshes.with_axes(specs.axes.shape):
         traced = trace_once(signature, jaxprs.x64_enabled())
     in_place.check_results(signature, traced)

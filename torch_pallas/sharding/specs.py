@@ -92,7 +92,7 @@ class Specs:
                 if len(names) == len(self.inputs):
                     entries = dict(zip(names, self.inputs))
                     static = [
-                        name for name in arguments if name not in holding and not _is_none(arguments[name][0])
+                        name for name in arguments if name not in holding and arguments[name][0] != trees.NONE
                     ]
                     if not any(entries.get(name) for name in static):
                         yield entries
@@ -150,10 +150,6 @@ def used_axes(splits: Sequence[Split]) -> frozenset[str]:
 
 def _is_sequence(spec: Any) -> bool:
     return isinstance(spec, tuple | list) and not isinstance(spec, jax.sharding.PartitionSpec)
-
-
-def _is_none(tree: Tree) -> bool:
-    return tree.kind == "static" and tree.context is not None and tree.context.value is None
 
 
 def _parts(spec: Any, tree: Tree) -> Sequence[Any] | None:
