@@ -9,6 +9,8 @@ import torch
 from corpus.kernels import CASES
 from corpus.processes import run_python
 from corpus.small import apply
+from jax.experimental import pallas as pl
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_pallas as tp
@@ -52,21 +54,28 @@ def test_first_call_and_further_shapes_forward_and_backward(device, dynamic, com
         torch.testing.assert_close(x.grad.cpu(), scale * (x.detach().cpu() + 1).cos())
 
 
-def test_one_graph_serves_many_sizes_forward_and_backward(compiled):
+@pytest.fixture
+def counted(compiled):
+    """`counted(function)` gives the compiled function, with dynamic sizes, and the list of its graphs."""
+
+    def compile_counting(function, dynamic=True):
+        def backend(graph, inputs):
+            graphs.append(graph)
+            return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+        graphs = []
+        return compiled(function, backend=backend, dynamic=dynamic), graphs
+
+    return compile_counting
+
+
+def test_one_graph_serves_many_sizes_forward_and_backward(counted):
     (case,) = (case for case in CASES if case.name == "rms_norm")
     norm, halves = (
         tp.kernel(case.fn),
         tp.kernel(lambda x: apply(lambda v: v[: v.shape[0] // 2], x.reshape(-1, 8))),
     )
-    graphs = []
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-
-    traced = compiled(
-        lambda x, w: (norm(x, w).square(), halves(x.detach()) + 1), backend=backend, dynamic=True
-    )
+    traced, graphs = counted(lambda x, w: (norm(x, w).square(), halves(x.detach()) + 1))
     for rows, width in [(10, 16), (70, 32), (6, 48)]:
         x, w = torch.randn(rows, width, requires_grad=True), torch.randn(width)
         y, half = traced(x, w)
@@ -74,6 +83,43 @@ def test_one_graph_serves_many_sizes_forward_and_backward(compiled):
         grads = [torch.autograd.grad(z.sum(), x) for z in (y, case.reference(x, w).square())]
         torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-4)
     assert len(graphs) == 1
+
+
+def test_a_comparison_of_sizes_makes_one_graph_for_each_outcome(counted):
+    def head(total, x):
+        cost = pl.CostEstimate(flops=x.size, transcendentals=0, bytes_accessed=0)
+        return total + 1, apply(jnp.sin, x[: min(x.shape[0], 6)], cost_estimate=cost)
+
+    kernel, total = tp.kernel(head, mutates=("total",)), torch.zeros(1)
+    traced, graphs = counted(lambda x: kernel(total, x) + 1)
+    for size in (4, 9, 6, 7, 2, 30):
+        x = torch.randn(size)
+        torch.testing.assert_close(traced(x), x[:6].sin() + 1)
+    assert len(graphs) == 2 and total == 6
+
+
+def with_residual(x):
+    return apply(jnp.exp, apply(jnp.sin, x))
+
+
+@pytest.mark.parametrize("marked, expected", [(False, 3), (True, 1)])
+def test_a_backward_with_residuals_never_runs_out_of_recompilations(counted, marked, expected):
+    kernel = tp.kernel(with_residual)
+    traced, graphs = counted(lambda x: kernel(x).sum(), dynamic=not marked or None)
+    with torch._dynamo.config.patch(recompile_limit=4):
+        for size in range(2, 7):
+            x = torch.randn(size, requires_grad=True)
+            if marked:
+                torch._dynamo.mark_dynamic(x, 0)
+            torch.testing.assert_close(torch.autograd.grad(traced(x), x)[0], x.sin().exp() * x.cos())
+    assert len(graphs) == expected
+
+
+def test_data_may_decide_a_size(compiled):
+    kernel, x = tp.kernel(with_residual), torch.tensor([1.0, -1, 2], requires_grad=True)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        compiled(lambda x: kernel(x[x > 0]).sum())(x).backward()
+    torch.testing.assert_close(x.grad, x.sin().exp() * x.cos() * (x > 0))
 
 
 def test_a_size_that_the_function_must_know_is_specialised(compiled):
@@ -175,6 +221,36 @@ def test_a_static_that_dynamo_cannot_fix_breaks_the_graph_and_says_why(compiled)
         Exception, match="A static argument of configured is .* made inside the compiled code"
     ):
         compiled(function)(x)
+
+
+class Scaling(torch.nn.Module):
+    def __init__(self, scale):
+        super().__init__()
+        self.scale, self.shift = scale, 0
+
+
+@pytest.mark.parametrize("kind", [Plain, Scaling])
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_changed_attribute_of_a_static_is_seen(compiled, kind, is_compiled):
+    function, config, x = lambda x, config: configured(x, config, jnp.abs), kind(2.0), torch.ones(2)
+    function = compiled(function) if is_compiled else function
+    assert function(x, config).tolist() == [2, 2]
+    config.scale = 3.0
+    assert function(x, config).tolist() == [3, 3]
+
+
+def test_fx_says_how_to_keep_a_kernel_whole():
+    with pytest.raises(tp.KernelError, match=r'torch.fx.wrap\("configured"\)'):
+        torch.fx.symbolic_trace(lambda x: configured(x, Config(2.0)))
+
+
+def test_forward_mode_inside_torch_compile(compiled):
+    def tangent(x):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(kernel(forward_ad.make_dual(x, 3 * x))).tangent
+
+    kernel, x = tp.kernel(scaled), torch.randn(8)
+    torch.testing.assert_close(compiled(tangent)(x), 6 * x * x.cos())
 
 
 def test_a_symbolic_size_may_be_passed_as_a_static():

@@ -3,10 +3,15 @@ import json
 import pickle
 from pathlib import Path
 
+import jax.numpy as jnp
 import pytest
 import torch
 from corpus import stored
 from corpus.processes import run_python
+from corpus.small import apply
+from jax.experimental.pallas.ops.tpu.flash_attention import flash_attention
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_pallas as tp
 
@@ -34,11 +39,48 @@ def test_an_exported_module_runs_trains_and_decomposes(strict):
 
 
 def test_an_exported_dimension_may_be_dynamic():
-    model = stored.Model().requires_grad_(False)
+    model = stored.Model()
     rows = {"x": {0: 8 * torch.export.Dim("blocks", min=2)}}
     exported = torch.export.export(model, (torch.randn(16, 128),), dynamic_shapes=rows)
     x = torch.randn(40, 128)
     torch.testing.assert_close(exported.module()(x), model.expected(x))
+
+
+class Attention(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = torch.nn.Parameter(torch.full((128,), 0.3))
+        self.attend = tp.kernel(lambda q: flash_attention(q, q, q))
+
+    def forward(self, x):
+        return self.attend(x * self.gain)
+
+
+def test_a_kernel_with_residuals_and_checks_of_its_sizes_exports_with_dynamic_ones():
+    sizes = {"x": {0: torch.export.Dim("batch", min=2), 2: 128 * torch.export.Dim("blocks", min=2)}}
+    exported = torch.export.export(Attention(), (torch.randn(2, 1, 256, 128),), dynamic_shapes=sizes)
+    x = torch.randn(3, 1, 384, 128)
+    expected = torch.nn.functional.scaled_dot_product_attention(*[0.3 * x] * 3, scale=1.0)
+    torch.testing.assert_close(exported.module()(x), expected)
+
+
+def by_forward_mode(function, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(function(forward_ad.make_dual(x, x))).tangent
+
+
+@pytest.mark.parametrize(
+    "transformed",
+    [
+        by_forward_mode,
+        lambda function, x: torch.func.jvp(function, (x,), (x,)),
+        lambda function, x: torch.vmap(torch.func.grad(lambda x: function(x).sum()))(torch.stack([x, -x])),
+    ],
+)
+def test_a_graph_of_the_op_composes_with_torch_func(transformed):
+    kernel, x = tp.kernel(lambda x: apply(jnp.sin, x)), torch.randn(8)
+    graph = make_fx(lambda x: kernel(x))(x)
+    torch.testing.assert_close(transformed(graph, x), transformed(torch.sin, x))
 
 
 LOAD = """

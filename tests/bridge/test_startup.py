@@ -1,9 +1,15 @@
 """JAX must never open the TPU. Each test is a fresh process, with a stand-in that records being opened."""
 
 import importlib.util
+import multiprocessing
 
+import jax.numpy as jnp
 import pytest
+import torch
 from corpus.processes import run_python
+from corpus.small import apply
+
+import torch_pallas as tp
 
 HAS_XLA = importlib.util.find_spec("torch_xla") is not None
 needs_xla = pytest.mark.skipif(not HAS_XLA, reason="torch_xla is not installed")
@@ -95,3 +101,28 @@ if __name__ == "__main__":
 def test_a_kernel_at_module_level_under_torch_xla_launch(tmp_path):
     (tmp_path / "launched.py").write_text(LAUNCHED)
     assert run_python(tmp_path / "launched.py").split() == ["12.0"]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("size", [4, 5], ids=["warm", "cold"])
+def test_a_forked_worker_raises_where_it_would_hang(size):
+    kernel = tp.kernel(lambda x: apply(jnp.sin, x))
+    kernel(torch.ones(4))
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe()
+
+    def work():
+        with pytest.raises(tp.KernelError) as raised:
+            kernel(torch.ones(size))
+        theirs.send(str(raised.value))
+
+    child = context.Process(target=work, daemon=True)
+    child.start()
+    assert ours.poll(60) and 'multiprocessing_context="spawn"' in ours.recv()
+    child.join()
+
+
+def test_a_bad_number_in_the_environment_is_named(monkeypatch):
+    monkeypatch.setenv("TORCH_PALLAS_COMPILE_TIMEOUT", "5m")
+    with pytest.raises(tp.KernelError, match="TORCH_PALLAS_COMPILE_TIMEOUT is '5m'"):
+        tp.lower(tp.kernel(lambda x: apply(jnp.sin, x)), (torch.ones(8, 128),)).compile()

@@ -161,3 +161,10 @@ def test_check_backward_sees_a_wrong_custom_vjp():
     square.defvjp(lambda x: (square(x), x), lambda x, grad: (grad * x,))
     with pytest.raises(tp.GradientError, match="wrong gradient for `x`"):
         tp.check_backward(tp.kernel(lambda x: square(x)), [torch.randn(8)])
+
+
+def test_a_sparse_cotangent():
+    x = torch.zeros(3, 2, requires_grad=True)
+    table = tp.kernel(lambda x: apply(jnp.exp, x))(x)
+    torch.nn.functional.embedding(torch.tensor([1, 1]), table, sparse=True).sum().backward()
+    assert x.grad.tolist() == [[0, 0], [2, 2], [0, 0]]

@@ -7,10 +7,12 @@ import numpy as np
 from torch._dynamo import graph_break, variables
 from torch._dynamo.comptime import comptime
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import GlobalSource, NumpyTensorSource
+from torch._dynamo.source import AttrSource, GlobalSource, NumpyTensorSource
 from torch._dynamo.variables.builder import VariableBuilder
 
 __all__ = ["NotConstant", "comptime", "graph_break", "local_type", "local_value", "set_local"]
+
+_BY_IDENTITY = (variables.UserDefinedObjectVariable, variables.UnspecializedNNModuleVariable)
 
 
 class NotConstant(Exception):
@@ -78,6 +80,11 @@ def _value(variable: Any, translator: Any) -> Any:
     if isinstance(value, types.FunctionType) and variable.source is not None:
         # Dynamo compares functions by their code alone, and two closures may share that.
         install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
+    elif type(variable) in _BY_IDENTITY and variable.source is not None:
+        # It is compared by identity, and a setting on it may change between calls.
+        for name, attribute in getattr(value, "__dict__", {}).items():
+            if not name.startswith("_") and variables.ConstantVariable.is_literal(attribute):
+                install_guard(AttrSource(variable.source, name).make_guard(GuardBuilder.CONSTANT_MATCH))
     return value
 
 

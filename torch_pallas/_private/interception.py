@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from jax import export
 from jax.experimental import pallas as pl
 
 
@@ -59,3 +60,15 @@ def _install() -> None:
         return lambda *args: (_INTERCEPTOR.get() or Request.__call__)(request, *args)
 
     module._pallas_call = pallas_call
+    _allow_symbolic_costs()
+
+
+def _allow_symbolic_costs() -> None:
+    """A cost estimate refuses the symbolic sizes with which result shapes are traced."""
+    check = getattr(pl.CostEstimate, "__post_init__", lambda cost: None)
+
+    def lenient(cost: Any) -> None:
+        if _INTERCEPTOR.get() is None or not any(map(export.is_symbolic_dim, vars(cost).values())):
+            check(cost)
+
+    pl.CostEstimate.__post_init__ = lenient

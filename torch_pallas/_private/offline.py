@@ -34,7 +34,6 @@ def prepare_if_command() -> None:
         prepare()
 
 
-def can_fork() -> bool:
-    """Whether a copy of this process would work. JAX's threads, which start with its backend, are not copied."""
-    bridge = sys.modules.get("jax._src.xla_bridge")
-    return sys.platform == "linux" and not getattr(bridge, "_backends", None)
+def has_jax_started() -> bool:
+    """Whether JAX has opened a backend, and so has threads that a fork would not copy."""
+    return bool(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None))

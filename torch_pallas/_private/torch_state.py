@@ -28,12 +28,20 @@ OBSERVERS: tuple[Callable[[], Any], ...] = (
 # The (object, attribute) that is zero or more inside `torch.autograd.forward_ad.dual_level`.
 FORWARD_AD_LEVEL = (forward_ad, "_current_level")
 
+# An op's kernel under this dispatch key is the first to run while any `torch.func` transform is on.
+TRANSFORMS_KEY = "FuncTorchDynamicLayerFrontMode"
+
 to_dlpack: Callable[[torch.Tensor], Any] = torch._C._to_dlpack
 from_dlpack: Callable[[Any], torch.Tensor] = torch._C._from_dlpack
 
 
 def in_forward_ad() -> bool:
     return bool(getattr(*FORWARD_AD_LEVEL) >= 0)
+
+
+def is_carrying_tangents() -> bool:
+    """Forward mode is on, and this is not the forward of an autograd.Function, which turns it off."""
+    return in_forward_ad() and bool(torch._C._is_fwd_grad_enabled())
 
 
 def below_autograd() -> AbstractContextManager[Any]:
@@ -53,14 +61,6 @@ def pytree_node(kind: type) -> Any:
 def root_of(tensor: torch.Tensor) -> torch.Tensor:
     """Return the tensor that a view is a view of. Any other tensor is its own root."""
     return tensor if tensor._base is None else tensor._base
-
-
-def size_hint(size: int | torch.SymInt) -> int:
-    """Return the value that a symbolic size has in the example, with no guard on it."""
-    if not isinstance(size, torch.SymInt):
-        return int(size)
-    hint = size.node.hint
-    return int(size) if hint is None else int(hint)
 
 
 def is_observed() -> bool:
@@ -84,11 +84,6 @@ def compile_as(instance: Any, function: Callable[..., Any]) -> None:
     function.__code__ = function.__code__.replace()
     instance._torchdynamo_orig_callable = function
     instance._torchdynamo_wrapper_id = id(instance)
-
-
-def symbol_of(size: int | torch.SymInt) -> str | None:
-    """Return a name that equal symbolic sizes share, or None for a size that is fixed."""
-    return None if not isinstance(size, torch.SymInt) or size.node.expr.is_number else str(size.node.expr)
 
 
 def bare_apply(function: type) -> Callable[..., Any]:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import operator
+import os
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -26,6 +27,7 @@ Entry = tuple[Callable[[Tensors], Tensors], Callable[[Tensors], Any]]
 _AMBIENT = ((SIMULATION, "target"), torch_state.FORWARD_AD_LEVEL, *xla_cpu.TRACE_SETTINGS)
 _WARM: dict[Hashable, Entry] = {}
 _WARM_LOCK = threading.Lock()
+os.register_at_fork(after_in_child=_WARM.clear)  # a cold call checks that it can run there
 
 
 def _call_in_python(definition: Definition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -55,7 +57,7 @@ def _call_cold(definition: Definition, args: tuple[Any, ...], kwargs: dict[str, 
         is_unobserved(tensors) and not torch_state.in_forward_ad() and plan.signature.device.type != "meta"
     )
     if not is_direct:
-        return finish(_with_stores(plan, functools.partial(_observed, plan))(tensors))
+        return finish(_with_stores(plan, functools.partial(through_op, plan))(tensors))
     wanted = differentiable.wanted_of(tensors)
     if any(wanted):
         recording = differentiable.recording(plan, wanted)
@@ -73,12 +75,6 @@ def _call_cold(definition: Definition, args: tuple[Any, ...], kwargs: dict[str, 
             if len(_WARM) > CAPACITY:
                 del _WARM[next(iter(_WARM))]
     return finish(run(tensors))
-
-
-def _observed(plan: Plan, tensors: Tensors) -> Tensors:
-    if torch_state.in_func_transform() or torch_state.in_forward_ad():
-        return differentiable.apply(plan, tensors)
-    return through_op(plan, tensors)
 
 
 def _with_stores(plan: Plan, run: Callable[[Tensors], Tensors]) -> Callable[[Tensors], Tensors]:

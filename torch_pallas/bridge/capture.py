@@ -24,17 +24,17 @@ def call(definition: Definition, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     simulated = SIMULATION.target  # noqa: F841 (read by _plan, so that Dynamo guards on it)
     planned: Any = None  # set by _plan
     dynamo.comptime(_plan)
-    route, handle, op, mutated, others, structure = planned
+    route, handle, op, mutated, has_others, structure = planned
     if route == "error":
         # The kernel is then called eagerly, where it works or raises the error in full.
         dynamo.graph_break(msg=handle)
     if route == "in_place":
-        results = [torch.empty(shape, dtype=dtype, device=tensors[0].device) for shape, dtype in others]
+        results = _room_for_results(tensors, handle) if has_others else []
         rest = [tensor for position, tensor in enumerate(tensors) if position not in mutated]
         op([tensors[position] for position in mutated] + results, rest, handle)
     else:
         operands = list(in_place.operands(mutated, tensors))
-        results = _transformed(operands, handle) if route == "transformed" else op(operands, handle)
+        results = _with_tangents(operands, handle) if route == "tangents" else op(operands, handle)
         for position, result in zip(mutated, results):
             tensors[position].copy_(result)
         results = results[len(mutated) :]
@@ -103,23 +103,15 @@ def _route(definition: Definition, args: tuple[Any, ...], kwargs: dict[str, Any]
     tree, tensors = split(definition, args, kwargs)
     plan, wanted = plan_for(definition, tree, tensors), differentiable.wanted_of(tensors)
     signature, exporting = plan.signature, torch.compiler.is_exporting()
-    others = tuple(tuple(spec) for spec in plan.outputs[len(signature.mutated) :])
+    is_functional = any(wanted) or exporting or torch_state.in_func_transform()
     route, op = "op", definition.op.default
-    if torch_state.in_func_transform() or torch_state.in_forward_ad():
-        route = "transformed"
-    elif signature.mutated and not any(wanted) and not exporting and signature.device.type in ("cpu", "cuda"):
+    if torch_state.in_forward_ad():
+        route = "tangents"
+    elif signature.mutated and not is_functional and signature.device.type in ("cpu", "cuda"):
         route, op, plan = "in_place", definition.op.in_place, plan.derived("in_place")
-        if others:
-            symbolic.specialise(tensors)
-    handle = handles.handle_of(plan, wanted if route == "op" and not exporting else (), captured=True)
-    return (
-        route,
-        handle,
-        op,
-        signature.mutated,
-        others,
-        as_tuples(in_place.returned_tree(signature, plan.traced.results)),
-    )
+    handle = handles.handle_of(plan, () if exporting else wanted, captured=True)
+    structure = as_tuples(in_place.returned_tree(signature, plan.traced.results))
+    return route, handle, op, signature.mutated, len(plan.outputs) > len(signature.mutated), structure
 
 
 def as_tuples(tree: trees.Tree) -> tuple[Any, ...]:
@@ -130,5 +122,12 @@ def as_tuples(tree: trees.Tree) -> tuple[Any, ...]:
 
 
 @torch.compiler.allow_in_graph
-def _transformed(tensors: list[torch.Tensor], handle: str) -> list[torch.Tensor]:
-    return list(differentiable.apply(handles.resolve(handle, tensors), tensors))
+def _with_tangents(tensors: list[torch.Tensor], handle: str) -> list[torch.Tensor]:
+    """A graph enters forward mode in a way that the op cannot see."""
+    return list(differentiable.TransformedKernel.apply(handles.resolve(handle, tensors), *tensors))
+
+
+@torch.compiler.allow_in_graph
+def _room_for_results(tensors: list[torch.Tensor], handle: str) -> list[torch.Tensor]:
+    plan = handles.resolve(handle, tensors)
+    return symbolic.empty_results(plan, tensors, skipped=len(plan.signature.mutated))

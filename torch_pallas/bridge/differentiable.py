@@ -1,5 +1,6 @@
 """Plans as nodes of torch's autograd, and under `torch.func`."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +12,8 @@ from torch_pallas.backends.place import Runner
 from torch_pallas.bridge import symbolic
 from torch_pallas.bridge.launch import launch
 from torch_pallas.bridge.plan import Mask, Plan
+
+logger = logging.getLogger(__name__)
 
 
 def apply(plan: Plan, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
@@ -61,14 +64,16 @@ def recording(plan: Plan, wanted: Mask) -> Recording:
 
 
 def for_symbolic_sizes(recording: Recording, tensors: Sequence[torch.Tensor]) -> Recording:
-    """A backward that needs only the inputs serves every size. Any other is tied to the present ones."""
-    inputs = len(tensors)
-    if recording.plan.failure_of_gradient(recording.wanted) or any(
-        position >= inputs for position in recording.saved
-    ):
-        symbolic.specialise(tensors)
-        return recording
-    return replace(recording, saved=tuple(range(inputs)), needed=inputs, step="pullback")
+    """Residuals tie a graph to the present sizes. A backward that starts from the inputs serves every size."""
+    plan, inputs = recording.plan, len(tensors)
+    if any(position >= inputs for position in recording.saved):
+        if symbolic.can_specialise(tensors):
+            symbolic.specialise(tensors)
+            return recording
+        logger.info(
+            "the sizes of %s stay symbolic, so its backward runs the forward again", plan.program.name
+        )
+    return replace(recording, forward=plan, saved=tuple(range(inputs)), needed=inputs, step="pullback")
 
 
 def _spread(wanted: Mask, grads: Sequence[torch.Tensor]) -> list[torch.Tensor | None]:
@@ -82,7 +87,8 @@ def _gradients(
     used = tuple(grad is not None for grad in grads)
     if not any(used):
         return [None] * len(wanted)
-    operands = [*saved, *(grad for grad in grads if grad is not None)]
+    # The gradient from a sparse embedding is sparse.
+    operands = [*saved, *(grad.to_dense() if grad.is_sparse else grad for grad in grads if grad is not None)]
     plan = plan.derived(step, wanted, used)
     axes = tuple(0 if torch_state.is_legacy_batched(operand) else None for operand in operands)
     if 0 not in axes:

@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import torch
 
-from torch_pallas._private import torch_state
+from torch_pallas._private import symbols
 from torch_pallas.bridge import encoding
 from torch_pallas.bridge.definition import Definition
 from torch_pallas.bridge.plan import Mask, Plan
@@ -53,9 +53,7 @@ def handle_of(plan: Plan, wanted: Mask = (), *, captured: bool = False) -> str:
 
 
 def _describe(plan: Plan, wanted: Mask) -> dict[str, Any]:
-    signature, root = plan.signature, plan
-    while root.parent is not None:
-        root = root.parent
+    signature, root = plan.signature, plan.root
     definition = signature.definition
     hashed = [plan]
     if any(wanted):
@@ -112,9 +110,9 @@ def resolve(handle: str, tensors: Sequence[torch.Tensor]) -> Plan:
     own = tensors[: len(signature.specs)]
     is_simulated = signature.device.type == "cpu" and signature.target != CPU
     # A backward follows its forward, wherever it is called.
-    ambient = None if plan.steps and plan.steps[0][0] == "pullback" else SIMULATION.target
+    ambient = None if plan.is_pullback else SIMULATION.target
     simulated = signature.target if is_simulated else ambient
-    found = [(tuple(map(torch_state.size_hint, tensor.shape)), tensor.dtype) for tensor in own]
+    found = [(tuple(map(symbols.hint_of, tensor.shape)), tensor.dtype) for tensor in own]
     is_same = found == list(signature.specs) and all(tensor.device == signature.device for tensor in own)
     if is_same and simulated in (None, signature.target):
         return plan

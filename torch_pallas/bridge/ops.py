@@ -37,6 +37,7 @@ def _define(namespace: str, name: str) -> torch.library.Library:
     op = getattr(getattr(torch.ops, namespace), name).default
     library.impl(name, _run, "CompositeExplicitAutograd")
     library.impl(name, functools.partial(_record, op), "Autograd")
+    library.impl(name, _transform, torch_state.TRANSFORMS_KEY)
     library.impl(f"{name}.in_place", _run_in_place, "CompositeExplicitAutograd")
     torch.library.register_fake(f"{namespace}::{name}", _fake, lib=library)
     torch.library.register_fake(
@@ -51,14 +52,18 @@ def _run(operands: list[torch.Tensor], handle: str) -> list[torch.Tensor]:
 
 
 def _fake(operands: list[torch.Tensor], handle: str) -> list[torch.Tensor]:
-    plan = handles.resolve(handle, operands)
-    device = operands[0].device if operands else plan.signature.device
-    shapes = symbolic.result_shapes(plan, operands)
-    return [torch.empty(shape, dtype=spec.dtype, device=device) for shape, spec in zip(shapes, plan.outputs)]
+    return symbolic.empty_results(handles.resolve(handle, operands), operands)
+
+
+@torch_state.opaque_to_dynamo
+def _transform(operands: list[torch.Tensor], handle: str) -> list[torch.Tensor]:
+    return list(differentiable.apply(handles.resolve(handle, operands), operands))
 
 
 @torch_state.opaque_to_dynamo
 def _record(op: Any, operands: list[torch.Tensor], handle: str) -> list[torch.Tensor]:
+    if torch_state.is_carrying_tangents():
+        return _transform(operands, handle)
     wanted = differentiable.wanted_of(operands)
     if any(wanted):
         recording = differentiable.recording(handles.resolve(handle, operands), wanted)

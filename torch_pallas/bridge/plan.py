@@ -17,7 +17,7 @@ from torch_pallas._private import jaxprs, torch_state
 from torch_pallas.backends.dtypes import TO_TORCH
 from torch_pallas.backends.family import Module
 from torch_pallas.backends.place import Job, Runner, family_of, runtime_of
-from torch_pallas.bridge import narrowing
+from torch_pallas.bridge import forks, narrowing
 from torch_pallas.bridge.mistakes import explained
 from torch_pallas.bridge.rule import with_rule
 from torch_pallas.bridge.signature import Signature, Spec
@@ -42,7 +42,7 @@ class Plan:
     ) -> None:
         self.signature, self.traced, self.parent = signature, traced, parent
         self.steps: tuple[Step, ...] = () if parent is None else (*parent.steps, step)
-        self._runner: Runner | None = None
+        self._is_on_cpu = signature.device.type == "cpu"
         self._parts: dict[Any, Once[Any]] = {}
         self._lock = threading.Lock()
 
@@ -60,6 +60,10 @@ class Plan:
 
     def derived(self, *step: Any) -> "Plan":
         return self.part(step, lambda: Plan(self.signature, self.traced, self, step))
+
+    @property
+    def root(self) -> "Plan":
+        return self if self.parent is None else self.parent.root
 
     def following(self, steps: Sequence[Step]) -> "Plan":
         return functools.reduce(lambda plan, step: plan.derived(*step), steps, self)
@@ -119,7 +123,12 @@ class Plan:
     @property
     def follows_operands(self) -> bool:
         """Whether its operands start with the call's own tensors, so that it can be made again for others."""
-        return [step[0] for step in self.steps] in ([], ["in_place"], ["pullback"])
+        return self.is_pullback or self.steps in ((), (("in_place",),))
+
+    @property
+    def is_pullback(self) -> bool:
+        """Whether it is the call's backward, starting from the inputs."""
+        return [step[0] for step in self.steps] == ["pullback"]
 
     @property
     def _takes_users_tensors(self) -> bool:
@@ -147,9 +156,9 @@ class Plan:
     @property
     def runner(self) -> Runner:
         """Computes the program on the signature's device."""
-        if self._runner is None:
-            self._runner = self.part("runner", self._load)
-        return self._runner
+        if self._is_on_cpu:
+            forks.check_xla_can_run(self.traced.program.name)
+        return self.part("runner", self._load)
 
     def _load(self) -> Runner:
         signature, program, outputs, start = self.signature, self.program, self.outputs, time.perf_counter()

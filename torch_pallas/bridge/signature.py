@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_pallas._private import jaxprs, torch_state, xla_cpu
+from torch_pallas._private import jaxprs, symbols, torch_state, xla_cpu
 from torch_pallas.backends.dtypes import TO_JAX, TO_TORCH
 from torch_pallas.backends.place import runtime_of
 from torch_pallas.bridge import trees
@@ -105,7 +105,7 @@ def specs_of(definition: Definition, tree: Tree, tensors: Sequence[torch.Tensor]
                 location=caller(),
                 remedy="Convert it to a dense tensor of an ordinary dtype.",
             )
-    return tuple(Spec(tuple(map(torch_state.size_hint, tensor.shape)), tensor.dtype) for tensor in tensors)
+    return tuple(Spec(tuple(map(symbols.hint_of, tensor.shape)), tensor.dtype) for tensor in tensors)
 
 
 def _common_device(definition: Definition, tree: Tree, tensors: Sequence[torch.Tensor]) -> torch.device:
@@ -127,8 +127,11 @@ def _named(definition: Definition, args: Sequence[Any], kwargs: Mapping[str, Any
     try:
         bound = definition.signature.bind(*args, **kwargs)
     except TypeError as error:
+        is_method = next(iter(definition.signature.parameters), None) == "self"
         raise KernelError(
-            f"{definition.name}{definition.signature} was called wrongly: {error}.", location=caller()
+            f"{definition.name}{definition.signature} was called wrongly: {error}.",
+            location=caller(),
+            remedy="A kernel is not a method: drop `self`, and pass it what it needs." if is_method else None,
         ) from None
     named = {}
     for name, value in bound.arguments.items():
@@ -160,6 +163,13 @@ def tensor_names(definition: Definition, tree: Tree) -> list[str]:
 def _unhashable(
     definition: Definition, args: Sequence[Any], kwargs: Mapping[str, Any], value: Any
 ) -> KernelError:
+    if isinstance(value, torch.fx.Proxy):
+        return KernelError(
+            f"torch.fx.symbolic_trace cannot look inside {definition.name}, which needs real shapes.",
+            location=caller(),
+            remedy=f'Call torch.fx.wrap("{definition.name}") in the module that calls it, or use torch.export.',
+        )
+
     def is_at_fault(argument: Any) -> bool:
         try:
             trees.flatten(argument, torch.Tensor, [])

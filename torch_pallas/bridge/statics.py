@@ -10,6 +10,7 @@ import numpy as np
 from torch_pallas.caches.memory import is_hashable
 
 _ATOMS = frozenset({type(None), bool, int, str, bytes})
+_CODE = (type, types.ModuleType, types.FunctionType)
 _DEEPEST = 8  # also ends the walk around an object that holds itself
 
 
@@ -81,11 +82,9 @@ def _parts(value: Any) -> list[Any] | None:
         ]
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    if (
-        type(value).__hash__ is object.__hash__
-        and not callable(value)
-        and not isinstance(value, types.ModuleType)
-    ):
+    if isinstance(value, types.MethodType):
+        return [value.__func__, value.__self__]
+    if type(value).__hash__ is object.__hash__ and not isinstance(value, _CODE):
         # It is hashed by identity and so can change unseen: look at its plain attributes too.
         attributes = getattr(value, "__dict__", {}).items()
         plain = [

@@ -59,7 +59,7 @@ def flatten(value: Any, leaf_types: Any, leaves: list[Any]) -> Tree:
                 return Tree(name, Static(context), children)
     if isinstance(value, (*_SYMBOLIC, torch.Size)):
         value = _specialised(value)
-    if not is_hashable(value):
+    if isinstance(value, torch.fx.Proxy) or not is_hashable(value):
         raise Unhashable(value)
     return Tree("static", Static(value))
 

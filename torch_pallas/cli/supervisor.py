@@ -46,7 +46,8 @@ class Died(Exception):
 def supervised(work: Callable[[], Iterator[Any]], timeout: float, progress: Progress) -> Iterator[Any]:
     """Yield what `work` yields in a new process, and a `Note` for each `KernelWarning`. May raise `Died`."""
     # A copy of this process is spared seconds of imports.
-    context: Any = multiprocessing.get_context("fork" if offline.can_fork() else "spawn")
+    can_fork = sys.platform == "linux" and not offline.has_jax_started()
+    context: Any = multiprocessing.get_context("fork" if can_fork else "spawn")
     ours, theirs = context.Pipe()
     stage = Stage("starting", is_import=True)
     with tempfile.NamedTemporaryFile(prefix="torch-pallas-") as log, ours:

@@ -1,0 +1,26 @@
+"""A forked process has XLA's thread pools without their threads, and would wait on them for ever."""
+
+import os
+
+from torch_pallas._private import offline
+from torch_pallas.bridge.signature import caller
+from torch_pallas.errors import KernelError
+
+_has_lost_threads = False
+
+
+def _note_fork() -> None:
+    global _has_lost_threads
+    _has_lost_threads = offline.has_jax_started()
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
+
+def check_xla_can_run(name: str) -> None:
+    if _has_lost_threads:
+        raise KernelError(
+            f"{name} would hang on CPU tensors here: this process was forked after JAX had started.",
+            location=caller(),
+            remedy='Start workers with "spawn", as in DataLoader(..., multiprocessing_context="spawn").',
+        )
