@@ -71,6 +71,7 @@ def pretend_two_cards():
     card = types.SimpleNamespace(major=8, minor=9, shared_memory_per_block_optin=99 * 1024)
     torch.cuda.current_device, torch.cuda.device = lambda: current[-1], on
     torch.cuda.get_device_properties, torch.cuda.get_device_capability = lambda _: card, lambda _: (8, 9)
+    torch.cuda.is_current_stream_capturing = lambda: False
     torch._C._cuda_getCurrentRawStream = lambda index: STREAM + index
     from triton.backends.nvidia.driver import CudaDriver
 

@@ -14,8 +14,8 @@ from jax.experimental import pallas as pl
 import torch_pallas as tp
 from torch_pallas.backends import gpu
 from torch_pallas.backends.dtypes import TO_JAX, TO_TORCH
-from torch_pallas.backends.gpu.plugin import Exchange
-from torch_pallas.backends.gpu.running import runner
+from torch_pallas.backends.gpu.execution.plugin import Exchange
+from torch_pallas.backends.gpu.execution.running import runner
 from torch_pallas.backends.gpu.simulation import run_kernel
 from torch_pallas.comparison import mismatch
 
@@ -27,7 +27,7 @@ def as_array(tensor):
 
 
 class StandIn:
-    device = torch.device("cpu")
+    device, target = torch.device("cpu"), SM90
 
     def __init__(self):
         self.pointers, self.left_to_jax = [], []
@@ -45,7 +45,13 @@ class StandIn:
 
         return launch
 
-    def through_jax(self, program):
+    def keep(self, constants):
+        return list(constants)
+
+    def reader(self, what, location):
+        return int
+
+    def through_jax(self, program, what, location):
         self.left_to_jax.append([eqn.primitive.name for eqn in program.jaxpr.eqns])
         exchange = Exchange(program, jax.devices("cpu")[0])
         return lambda tensors: [tensor.clone() for tensor in exchange.borrow(tensors)]
@@ -185,9 +191,51 @@ def test_torch_does_the_simple_operations_around_a_kernel_as_jax_would(dtype):
         )
 
 
+def test_autocast_does_not_reach_the_operations_around_a_kernel():
+    x = torch.randn(2, 4).bfloat16()
+    with torch.autocast("cpu", torch.float16):
+        (y,), _ = run(lambda x: doubled(jnp.concatenate([x, x])), x)
+    assert torch.equal(y, torch.cat([x, x]) * 2)
+
+
+def test_a_slice_that_data_places_is_clamped_and_needs_no_jax():
+    def function(x, at):
+        part = doubled(lax.dynamic_slice(x, (at[0], at[1]), (70, 80)))
+        return lax.dynamic_update_slice(x, part, (at[1], at[0]))
+
+    x, at = torch.randn(80, 90), torch.tensor([3, 50], dtype=torch.int32)
+    (y,), card = run(function, x, at)
+    assert torch.equal(y, tp.kernel(function)(x, at))
+    assert (len(card.pointers), card.left_to_jax) == (1, [])
+
+
+def test_small_operations_that_torch_lacks_become_one_more_kernel():
+    def function(table, sizes):
+        ends = jnp.cumsum(sizes) // 2
+        return doubled(table[ends[jnp.argsort(-sizes)]])
+
+    table, sizes = torch.randn(900, 8), torch.tensor([5, 70, 9], dtype=torch.int32)
+    (y,), card = run(function, table, sizes)
+    assert torch.equal(y, table[[37, 42, 2]] * 2)
+    assert (len(card.pointers), card.left_to_jax) == (2, [])
+
+
+@pytest.mark.parametrize("start", [1.0, -3.0, 20.0])
+def test_the_host_runs_branches_and_loops_around_kernels(start):
+    def function(x):
+        y = lax.while_loop(lambda y: abs(y).max() < 10, doubled, x)
+        return y, lax.cond(y[0, 0] > 0, bumped_in_place, lambda y: y, y)
+
+    x = torch.full((2, 4), start)
+    found, card = run(function, x)
+    assert all(map(torch.equal, found, tp.kernel(function)(x))) and card.left_to_jax == []
+    assert len({tensor.data_ptr() for tensor in (x, *found)}) == 3
+
+
 def test_jax_gets_only_what_torch_lacks():
-    x = torch.randn(4, 6)
-    (y, flags), card = run(lambda x: (doubled(lax.sort(doubled(x.T))) + 1, lax.is_finite(x)), x)
+    x = torch.randn(80, 60)
+    kernel, card = tp.kernel(lambda x: (doubled(lax.sort(doubled(x.T))) + 1, lax.is_finite(x))), StandIn()
+    y, flags = runner(tp.lower(kernel, (x,), target="sm90").module.program, card)([x])
     assert torch.equal(y, x.T.sort().values * 4 + 1) and flags.all()
     assert (len(card.pointers), card.left_to_jax) == (2, [["sort"], ["is_finite"]])
 

@@ -3,19 +3,19 @@
 import collections
 import functools
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import torch
 
-from torch_pallas._private import jaxprs
 from torch_pallas.backends.gpu import compiler
+from torch_pallas.backends.gpu.execution.card import Tensors
+from torch_pallas.backends.gpu.execution.plugin import Exchange
+from torch_pallas.backends.gpu.execution.running import runner
 from torch_pallas.backends.gpu.kernel import Kernel
-from torch_pallas.backends.gpu.plugin import Exchange
-from torch_pallas.backends.gpu.running import Tensors, runner
-from torch_pallas.backends.gpu.torch_ops import torch_function
 from torch_pallas.backends.place import Job, Runner
-from torch_pallas.errors import MissingPackageError, UnsupportedError
+from torch_pallas.errors import Location, MissingPackageError, UnsupportedError
 from torch_pallas.ir.program import Program
 from torch_pallas.targets import TARGETS, GpuTarget
 
@@ -52,18 +52,35 @@ def load(job: Job) -> Runner:
 
 class CudaCard:
     def __init__(self, device: torch.device) -> None:
-        self._index, self._target = _index_of(device), target_of(device)
+        self._index, self.target = _index_of(device), target_of(device)
         self.device = torch.device(device.type, self._index)
+
+    def _require_no_capture(self, why: str, location: Location | None, remedy: str) -> None:
+        with torch.cuda.device(self._index):
+            if torch.cuda.is_current_stream_capturing():
+                raise UnsupportedError(
+                    f"{why}, which a CUDA graph cannot capture.", location=location, remedy=remedy
+                )
+
+    def keep(self, constants: Tensors) -> list[torch.Tensor]:
+        if not constants:
+            return []
+        why = "The first call of this kernel copies constants to the card"
+        self._require_no_capture(why, None, "Call the kernel once before capturing it.")
+        # While inductor warms a graph up, this thread's memory comes from a pool that replays overwrite.
+        with ThreadPoolExecutor(1) as other_thread:
+            return list(other_thread.map(lambda tensor: tensor.to(self.device), constants))
 
     def launcher(self, kernel: Kernel) -> Callable[[Tensors], None]:
         # The worker compiles first, so that an abort is an error. Triton's cache then serves this process.
-        compiler.report_on(kernel, self._target)
+        compiler.report_on(kernel, self.target)
         from torch_pallas._private.triton_worker import compile_text
 
-        index, key = self._index, (kernel.text, kernel.num_warps, kernel.num_stages, self._index)
+        index = self._index
+        key = (kernel.text, kernel.num_warps, kernel.num_stages, index)
         with torch.cuda.device(index):
             if key not in _LOADED:
-                _LOADED[key] = compile_text(**compiler.request_for(kernel, self._target))
+                _LOADED[key] = compile_text(**compiler.request_for(kernel, self.target))
             start = _LOADED[key][kernel.programs, 1, 1]
 
         def launch(tensors: Tensors) -> None:
@@ -76,33 +93,32 @@ class CudaCard:
 
         return launch
 
-    def through_jax(self, program: Program) -> Runner:
-        eqn = next(e for e in jaxprs.opened(program.jaxpr).eqns if torch_function(e, self.device) is None)
-        what, location = (
-            f"{program.name} has a `{eqn.primitive.name}`",
-            jaxprs.location_of(eqn) or program.location,
-        )
+    def reader(self, what: str, location: Location | None) -> Callable[[torch.Tensor], int]:
+        def read(scalar: torch.Tensor) -> int:
+            why = f"{what} around a kernel, so the host waits for the card"
+            self._require_no_capture(why, location, "Move it into the kernel, as a pl.when or a loop.")
+            return int(scalar)
+
+        return read
+
+    def through_jax(self, program: Program, what: str, location: Location | None) -> Runner:
         try:
-            devices = jax.local_devices(backend=self._target.platform)
+            devices = jax.local_devices(backend=self.target.platform)
             device = next(device for device in devices if device.local_hardware_id == self._index)
         except (RuntimeError, StopIteration) as error:
             raise MissingPackageError(
                 f"{what} that needs JAX's own GPU plugin, and JAX does not see {self.device}.",
                 location=location,
                 details=[str(error)],
-                remedy=f"Install `jax[{self._target.platform}]` and do not leave it out of JAX_PLATFORMS, "
+                remedy=f"Install `jax[{self.target.platform}]` and do not leave it out of JAX_PLATFORMS, "
                 "or do that operation in torch.",
             ) from None
         exchange = Exchange(program, device)
 
         def run(tensors: Tensors) -> list[torch.Tensor]:
+            why = f"{what} that runs on JAX's stream"
+            self._require_no_capture(why, location, "Do that operation in torch or inside the kernel.")
             with torch.cuda.device(self._index):
-                if torch.cuda.is_current_stream_capturing():
-                    raise UnsupportedError(
-                        f"{what} that runs on JAX's stream, which a CUDA graph cannot capture.",
-                        location=location,
-                        remedy="Do that operation in torch or inside the kernel.",
-                    )
                 return _taken_over(exchange.borrow(tensors))
 
         return run

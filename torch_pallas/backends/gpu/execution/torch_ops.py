@@ -1,6 +1,6 @@
 """The JAX operations around kernels that torch does as well, on its own stream and allocator."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ def _reshape(eqn: Equation, device: torch.device) -> Function | None:
     return None if reorders else lambda x: x.reshape(shape)
 
 
-def fills(eqn: Equation) -> bool:
+def _fills(eqn: Equation) -> bool:
     """Whether `eqn` makes an array of one known number, which gets memory of its own."""
     if eqn.primitive.name != "broadcast_in_dim":
         return False
@@ -36,7 +36,7 @@ def fills(eqn: Equation) -> bool:
 
 def _broadcast(eqn: Equation, device: torch.device) -> Function:
     (shape, dtype), source = _result(eqn), eqn.invars[0]
-    if fills(eqn):
+    if _fills(eqn):
         number = np.asarray(source.val, source.aval.dtype).item()
         return lambda x: torch.full(shape, number, dtype=dtype, device=device)
     sizes = dict(zip(eqn.params["broadcast_dimensions"], source.aval.shape))
@@ -50,13 +50,30 @@ def _slice(eqn: Equation, device: torch.device) -> Function:
     return lambda x: x[index]
 
 
-def _fixed_dynamic_slice(eqn: Equation, device: torch.device) -> Function | None:
-    (shape, _), (source, *starts) = _result(eqn), eqn.invars
+def _window(x: torch.Tensor, starts: Sequence[torch.Tensor], shape: Sequence[int]) -> tuple[Any, ...]:
+    """The index of the part of `x` that has `shape`, made on the card so that the host need not wait."""
+    index: list[Any] = []
+    for axis, (start, size, length) in enumerate(zip(starts, x.shape, shape)):
+        positions = torch.arange(length, device=x.device)
+        if length < size:
+            positions += start.long().clamp(0, size - length)
+        index.append(positions.reshape(-1, *[1] * (len(shape) - axis - 1)))
+    return tuple(index)
+
+
+def _dynamic_slice(eqn: Equation, device: torch.device) -> Function | None:
+    (shape, dtype), (source, *starts) = _result(eqn), eqn.invars
     if not all(map(jaxprs.is_literal, starts)):
-        return None
+        return (lambda x, *starts: x[_window(x, starts, shape)]) if dtype in _NUMBERS else None
     corner = [min(max(int(at.val), 0), size - n) for at, size, n in zip(starts, source.aval.shape, shape)]
     index = tuple(slice(at, at + size) for at, size in zip(corner, shape))
     return lambda x, *starts: x[index]
+
+
+def _dynamic_update_slice(eqn: Equation, device: torch.device) -> Function | None:
+    shape, dtype = _result(eqn)
+    update = lambda x, part, *starts: x.index_put(_window(x, starts, part.shape), part)
+    return update if shape and dtype in _NUMBERS else None
 
 
 def _bitcast(eqn: Equation, device: torch.device) -> Function | None:
@@ -117,32 +134,20 @@ def _select(eqn: Equation, device: torch.device) -> Function | None:
 
 
 # The result of one of these may share memory with its operand.
-VIEWS: dict[str, Maker] = {
+_VIEWS: dict[str, Maker] = {
     **dict.fromkeys(("reshape", "squeeze", "copy", "stop_gradient", "name"), _reshape),
     "transpose": lambda eqn, device: lambda x: x.permute(eqn.params["permutation"]),
     "broadcast_in_dim": _broadcast,
     "slice": _slice,
-    "dynamic_slice": _fixed_dynamic_slice,
+    "dynamic_slice": _dynamic_slice,
     "split": lambda eqn, device: lambda x: x.split([int(n) for n in eqn.params["sizes"]], eqn.params["axis"]),
     "unstack": lambda eqn, device: lambda x: x.unbind(eqn.params["axis"]),
     "bitcast_convert_type": _bitcast,
     "convert_element_type": _convert,
 }
 _ON_FLOATS = (
-    "div",
-    "exp",
-    "exp2",
-    "log",
-    "log1p",
-    "expm1",
-    "sqrt",
-    "rsqrt",
-    "tanh",
-    "sin",
-    "cos",
-    "erf",
-    "floor",
-    "ceil",
+    *("div", "sqrt", "rsqrt", "floor", "ceil"),
+    *("exp", "exp2", "expm1", "log", "log1p", "tanh", "sin", "cos", "erf"),
 )
 _ON_NUMBERS = ("add", "sub", "mul", "neg", "abs", "square", "eq", "ne", "lt", "le", "gt", "ge")
 _OTHERS: dict[str, Maker] = {
@@ -165,12 +170,20 @@ _OTHERS: dict[str, Maker] = {
     "stack": lambda eqn, device: lambda *parts: torch.stack(parts, eqn.params["axis"]),
     "rev": lambda eqn, device: _on(_NUMBERS, lambda x: x.flip(eqn.params["dimensions"]))(eqn, device),
     "pad": _pad,
+    "dynamic_update_slice": _dynamic_update_slice,
     "iota": _iota,
 }
 
 
+def has_torch_types(eqn: Equation) -> bool:
+    return all(getattr(atom.aval, "dtype", None) in TO_TORCH for atom in (*eqn.invars, *eqn.outvars))
+
+
+def may_be_view(eqn: Equation) -> bool:
+    return eqn.primitive.name in _VIEWS and not _fills(eqn)
+
+
 def torch_function(eqn: Equation, device: torch.device) -> Function | None:
     """Return a function of tensors that does what `eqn` does, or None."""
-    make = VIEWS.get(eqn.primitive.name) or _OTHERS.get(eqn.primitive.name)
-    shared = all(getattr(atom.aval, "dtype", None) in TO_TORCH for atom in (*eqn.invars, *eqn.outvars))
-    return make(eqn, device) if make is not None and shared else None
+    make = _VIEWS.get(eqn.primitive.name) or _OTHERS.get(eqn.primitive.name)
+    return make(eqn, device) if make is not None and has_torch_types(eqn) else None

@@ -1,0 +1,41 @@
+"""Programs made from parts of a program."""
+
+from typing import Any
+
+import jax
+from jax.experimental import pallas as pl
+
+from torch_pallas._private import jaxprs
+from torch_pallas._private.jaxprs import Jaxpr
+from torch_pallas.backends.gpu.execution.steps import Step
+from torch_pallas.ir.interpret import evaluate
+from torch_pallas.ir.program import Program
+
+
+def of_jaxpr(program: Program, jaxpr: Jaxpr) -> Program:
+    avals = [var.aval for var in jaxprs.opened(jaxpr).invars]
+    return program.retrace(lambda *args: evaluate(jaxpr, args), avals).replace(donated=())
+
+
+def of_step(program: Program, step: Step) -> Program:
+    def compute(*args: Any) -> list[Any]:
+        env = dict(zip(step.inputs, args))
+        for eqn in step.eqns:
+            with jaxprs.as_equation(eqn):
+                operands = [atom.val if jaxprs.is_literal(atom) else env[atom] for atom in eqn.invars]
+                env.update(zip(eqn.outvars, jaxprs.bind(eqn, *operands)))
+        return [env[var] for var in step.outputs]
+
+    return program.retrace(compute, [var.aval for var in step.inputs]).replace(donated=())
+
+
+def as_kernel(program: Program) -> Program:
+    """The same computation as one `pallas_call` with no grid."""
+    count = len(program.in_avals)
+
+    def body(*refs: Any) -> None:
+        for ref, value in zip(refs[count:], program(*(ref[...] for ref in refs[:count]))):
+            ref[...] = value
+
+    shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in program.out_avals]
+    return program.retrace(pl.pallas_call(body, out_shape=shapes, name=f"around_{program.name}"))

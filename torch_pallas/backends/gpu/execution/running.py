@@ -1,0 +1,149 @@
+"""Run a repaired program's steps on torch tensors."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from torch_pallas._private import jaxprs
+from torch_pallas.backends.dtypes import TO_TORCH
+from torch_pallas.backends.gpu.execution import control, parts
+from torch_pallas.backends.gpu.execution.card import Card, Tensors
+from torch_pallas.backends.gpu.execution.ownership import Ownership
+from torch_pallas.backends.gpu.execution.steps import Kind, Step, steps_of, variables
+from torch_pallas.backends.gpu.execution.torch_ops import Function
+from torch_pallas.backends.gpu.kernel import Kernel
+from torch_pallas.backends.gpu.repairs import repair
+from torch_pallas.backends.gpu.ttir.text import ALIGNMENT
+from torch_pallas.backends.place import Runner
+from torch_pallas.errors import UnsupportedError
+from torch_pallas.ir.interpret import evaluate
+from torch_pallas.ir.program import Program
+
+
+class _Instruction(NamedTuple):
+    """A step whose values are slots of one list, which starts with the inputs and the constants."""
+
+    function: Function
+    inputs: list[int]
+    outputs: list[int]
+    dead: list[int]  # what no later step reads
+
+
+def runner(program: Program, card: Card) -> Runner:
+    flat = program.retrace(
+        lambda *args: evaluate(program.jaxpr, args, {"*": lambda *_: NotImplemented})
+    ).jaxpr
+    body = jaxprs.opened(flat)
+    steps = list(steps_of(body, card.device))
+    ownership = Ownership(body, steps, program.donated)
+    readers = [*(step.inputs for step in steps), body.outvars]
+    last_read = {var: at for at, atoms in enumerate(readers) for var in variables(atoms)}
+
+    literals = {id(atom): atom for atoms in readers for atom in atoms if jaxprs.is_literal(atom)}.values()
+    constants = [*zip(body.constvars, jaxprs.constants(flat)), *((atom, atom.val) for atom in literals)]
+    made = [var for step in steps for var in step.outputs]
+    slots = {id(atom): slot for slot, atom in enumerate([*body.invars, *body.constvars, *literals, *made])}
+    rest = [*card.keep([_tensor(value, atom.aval) for atom, value in constants]), *[None] * len(made)]
+
+    code = []
+    for at, step in enumerate(steps):
+        dead = [var for var in variables([*step.inputs, *step.outputs]) if last_read.get(var, at) == at]
+        places = ([slots[id(atom)] for atom in atoms] for atoms in (step.inputs, step.outputs, dead))
+        code.append(_Instruction(_function(program, step, ownership.may_overwrite(at, step), card), *places))
+    results = [(slots[id(atom)], *owner) for atom, owner in zip(body.outvars, ownership.results())]
+
+    def run(tensors: Tensors) -> list[torch.Tensor]:
+        values: list[Any] = [tensor.detach() if tensor.requires_grad else tensor for tensor in tensors] + rest
+        for function, inputs, outputs, dead in code:
+            for slot, value in zip(outputs, function(*[values[slot] for slot in inputs])):
+                values[slot] = value
+            for slot in dead:
+                values[slot] = None
+        return [
+            _result(values[slot], own, None if donor is None else tensors[donor])
+            for slot, own, donor in results
+        ]
+
+    return _without_autocast(run, card.device.type) if any(s.kind is Kind.TORCH for s in steps) else run
+
+
+def _without_autocast(run: Runner, device_type: str) -> Runner:
+    """Autocast would widen some results, and the next kernel would read them as the type that it expects."""
+
+    def guarded(tensors: Tensors) -> list[torch.Tensor]:
+        if not torch.is_autocast_enabled(device_type):
+            return run(tensors)
+        with torch.autocast(device_type, enabled=False):
+            return run(tensors)
+
+    return guarded
+
+
+def _tensor(value: Any, aval: Any) -> torch.Tensor:
+    data = np.array(value, aval.dtype, order="C").reshape(-1).view(np.uint8)
+    with torch.inference_mode(False):
+        return torch.from_numpy(data).view(TO_TORCH[aval.dtype]).reshape(aval.shape)
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _addressable(tensor: torch.Tensor) -> torch.Tensor:
+    plain = tensor.is_contiguous() and not tensor.data_ptr() % ALIGNMENT and not tensor.is_neg()
+    return tensor if plain else _copy(tensor)
+
+
+def _result(tensor: torch.Tensor, own: bool, donor: torch.Tensor | None) -> torch.Tensor:
+    if donor is not None and own:
+        layout = lambda x: (x.data_ptr(), x.shape, x.stride(), x.dtype)
+        if layout(tensor) == layout(donor):
+            return donor
+        own = tensor.untyped_storage().data_ptr() != donor.untyped_storage().data_ptr()
+    if not own or not tensor.is_contiguous() or tensor.storage_offset():
+        return _copy(tensor)
+    # Autograd forbids changing a custom function's result in place if that is a view.
+    return tensor.detach()
+
+
+def _function(program: Program, step: Step, may_overwrite: Sequence[bool], card: Card) -> Function:
+    """The function takes a tensor for each of the step's inputs and returns one for each of its outputs."""
+    eqn, in_torch = step.eqns[0], step.in_torch
+    if step.kind is Kind.LAUNCH:
+        return _launch(eqn.params["kernel"], may_overwrite, card)
+    if in_torch is not None:
+        return in_torch if eqn.primitive.multiple_results else lambda *tensors: (in_torch(*tensors),)
+    what, location = (
+        f"{program.name} has a `{eqn.primitive.name}`",
+        jaxprs.location_of(eqn) or program.location,
+    )
+    if step.kind is Kind.CONTROL:
+        load = lambda jaxpr: runner(parts.of_jaxpr(program, jaxpr), card)
+        return control.FUNCTIONS[eqn.primitive.name](eqn, load, card.reader(what, location))
+    part = parts.of_step(program, step)
+    if step.kind is Kind.SMALL:
+        with contextlib.suppress(UnsupportedError):  # JAX has the few operations that a kernel cannot
+            in_kernel = runner(repair(parts.as_kernel(part), card.target), card)
+            return lambda *tensors: in_kernel(tensors)
+    in_jax = card.through_jax(part, what, location)
+    return lambda *tensors: in_jax([_addressable(tensor) for tensor in tensors])
+
+
+def _launch(kernel: Kernel, may_overwrite: Sequence[bool], card: Card) -> Function:
+    launch, device = card.launcher(kernel), card.device
+    results = [(a.shape, TO_TORCH[a.dtype], start) for a, start in zip(kernel.results, kernel.starts)]
+    copied = [start in kernel.starts and not free for start, free in enumerate(may_overwrite)]
+
+    def run(*operands: torch.Tensor) -> list[torch.Tensor]:
+        given = [_copy(tensor) if copy else _addressable(tensor) for tensor, copy in zip(operands, copied)]
+        made = [
+            torch.empty(shape, dtype=dtype, device=device) if n is None else given[n]
+            for shape, dtype, n in results
+        ]
+        launch(given + made)
+        return made
+
+    return run

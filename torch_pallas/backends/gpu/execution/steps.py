@@ -1,0 +1,108 @@
+"""Cut a repaired program into steps, by what runs each: a launch, the host, torch or JAX."""
+
+import enum
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torch_pallas._private import jaxprs
+from torch_pallas._private.jaxprs import Equation, Jaxpr, Var
+from torch_pallas.backends.gpu.execution import control
+from torch_pallas.backends.gpu.execution.torch_ops import Function, has_torch_types, torch_function
+from torch_pallas.backends.gpu.kernel import LAUNCH
+
+_SMALL = 4096  # elements, which one program gets through in about the time of a launch
+_PICKING = ("gather", "slice", "dynamic_slice")
+
+
+class Kind(enum.Enum):
+    LAUNCH = enum.auto()
+    CONTROL = enum.auto()  # a loop or a branch around launches
+    TORCH = enum.auto()
+    SMALL = enum.auto()  # equations on small arrays that torch lacks
+    JAX = enum.auto()  # other equations that torch lacks
+
+
+@dataclass(frozen=True)
+class Step:
+    kind: Kind
+    eqns: Sequence[Equation]
+    inputs: Sequence[Any]  # variables and literals
+    outputs: Sequence[Var]
+    in_torch: Function | None = None
+
+
+def variables(atoms: Sequence[Any]) -> list[Var]:
+    return [atom for atom in atoms if not jaxprs.is_literal(atom)]
+
+
+def steps_of(body: Jaxpr, device: torch.device) -> Iterator[Step]:
+    steps = [_alone(eqn, device) for eqn in _live(body)]
+    readers = enumerate([*(step.inputs for step in steps), body.outvars])
+    last_read = {var: at for at, atoms in readers for var in variables(atoms)}
+    done = 0
+    for span in _spans(steps):
+        yield from steps[done : span.start]
+        done = span.stop
+        yield _joined(steps[span], {var for var, at in last_read.items() if at >= done})
+    yield from steps[done:]
+
+
+def _live(body: Jaxpr) -> list[Equation]:
+    wanted, kept = set(variables(body.outvars)), []
+    for eqn in reversed(body.eqns):
+        if eqn.effects or not wanted.isdisjoint(eqn.outvars):
+            wanted.update(variables(eqn.invars))
+            kept.append(eqn)
+    return kept[::-1]
+
+
+def _alone(eqn: Equation, device: torch.device) -> Step:
+    function = torch_function(eqn, device)
+    if eqn.primitive is LAUNCH:
+        kind = Kind.LAUNCH
+    elif function is not None:
+        kind = Kind.TORCH
+    elif any(inner.primitive is LAUNCH for inner in _nested(eqn)):
+        kind = Kind.CONTROL if has_torch_types(eqn) and control.runs_on_host(eqn) else Kind.JAX
+    else:
+        kind = Kind.SMALL if has_torch_types(eqn) and _is_small(eqn) else Kind.JAX
+    return Step(kind, [eqn], eqn.invars, eqn.outvars, function)
+
+
+def _nested(eqn: Equation) -> list[Equation]:
+    return [inner for jaxpr in jaxprs.subjaxprs(eqn) for inner in jaxprs.equations(jaxpr)]
+
+
+def _is_small(eqn: Equation) -> bool:
+    atoms = [var for inner in (eqn, *_nested(eqn)) for var in inner.outvars]
+    if eqn.primitive.name not in _PICKING:
+        atoms += eqn.invars
+    return not eqn.effects and all(math.prod(getattr(a.aval, "shape", ())) <= _SMALL for a in atoms)
+
+
+def _spans(steps: Sequence[Step]) -> Iterator[slice]:
+    """The runs of steps that become one. Each reaches from an equation that torch lacks to another."""
+    lacking = lambda at: steps[at].kind in (Kind.SMALL, Kind.JAX)
+    for _, group in itertools.groupby(
+        range(len(steps)), lambda at: steps[at].kind in (Kind.LAUNCH, Kind.CONTROL)
+    ):
+        runs = [list(group)]
+        if all(steps[at].kind is not Kind.JAX for at in runs[0]):
+            runs = [
+                list(run) for _, run in itertools.groupby(runs[0], lambda at: _is_small(steps[at].eqns[0]))
+            ]
+        for run in runs:
+            if found := list(filter(lacking, run)):
+                yield slice(found[0], found[-1] + 1)
+
+
+def _joined(steps: Sequence[Step], wanted: set[Var]) -> Step:
+    made = dict.fromkeys(var for step in steps for var in step.outputs)
+    taken = dict.fromkeys(var for step in steps for var in variables(step.inputs) if var not in made)
+    kind = Kind.JAX if any(step.kind is Kind.JAX for step in steps) else Kind.SMALL
+    return Step(kind, [step.eqns[0] for step in steps], list(taken), [var for var in made if var in wanted])
