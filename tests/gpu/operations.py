@@ -1,5 +1,7 @@
 """Functions of values, each to be run as the body of a kernel. Each maps a name to a function and its inputs."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,7 +22,7 @@ SPECIAL = np.array(
     [0, -0.0, 1, -1, 0.5, -2.5, 3.5, np.inf, -np.inf, np.nan, 1e10, -1e10, 300, 1e-3], np.float32
 )
 WHOLE = np.array([0, 1, -1, 7, -7, 31, 32, 33, 2**31 - 1, -(2**31) + 1, 100], np.int32)
-BF16, F16 = jnp.bfloat16, np.float16
+BF16, F16, E8M0 = jnp.bfloat16, np.float16, jnp.float8_e8m0fnu
 
 
 def each(*functions):
@@ -112,6 +114,22 @@ def _random(seed):
     )
 
 
+def _triangular(a):
+    flags = itertools.product((False, True), repeat=3)
+    solve = lambda left, lower, flipped: lax.linalg.triangular_solve(
+        a, a * a, left_side=left, lower=lower, transpose_a=flipped, unit_diagonal=left and lower
+    )
+    return [solve(*some) for some in flags], jnp.linalg.cholesky(a @ a.mT)
+
+
+def _own_reductions(x):
+    def first_best(a, b):
+        return [jnp.where(a[0] >= b[0], *pair) for pair in zip(a, b)]
+
+    positions = lax.broadcasted_iota(np.int32, x.shape, 2)
+    return lax.reduce([x, positions], [-np.inf, 0], first_best, [2]), lax.reduce(x, 0.0, jnp.hypot, [0, 2])
+
+
 def _dot(spec, **options):
     return lambda a, b: jnp.einsum(spec, a, b, **options)
 
@@ -185,6 +203,29 @@ OPERATIONS = {
         f(18, 20),
     ),
     "pooling": (lambda x: lax.reduce_window(x, -np.inf, lax.max, (2, 3), (2, 1), "SAME"), f(7, 9)),
+    "gradient of pooling": (
+        jax.grad(lambda x: (lax.reduce_window(x, -np.inf, lax.max, (3, 4), (2, 1), "SAME") ** 2).sum()),
+        np.round(f(7, 9)),
+    ),
+    "gradient of a convolution": (
+        jax.grad(lambda x, w: (lax.conv(x, w, (2, 1), "SAME") ** 2).sum(), (0, 1)),
+        f(2, 3, 7, 6),
+        f(4, 3, 2, 3),
+    ),
+    "triangular matrices": (_triangular, f(2, 6, 6) / 4 + np.eye(6, dtype=np.float32)),
+    "own reductions": (_own_reductions, f(3, 4, 5)),
+    "own updates": (
+        lambda x, ids: (x.at[ids].multiply(x[::-1]), x.at[ids, 1].apply(jnp.exp)),
+        f(6, 5) / 4,
+        np.int32([0, 3, 3, 5, 0, 1]),
+    ),
+    "powers of two": (
+        lambda x, bits: [
+            y.astype(np.float32) for y in (x.astype(E8M0), lax.bitcast_convert_type(bits, E8M0))
+        ],
+        np.append(SPECIAL, [1.49, 1.5, 3, 0.75, 3e38]).astype(np.float32),
+        _ALL_BYTES[1:],
+    ),
     "convolution": (
         lambda x, w: lax.conv_general_dilated(x, w, (2,), "SAME", rhs_dilation=(2,), feature_group_count=2),
         f(2, 6, 21),

@@ -15,6 +15,7 @@ from corpus.small import apply
 from corpus.training import TRAINING
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
 from jax.interpreters import mlir
 
 import torch_pallas as tp
@@ -124,6 +125,55 @@ def test_only_a_default_precision_product_uses_tf32():
         return tp.lower(kernel, (torch.ones(32, 32),), target="sm90").payloads[0].text
 
     assert "inputPrecision = tf32" in text() and "inputPrecision = ieee" in text(precision="highest")
+
+
+def pipelined(x):
+    def inner(x, out):
+        out[...] = x[...] * 2 + pl.program_id(0)
+
+    def body(x, out):
+        block = pl.BlockSpec((8, 128), lambda step: (step, 0))
+        pltpu.emit_pipeline(inner, grid=(3,), in_specs=[block], out_specs=[block])(x, out)
+
+    anywhere = pl.BlockSpec(memory_space=pl.ANY)
+    return pl.pallas_call(body, in_specs=[anywhere], out_specs=anywhere, out_shape=x)(x)
+
+
+def dropout_seeded_once(x):
+    def body(x, out):
+        pl.when(pl.program_id(0) == 0)(lambda: pltpu.prng_seed(7))
+        pl.debug_check(x[0, 0] < 100, "too large")
+        out[...] = jnp.where(pltpu.prng_random_bits(x.shape) > 0, x[...], 0)
+
+    block = pl.BlockSpec((8, 128), lambda step: (step, 0))
+    return pl.pallas_call(body, grid=(3,), in_specs=[block], out_specs=block, out_shape=x)(x)
+
+
+def with_a_branch_for_tpus(x):
+    return lax.platform_dependent(x, tpu=bessel, default=lambda x: apply(jnp.negative, x))
+
+
+@pytest.mark.parametrize("function", [pipelined, dropout_seeded_once, with_a_branch_for_tpus])
+def test_what_is_written_for_a_tpu_gives_what_it_gives_on_the_cpu(function):
+    kernel, x = tp.kernel(function), torch.randn(24, 128)
+    with tp.simulate("sm90"):
+        found = kernel(x)
+    assert torch.equal(found, kernel(x))
+
+
+@pytest.mark.skipif(not hasattr(pl, "kernel"), reason="needs pl.kernel")
+def test_a_mesh_of_tpu_cores_is_refused_or_run_as_plain_jax():
+    def function(x):
+        make = getattr(pltpu, "create_tensorcore_mesh", None) or pltpu.TensorCoreMesh
+        mesh = make(axis_name="core", num_cores=1)
+        return pl.kernel(pltpu.sync_copy, jax.ShapeDtypeStruct(x.shape, x.dtype), mesh=mesh)(x)
+
+    x = torch.randn(8, 128)
+    with tp.simulate("sm90"):
+        with pytest.raises(tp.KernelError, match="over a TPU's cores"):
+            tp.kernel(function)(x)
+        with pytest.warns(KernelWarning, match="plain JAX"):
+            assert torch.equal(tp.kernel(function, fallback=True)(x), x)
 
 
 def bessel(x):

@@ -1,17 +1,49 @@
 """What the GPU back end needs from JAX's internals. Pallas's own Triton lowering is not used."""
 
+import contextlib
+import dataclasses
 import functools
 import importlib.util
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
+from jax._src import mesh as mesh_lib
 from jax._src.interpreters import mlir
 from jax._src.lib.mlir import ir
 
 from torch_pallas._private import jaxprs, stablehlo
-from torch_pallas._private.jaxprs import Equation
+from torch_pallas._private.jaxprs import Equation, Jaxpr
 
 TRITON_CALL = "__gpu$xla.gpu.triton"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Device(mesh_lib.AbstractDevice):
+    compute_capability: str = dataclasses.field(kw_only=True)
+
+
+@contextlib.contextmanager
+def compute_capability(version: str) -> Iterator[None]:
+    """Add to the device that is being traced for what Mosaic GPU asks of it, such as "9.0"."""
+    device = mesh_lib.get_abstract_mesh().abstract_device
+    device = _Device(*dataclasses.astuple(device), compute_capability=version)
+    with mesh_lib.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
+        yield
+
+
+def platform_branch(eqn: Equation, platform: str) -> Jaxpr | None:
+    """The branch that runs on `platform`, if this `cond` is a `lax.platform_dependent`."""
+    pairs = zip(eqn.params.get("branches_platforms") or (), eqn.params["branches"])
+    return next((branch for names, branch in pairs if names is None or platform in names), None)
+
+
+def is_for_tpu_cores(eqn: Equation) -> bool:
+    """Whether this is a `pl.core_map` or `pl.kernel` over a TPU's cores."""
+    if eqn.primitive.name not in ("core_map", "mpmd_map"):
+        return False
+    meshes = eqn.params.get("meshes") or [eqn.params["mesh"]]
+    return any("mosaic" in type(mesh).__module__.split(".") for mesh in meshes)
 
 
 def back_end_of(call: Any) -> str | None:
@@ -27,11 +59,10 @@ def stays_mosaic_gpu(call: Any) -> bool:
     """Whether a `Call` is written for Mosaic GPU and this JAX still lowers a `pallas_call` with that."""
     if back_end_of(call) != "mosaic_gpu":
         return False
-    return importlib.util.find_spec(
-        "jax._src.pallas.mosaic_gpu.pallas_call_registration"
-    ) is not None and hasattr(
-        importlib.import_module("jax._src.pallas.mosaic_gpu.pallas_call_registration"), "pallas_call_lowering"
-    )
+    name = "jax._src.pallas.mosaic_gpu.pallas_call_registration"
+    if importlib.util.find_spec(name) is None:
+        return False
+    return hasattr(importlib.import_module(name), "pallas_call_lowering")
 
 
 def lower_level(eqn: Equation) -> Callable[..., Any] | None:

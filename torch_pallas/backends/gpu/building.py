@@ -16,6 +16,7 @@ from torch_pallas.ir.record import Call, describe
 from torch_pallas.layouts import tidying
 from torch_pallas.layouts.gpu import blocks, buffers
 from torch_pallas.layouts.gpu.schedule import Schedule, schedule
+from torch_pallas.rewrites.gpu import tpu_features
 from torch_pallas.targets import MIB, GpuTarget
 
 _MOST_PROGRAMS = 2**31 - 1
@@ -28,9 +29,7 @@ _LEAST_BUDGET = 1024
 class Built:
     call: Call  # with its repairs listed
     kernel: Kernel
-    sources: tuple[
-        int | None, ...
-    ]  # for each operand of the kernel: an argument of the call, or None for zeros
+    sources: tuple[int | None, ...]  # for each operand of the kernel: the call's argument, or None for zeros
     shapes: tuple[tuple[int, ...], ...]  # of the call's outputs, which the kernel's results start with
 
 
@@ -41,7 +40,8 @@ def build(call: Call, target: GpuTarget, *, in_place: bool) -> Built:
         why = f"the installed JAX does not lower a pallas_call with Mosaic GPU for {target}"
         call = call.noting("lowered a Mosaic GPU kernel with Triton", why)
     unused = mosaic.dropped_results(call.original) if call.original else []
-    call = tidying.dropping_outputs(tidying.without_for_loops(call), frozenset(unused))
+    call = tpu_features.without_generator(tpu_features.without_pipelines(tidying.without_for_loops(call)))
+    call = tidying.dropping_outputs(call, frozenset(unused))
     call, watching = buffers.merge_aliases(call, in_place=in_place)
     arrays = tuple(Argument(o.name, o.shape, np.dtype(o.dtype)) for o in call.operands)
     budget, shared = resources.register_budget(target), target.shared_bytes
@@ -65,7 +65,9 @@ def build(call: Call, target: GpuTarget, *, in_place: bool) -> Built:
                 location=call.location,
                 remedy="Use smaller blocks.",
             )
-        budget, shared = budget if shared == target.shared_bytes else budget // 2, shared // 2
+        if shared < target.shared_bytes:  # The first retry only cuts the products finer.
+            budget //= 2
+        shared //= 2
 
 
 def _require_types(call: Call, target: GpuTarget) -> None:
@@ -98,10 +100,8 @@ def _translated(call: Call, plan: Schedule, settings: Settings) -> Translation:
     if programs == settings.programs and not found.needs_padding:
         return found
     for ref in found.needs_padding:
-        operand, why = (
-            blocks.rounded(call.operands[ref]),
-            "the kernel reads back what it stores in the padding",
-        )
+        operand = blocks.rounded(call.operands[ref])
+        why = "the kernel reads back what it stores in the padding"
         arrays[ref] = dataclasses.replace(arrays[ref], shape=operand.shape)
         call = call.noting(
             f"padded {operand.name} to whole blocks", why, argument=operand.name, cost="a copy of it"

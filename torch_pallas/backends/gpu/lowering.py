@@ -2,18 +2,22 @@
 
 import contextlib
 import functools
-from typing import Any
+from collections.abc import Iterator
 
-from torch_pallas._private import gpu, jaxprs, stablehlo
+from torch_pallas._private import gpu, jaxprs, mosaic, stablehlo
 from torch_pallas.backends.family import Module, Payload
 from torch_pallas.backends.gpu.kernel import kernels_in
 from torch_pallas.errors import KernelError, UnsupportedError
 from torch_pallas.ir.program import Program
-from torch_pallas.targets import GpuTarget
+from torch_pallas.targets import TARGETS, GpuTarget
 
 
-def tracing(target: GpuTarget) -> contextlib.AbstractContextManager[Any]:
-    return contextlib.nullcontext()
+@contextlib.contextmanager
+def tracing(target: GpuTarget) -> Iterator[None]:
+    """Kernels written for TPUs ask which chip they are on, and get the answer that they get on the CPU."""
+    version = "{}.{}".format(*divmod(target.arch, 10)) if isinstance(target.arch, int) else target.arch
+    with mosaic.on_chip(TARGETS["v5e"]), gpu.compute_capability(version):  # type: ignore[arg-type]
+        yield
 
 
 def lower(repaired: Program, target: GpuTarget) -> Module:
@@ -29,8 +33,8 @@ def lower(repaired: Program, target: GpuTarget) -> Module:
             f"{repaired.name} cannot be lowered for {target}: {error}", location=repaired.location
         ) from error
     triton = [Payload("triton", k.name, functools.partial(getattr, k, "text")) for k in kernels_in(repaired)]
-    mosaic = [
+    others = [
         Payload("mosaic_gpu", repaired.name, functools.partial(gpu.mosaic_gpu_text, serialized))
         for serialized in gpu.mosaic_gpu_payloads(lowered.compiler_ir())
     ]
-    return Module(repaired, lowered.as_text(), (*triton, *mosaic), lowered)
+    return Module(repaired, lowered.as_text(), (*triton, *others), lowered)

@@ -9,11 +9,13 @@ import numpy as np
 from jax import lax
 
 from torch_pallas import executor
-from torch_pallas._private import gpu
+from torch_pallas._private import gpu, jaxprs
+from torch_pallas._private.jaxprs import Equation
 from torch_pallas.backends.gpu.building import Built, build
 from torch_pallas.backends.gpu.kernel import LAUNCH, Argument
 from torch_pallas.errors import KernelWarning, UnsupportedError
 from torch_pallas.ir.emit import apply
+from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.record import Call, Rewrite
 from torch_pallas.targets import GpuTarget
@@ -23,16 +25,17 @@ def repair(program: Program, target: GpuTarget, *, fallback: bool = False) -> Pr
     built: dict[Call, Built | None] = {}
     made: list[Rewrite] = []
 
+    def give_up(name: str, error: UnsupportedError) -> None:
+        if not fallback:
+            raise error
+        warnings.warn(f"{name} runs as plain JAX: {error}", KernelWarning, stacklevel=1)
+        made.append(Rewrite.at(error.location or program.location, f"ran {name} as plain JAX", error.summary))
+
     def attempt(call: Call) -> Built | None:
         try:
             result = build(call, target, in_place=bool(program.donated))
         except UnsupportedError as error:
-            if not fallback:
-                raise
-            warnings.warn(f"{call.name} runs as plain JAX: {error}", KernelWarning, stacklevel=1)
-            made.append(
-                Rewrite.at(error.location or call.location, f"ran {call.name} as plain JAX", error.summary)
-            )
+            give_up(call.name, error)
             return None
         made.extend(result.call.rewrites)
         return result
@@ -45,8 +48,35 @@ def repair(program: Program, target: GpuTarget, *, fallback: bool = False) -> Pr
             return executor.execute(call, args, tuned=False)
         return apply(found.call, args, lambda call, args: _launch(found, args))
 
-    repaired = program.map_calls(handle)
+    program = _for_platform(program, target.platform)
+    if (refusal := _refusal_of_tpu_cores(program, target)) is not None:
+        give_up(program.name, refusal)
+        repaired = executor.run_program(program, tuned=False)
+    else:
+        repaired = program.map_calls(handle)
     return repaired.replace(rewrites=tuple(dict.fromkeys([*program.rewrites, *made])))
+
+
+def _for_platform(program: Program, platform: str) -> Program:
+    """Keep one branch of each `lax.platform_dependent`. The others may hold kernels that a GPU cannot run."""
+
+    def choose(eqn: Equation, index: Any, *args: Any) -> Any:
+        branch = gpu.platform_branch(eqn, platform)
+        return NotImplemented if branch is None else evaluate(branch, args, {"cond": choose})
+
+    if not any(eqn.primitive.name == "platform_index" for eqn in jaxprs.equations(program.jaxpr)):
+        return program
+    return program.retrace(lambda *args: evaluate(program.jaxpr, args, {"cond": choose}))
+
+
+def _refusal_of_tpu_cores(program: Program, target: GpuTarget) -> UnsupportedError | None:
+    for eqn in filter(gpu.is_for_tpu_cores, jaxprs.equations(program.jaxpr)):
+        return UnsupportedError(
+            f"{program.name} cannot run on {target}: it maps a kernel over a TPU's cores.",
+            location=jaxprs.location_of(eqn) or program.location,
+            remedy="Use a pallas_call with a grid, or pass fallback=True to run it as plain JAX.",
+        )
+    return None
 
 
 def _launch(built: Built, args: Sequence[Any]) -> Sequence[Any]:

@@ -103,6 +103,7 @@ def _is_spare(call: Call, source: int, settings: Settings) -> bool:
 
 def _finished(block: Block) -> Block:
     block = passes.pruned(block, checks=True)
+    passes.round_exact_values(block)
     passes.accumulate_in_dots(block)
     block = passes.pruned(block, checks=True)
     barriers.insert_barriers(block)

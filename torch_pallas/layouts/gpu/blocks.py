@@ -14,12 +14,8 @@ from torch_pallas.layouts.splitting import Dimension, must_divide, split, splitt
 _LARGE, _AIM, _AIM_WITH_DOTS = 128 * 128, 64 * 64, 128 * 128
 
 
-def _power_of_two(size: int) -> int:
-    return 1 << max(size - 1, 0).bit_length()
-
-
 def _elements(shape: tuple[int, ...]) -> int:
-    return math.prod(map(_power_of_two, shape))
+    return math.prod(map(pl.next_power_of_2, shape))
 
 
 def _largest(call: Call) -> int:
@@ -49,11 +45,11 @@ def split_blocks(call: Call, budget: int) -> Call:
 
 def _piece(call: Call, dimension: Dimension, aim: int, has_dots: bool) -> int:
     shapes = [(var.aval.shape, axis) for var, axis in dimension.axes.items() if not refs.is_ref(var.aval)]
-    across = [_elements(shape) // _power_of_two(dimension.size) for shape, _ in shapes] or [1]
+    across = [_elements(shape) // pl.next_power_of_2(dimension.size) for shape, _ in shapes] or [1]
     piece = max(aim // max(across), 1)
     if has_dots and any(axis >= len(shape) - 2 for shape, axis in shapes):
         # A product cuts its own operands along the depth, so only its result needs to shrink.
-        piece = max(piece, _power_of_two(math.isqrt(aim)))
+        piece = max(piece, pl.next_power_of_2(math.isqrt(aim)))
     while piece < dimension.size and dimension.size % piece and must_divide(call, dimension):
         piece -= 1
     return piece

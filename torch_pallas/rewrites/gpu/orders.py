@@ -1,4 +1,4 @@
-"""Sorting, searching and stacking. An array of all pairs costs no memory: it is computed tile by tile."""
+"""Sorting and searching. An array of all pairs costs no memory: it is computed tile by tile."""
 
 import functools
 from collections.abc import Callable
@@ -73,17 +73,6 @@ def _cumlogsumexp(eqn: Equation, x: Any) -> Any:
     return jnp.moveaxis(totals, -1, eqn.params["axis"])
 
 
-def _stack(eqn: Equation, *parts: Any) -> Any:
-    return lax.concatenate(
-        [lax.expand_dims(part, [eqn.params["axis"]]) for part in parts], eqn.params["axis"]
-    )
-
-
-def _unstack(eqn: Equation, x: Any) -> list[Any]:
-    axis = eqn.params["axis"]
-    return [lax.index_in_dim(x, index, axis, keepdims=False) for index in range(x.shape[axis])]
-
-
 EXPANSIONS: dict[str, Callable[..., Any]] = {
     "argmax": functools.partial(_arg_best, jnp.max),
     "argmin": functools.partial(_arg_best, jnp.min),
@@ -92,7 +81,4 @@ EXPANSIONS: dict[str, Callable[..., Any]] = {
     "le_to": lambda eqn, a, b: _ordinal(a, canonical=False) <= _ordinal(b, canonical=False),
     "top_k": _top_k,
     "cumlogsumexp": _cumlogsumexp,
-    "stack": _stack,
-    "unstack": _unstack,
-    "reshape": lambda eqn, x: x.transpose(eqn.params["dimensions"]).reshape(eqn.params["new_sizes"]),
 }

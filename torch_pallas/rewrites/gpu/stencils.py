@@ -1,8 +1,8 @@
 """Convolutions and pooling, as one shifted slice for each tap."""
 
 import functools
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,31 +11,77 @@ from jax import lax
 
 from torch_pallas._private.jaxprs import Equation
 
-
-def _taps(
-    x: Any, window: Sequence[int], dilation: Sequence[int], strides: Sequence[int], shape: Sequence[int]
-) -> Iterator[tuple[tuple[int, ...], Any]]:
-    """Yield each position in the window, and what it sees of `x` for a result of `shape`."""
-    for tap in itertools.product(*map(range, window)):
-        starts = [offset * gap for offset, gap in zip(tap, dilation)]
-        stops = [start + (size - 1) * stride + 1 for start, size, stride in zip(starts, shape, strides)]
-        yield tap, lax.slice(x, starts, stops, strides)
+_MOST_UNROLLED = 9  # taps; the gradient of a convolution's weights has one for each pixel
 
 
-def _pool(combine: Callable[..., Any], end: int | None, eqn: Equation, x: Any) -> Any:
-    params = eqn.params
-    ends = (
-        (-np.inf, np.inf)
-        if jnp.issubdtype(x.dtype, jnp.floating)
-        else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+def _over_taps(window: Sequence[int], step: Callable[[list[Any], Any], Any], state: Any) -> Any:
+    """Run `step(tap, state)` for each position in the window, in row-major order."""
+
+    def turn(number: Any, state: Any) -> Any:
+        return step([number // math.prod(window[a + 1 :]) % size for a, size in enumerate(window)], state)
+
+    count = math.prod(window)
+    if count > _MOST_UNROLLED:
+        return lax.fori_loop(0, count, turn, state)
+    return functools.reduce(lambda state, number: turn(number, state), range(count), state)
+
+
+def _seen(
+    x: Any, tap: list[Any], dilation: Sequence[int], strides: Sequence[int], shape: Sequence[int]
+) -> Any:
+    """What one tap sees of `x`, for a result of `shape`."""
+    for axis, (offset, gap, stride, size) in enumerate(zip(tap, dilation, strides, shape)):
+        reached = lax.dynamic_slice_in_dim(x, offset * gap, max((size - 1) * stride + 1, 0), axis)
+        x = lax.slice_in_dim(reached, None, None, stride, axis)
+    return x
+
+
+def _spread(x: Any, filler: Any, padding: Sequence[tuple[int, int]], dilation: Sequence[int]) -> Any:
+    config = [(low, high, gap - 1) for (low, high), gap in zip(padding, dilation)]
+    return lax.pad(x, np.asarray(filler, x.dtype), config)
+
+
+def _end(dtype: Any, *, lowest: bool) -> Any:
+    if jnp.issubdtype(dtype, jnp.floating):
+        return -np.inf if lowest else np.inf
+    return np.iinfo(dtype).min if lowest else np.iinfo(dtype).max
+
+
+def _pool(combine: Callable[..., Any], eqn: Equation, x: Any) -> Any:
+    params, shape = eqn.params, eqn.outvars[0].aval.shape
+    neutral = 0 if combine is lax.add else _end(x.dtype, lowest=combine is lax.max)
+    x = _spread(x, neutral, params["padding"], params["base_dilation"])
+
+    def step(tap: list[Any], total: Any) -> Any:
+        return combine(total, _seen(x, tap, params["window_dilation"], params["window_strides"], shape))
+
+    return _over_taps(params["window_dimensions"], step, jnp.full(shape, neutral, x.dtype))
+
+
+def _pool_gradient(eqn: Equation, cotangent: Any, x: Any) -> Any:
+    """Each window's cotangent goes to its first greatest element, or its first least."""
+    params, ones, shape = eqn.params, [1] * x.ndim, cotangent.shape
+    window, strides, keeps = params["window_dimensions"], params["window_strides"], params["select_prim"]
+    neutral = _end(x.dtype, lowest=keeps is lax.ge_p)
+    padded = _spread(x, neutral, params["padding"], ones)
+
+    def choose(tap: list[Any], state: tuple[Any, Any]) -> tuple[Any, Any]:
+        best, chosen = state
+        seen = _seen(padded, tap, ones, strides, shape)
+        stays = keeps.bind(best, seen)
+        return jnp.where(stays, best, seen), [jnp.where(stays, *pair) for pair in zip(chosen, tap)]
+
+    _, chosen = _over_taps(
+        window, choose, (jnp.full(shape, neutral, x.dtype), [jnp.zeros(shape, int)] * x.ndim)
     )
-    config = [(low, high, gap - 1) for (low, high), gap in zip(params["padding"], params["base_dilation"])]
-    spread = lax.pad(x, np.asarray(0 if end is None else ends[end], x.dtype), config)
-    shape = eqn.outvars[0].aval.shape
-    taps = _taps(
-        spread, params["window_dimensions"], params["window_dilation"], params["window_strides"], shape
-    )
-    return functools.reduce(combine, (seen for _, seen in taps))
+
+    def scatter(tap: list[Any], total: Any) -> Any:
+        wins = functools.reduce(jnp.logical_and, map(jnp.equal, chosen, tap))
+        part = _spread(jnp.where(wins, cotangent, 0), 0, [(0, 0)] * x.ndim, strides)
+        return total + lax.dynamic_update_slice(jnp.zeros_like(total), part, [jnp.int32(n) for n in tap])
+
+    total = _over_taps(window, scatter, jnp.zeros(padded.shape, cotangent.dtype))
+    return _spread(total, 0, [(-low, -high) for low, high in params["padding"]], ones)
 
 
 def _convolve(eqn: Equation, x: Any, weights: Any) -> Any:
@@ -45,27 +91,29 @@ def _convolve(eqn: Equation, x: Any, weights: Any) -> Any:
     batch_groups, groups = params["batch_group_count"], params["feature_group_count"]
     if batch_groups > 1:
         x, groups = jnp.concatenate(jnp.split(x, batch_groups), axis=1), batch_groups
-    config = [(low, high, gap - 1) for (low, high), gap in zip(params["padding"], params["lhs_dilation"])]
-    x = lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), (0, 0, 0), *config])
-    shape, window = [aval.shape[axis] for axis in result_order], weights.shape[2:]
-    seen = (*x.shape[:2], *shape[2:])
-    total = jnp.zeros((), jnp.promote_types(aval.dtype, np.int32 if aval.dtype.kind in "iu" else np.float32))
-    for tap, part in _taps(
-        x, (1, 1, *window), (1, 1, *params["rhs_dilation"]), (1, 1, *params["window_strides"]), seen
-    ):
-        total += jnp.einsum(
+    x = _spread(x, 0, [(0, 0), (0, 0), *params["padding"]], (1, 1, *params["lhs_dilation"]))
+    batch, features, *sides = (aval.shape[axis] for axis in result_order)
+    dilation, strides = (1, 1, *params["rhs_dilation"]), (1, 1, *params["window_strides"])
+
+    def step(tap: list[Any], total: Any) -> Any:
+        seen = _seen(x, [0, 0, *tap], dilation, strides, (*x.shape[:2], *sides))
+        return total + jnp.einsum(
             "ngi...,goi->ngo...",
-            part.reshape(len(part), groups, -1, *shape[2:]),
-            weights[(..., *tap[2:])].reshape(groups, -1, weights.shape[1]),
+            seen.reshape(batch, groups, -1, *sides),
+            weights[(..., *tap)].reshape(groups, -1, weights.shape[1]),
             precision=params["precision"],
             preferred_element_type=total.dtype,
         )
-    return total.reshape(shape).transpose(np.argsort(result_order)).astype(aval.dtype)
+
+    dtype = jnp.promote_types(aval.dtype, np.int32 if aval.dtype.kind in "iu" else np.float32)
+    total = _over_taps(weights.shape[2:], step, jnp.zeros((batch, groups, features // groups, *sides), dtype))
+    return total.reshape(batch, features, *sides).transpose(np.argsort(result_order)).astype(aval.dtype)
 
 
 EXPANSIONS: dict[str, Callable[..., Any]] = {
-    "reduce_window_sum": functools.partial(_pool, lax.add, None),
-    "reduce_window_max": functools.partial(_pool, lax.max, 0),
-    "reduce_window_min": functools.partial(_pool, lax.min, 1),
+    "reduce_window_sum": functools.partial(_pool, lax.add),
+    "reduce_window_max": functools.partial(_pool, lax.max),
+    "reduce_window_min": functools.partial(_pool, lax.min),
+    "select_and_scatter_add": _pool_gradient,
     "conv_general_dilated": _convolve,
 }

@@ -43,7 +43,9 @@ class Array:
         window = [index if size != 1 else zero for index, size in zip(window, self.shape)]
         if self.tensor is not None:
             indices = [index for index, size in zip(window, self.shape) if size > 1]
-            if self.formula is None or _lanes_of(self.tensor, indices) is not None:
+            # When an integer tensor gains an axis, Triton may think it a multiple of more than it is.
+            spreads = self.dtype.kind in "iu" and any(len(i.shape) > len(self.tensor.shape) for i in indices)
+            if self.formula is None or (_lanes_of(self.tensor, indices) is not None and not spreads):
                 return _read(self.tensor, indices)
         formula = self.formula
         assert formula is not None

@@ -32,16 +32,9 @@ _RULES: dict[str, Rule] = {
     for name, rule in family.RULES.items()
 }
 _PART_OF_A_VALUE = (
-    "slice",
-    "dynamic_slice",
-    "dynamic_update_slice",
-    "concatenate",
-    "pad",
-    "rev",
-    "roll",
-    "gather",
+    *("slice", "dynamic_slice", "dynamic_update_slice"),
+    *("concatenate", "pad", "rev", "roll", "gather"),
 )
-_REMEDIES = dict.fromkeys(("prng_seed", "prng_random_bits"), "Use jax.random with a key made in the kernel.")
 _MOST_CONSTANTS = 1024
 
 
@@ -120,7 +113,7 @@ def _apply(eqn: Equation, args: list[Any]) -> list[Any]:
     if name not in EXPANSIONS and (expand := gpu.lower_level(eqn)) is not None:
         return current.apply(expand, *args)
     if name not in EXPANSIONS:
-        raise current.refusal(f"Triton has nothing for its `{name}` operation", _REMEDIES.get(name))
+        raise current.refusal(f"Triton has nothing for its `{name}` operation")
     if name not in ("argmax", "argmin"):
         current.note(f"wrote `{name}` with simpler operations", "Triton has no such operation")
     return current.apply(functools.partial(EXPANSIONS[name], eqn), *args)

@@ -48,12 +48,9 @@ class _Factor:
         sides = tuple(side for group in order for side in tile[group])
         indices = iter(tiles.window_at([start for group in order for start in starts[group]], sides))
         window = {group: [next(indices) for _ in tile[group]] for group in order}
-        value, depth = (
-            casts.convert(self.at(window[0], window[1], window[2]), dtype),
-            self.sizes(self.contracted),
-        )
+        value = casts.convert(self.at(window[0], window[1], window[2]), dtype)
         if not self.array.zero_padded:
-            value = arith.select(tiles.inside(window[2], depth), value, 0)
+            value = arith.select(tiles.inside(window[2], self.sizes(self.contracted)), value, 0)
         shape = tensors.extent(tuple(math.prod(tile[group]) for group in order))
         return tensors.reshape(tensors.broadcast(value, tensors.extent(sides)), shape)
 
@@ -84,11 +81,8 @@ def _operand_dtype(a: np.dtype, b: np.dtype, result: np.dtype) -> np.dtype:
 
 def _dot(eqn: Equation, a: Array, b: Array) -> Array:
     (a_contracted, b_contracted), (a_batch, b_batch) = eqn.params["dimension_numbers"]
-    left, right, aval = (
-        _Factor(a, a_batch, a_contracted),
-        _Factor(b, b_batch, b_contracted),
-        eqn.outvars[0].aval,
-    )
+    left, right = _Factor(a, a_batch, a_contracted), _Factor(b, b_batch, b_contracted)
+    aval = eqn.outvars[0].aval
     dtype, precision = _precision(eqn, _operand_dtype(a.dtype, b.dtype, aval.dtype))
     groups = [left.sizes(a_batch), left.sizes(left.free), right.sizes(right.free), left.sizes(a_contracted)]
     batch, rows, columns, depth = (math.prod(tiles.padded(group)) for group in groups)

@@ -18,21 +18,8 @@ Function = Callable[..., Value]
 
 # Primitives that are a function of the same name in libdevice and ocml.
 _LIBRARY = (
-    *(
-        "sin",
-        "cos",
-        "tan",
-        "asin",
-        "acos",
-        "atan",
-        "atan2",
-        "sinh",
-        "cosh",
-        "tanh",
-        "asinh",
-        "acosh",
-        "atanh",
-    ),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2"),
+    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
     *("expm1", "log", "log2", "log1p", "sqrt", "rsqrt", "cbrt", "floor", "ceil", "erf", "erfc", "lgamma"),
 )
 
@@ -193,6 +180,5 @@ RULES: dict[str, Rule] = {
     "nextafter": _rule(_next_after, 0),
     "convert_element_type": _rule(lambda x: x, 0),
     "bitcast_convert_type": _bitcast,
-    "elementwise_inline_asm": _rule(_assembly, 0, takes_equation=True),
-    "elementwise_inline_asm_p": _rule(_assembly, 0, takes_equation=True),
+    **{f"elementwise_inline_asm{end}": _rule(_assembly, 0, takes_equation=True) for end in ("", "_p")},
 }

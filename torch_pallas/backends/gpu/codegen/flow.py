@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch_pallas._private import jaxprs
+from torch_pallas._private import gpu, jaxprs
 from torch_pallas._private.jaxprs import Equation
 from torch_pallas.backends.gpu.codegen import accesses, arrays, memory, refs, shapes, tiles
 from torch_pallas.backends.gpu.codegen.arrays import Array
@@ -65,10 +65,9 @@ def _changed_registers(eqn: Equation, args: Sequence[Any]) -> list[Register]:
 
 
 def _cond(eqn: Equation, index: Array, *args: Any) -> list[Array]:
-    branches, platforms = eqn.params["branches"], eqn.params.get("branches_platforms")
-    if platforms is not None:
-        ours = [names is None or unit().target.platform in names for names in platforms]
-        return unit().run(branches[ours.index(True)], args)
+    if (branch := gpu.platform_branch(eqn, unit().target.platform)) is not None:
+        return unit().run(branch, args)
+    branches = eqn.params["branches"]
     low, high = (min(max(end, 0), len(branches) - 1) for end in arith.span_of(index.scalar))
     if low == high:
         return unit().run(branches[low], args)
@@ -144,9 +143,8 @@ def _while(eqn: Equation, *args: Any) -> list[Array]:
 
         def test(packed: Values) -> tuple[Value, Values]:
             values = carried.unpack(packed)
-            return unit().run(eqn.params["cond_jaxpr"], [*args[:tests], *values])[0].scalar, carried.pack(
-                values
-            )
+            (goes_on,) = unit().run(eqn.params["cond_jaxpr"], [*args[:tests], *values])
+            return goes_on.scalar, carried.pack(values)
 
         return carried.unpack(
             control.loop_while(carried.pack(starts), test, lambda p: carried.pack(advance(carried.unpack(p))))

@@ -53,8 +53,9 @@ def _gather(eqn: Equation, x: Array, indices: Array) -> Array:
 
 
 def _scatter(kind: str | None, eqn: Equation, x: Array, indices: Array, updates: Array) -> Any:
-    """Go through global memory, where atomics deal with indices that come twice."""
+    """Go through global memory. Without an atomic `kind`, a function takes the updates one at a time."""
     dtype = x.dtype if kind is None else working_dtype(x.dtype)
+    function = None if kind else eqn.params["update_jaxpr"]
     result = memory.allocate(x.shape, dtype)
     tiles.each_window(x.shape, lambda window: result.store(window, casts.convert(x.at(window), dtype)))
     clips = eqn.params["mode"] == lax.GatherScatterMode.CLIP
@@ -63,12 +64,16 @@ def _scatter(kind: str | None, eqn: Equation, x: Array, indices: Array, updates:
         place, valid = _place(eqn.params["dimension_numbers"], x.shape, indices, window, updates.shape)
         mask = arith.all_of(tiles.inside(window, updates.shape), *([] if clips else [valid]))
         value = tensors.aligned(casts.convert(updates.at(window), dtype), *window)[0]
-        if kind is None:
-            result.store(place, value, mask)
-        else:
+        if kind is not None:
             result.update(kind, place, value, mask)
+            return
+        if function is not None:
+            old, new = arrays.held((), result.load(place, mask)), arrays.held((), value)
+            value = unit().run(function, [old, new])[0].scalar
+        result.store(place, value, mask)
 
-    tiles.each_window(updates.shape, scatter, disjoint=kind is not None)
+    tile = None if function is None else (1,) * len(updates.shape)
+    tiles.each_window(updates.shape, scatter, tile, disjoint=kind is not None)
     return arrays.computed(x, lambda window: casts.convert(result.load(window), np.dtype(x.dtype)))
 
 
@@ -79,6 +84,6 @@ def _scatter_sub(eqn: Equation, x: Array, indices: Array, updates: Array) -> Arr
 RULES: dict[str, Rule] = {
     "gather": _gather,
     **dict.fromkeys(("scatter-sub", "scatter_sub"), _scatter_sub),
-    "scatter": functools.partial(_scatter, None),
+    **dict.fromkeys(("scatter", "scatter-mul", "scatter_mul"), functools.partial(_scatter, None)),
     **{f"scatter{s}{k}": functools.partial(_scatter, k) for s in "-_" for k in ("add", "max", "min")},
 }

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import jax
+
 from torch_pallas._private.jaxprs import Equation
 from torch_pallas.backends.gpu.codegen import arrays, tiles
 from torch_pallas.backends.gpu.codegen.arrays import Array
@@ -9,18 +11,15 @@ from torch_pallas.backends.gpu.codegen.unit import Rule, unit
 from torch_pallas.backends.gpu.ttir import ops
 
 _KEEPING = (
-    "copy",
-    "device_put",
-    "stage",
-    "stop_gradient",
-    "name",
-    "pvary",
-    "mesh_cast",
-    "reshard",
-    "sharding_constraint",
-    "optimization_barrier",
+    *("copy", "device_put", "stage", "stop_gradient", "name", "optimization_barrier"),
+    *("pvary", "mesh_cast", "reshard", "sharding_constraint"),
+    *("remove_memory_space", "with_memory_space_constraint"),
 )
-_IDLE = ("delay", "trace_start", "trace_stop", "trace_value", "free_ref")
+_IDLE = (
+    *("delay", "add_dependency", "request_p_state", "free_ref"),
+    *("trace_start", "trace_stop", "trace_value"),
+)
+_HINTED = ("arith.muli", "arith.addi", "tt.load")
 
 
 def _same(eqn: Equation, *args: Any) -> Any:
@@ -32,17 +31,12 @@ def _hint(attribute: str) -> Rule:
         op = None if x.tensor is None else x.tensor.op
         numbers = [n for n, size in zip(eqn.params["values"], x.shape or (2,)) if size > 1]
         # The hint goes on the operation that makes the value, as in Triton's own language.
-        if (
-            op
-            and op.name in ("arith.muli", "arith.addi", "tt.load")
-            and len(numbers) == max(len(op.results[0].shape), 1)
-        ):
-            hint = f"{attribute} = dense<{numbers}> : tensor<{len(numbers)}xi32>"
-            op.attrs = {
-                **op.attrs,
-                "hints": (*(h for h in op.attrs.get("hints", ()) if attribute not in h), hint),
-            }
-        return x
+        if op is None or op.name not in _HINTED or len(numbers) != max(len(op.results[0].shape), 1):
+            return x
+        others = [hint for hint in op.attrs.get("hints", ()) if attribute not in hint]
+        hint = f"{attribute} = dense<{numbers}> : tensor<{len(numbers)}xi32>"
+        op.attrs = {**op.attrs, "hints": (*others, hint)}
+        return arrays.held(x.shape, op.results[0])  # Its formula would make it again with no hint.
 
     return rule
 
@@ -59,6 +53,12 @@ def _print(eqn: Equation, *args: Array) -> list[Array]:
         )
     values = [arg.full_tensor for arg in args]
     ops.append(ops.Op("tt.print", values, attrs={"prefix": f" {eqn.params['fmt']} "}))
+    return []
+
+
+def _check(eqn: Equation, *args: Array) -> list[Array]:
+    if not eqn.params["debug"] or jax.config.jax_pallas_enable_debug_checks:
+        raise unit().refusal("it checks a condition as it runs", "Run it on the CPU to have that checked.")
     return []
 
 
@@ -80,6 +80,7 @@ _GROUPS: dict[tuple[str, ...], Rule] = {
     ("debug_print", "debug_callback"): _print,
     ("program_id", "num_programs"): _grid_number,
     ("platform_index",): _platform,
+    ("check",): _check,
     ("multiple_of",): _hint("tt.divisibility"),
     ("max_contiguous",): _hint("tt.contiguity"),
 }

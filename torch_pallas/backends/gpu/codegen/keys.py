@@ -1,6 +1,5 @@
 """`jax.random` with its default keys, which gives the same numbers as on any other device."""
 
-import functools
 from typing import Any
 
 import jax
@@ -37,9 +36,9 @@ def _words(keys: Array) -> Array:
 
 def _mapped(function: Any, rank: int, *operands: Array) -> Array:
     """Apply a function of one key to each of an array of them."""
-    return unit().apply(functools.reduce(lambda inner, _: jax.vmap(inner), range(rank), function), *operands)[
-        0
-    ]
+    for _ in range(rank):
+        function = jax.vmap(function)
+    return unit().apply(function, *operands)[0]
 
 
 def _functions(atom: Any) -> Any:

@@ -57,9 +57,8 @@ def _reshape(eqn: Equation, x: Array) -> Any:
 def _keeps_padding(old: Shape, new: Shape) -> bool:
     """Whether reshaping the padded tensor puts every element in its place."""
     groups = tiles.reshaped_groups(old, new) if 0 not in old else []
-    minor = [old[a] for axes, _ in groups for a in axes[1:]] + [
-        new[a] for _, axes in groups for a in axes[1:]
-    ]
+    minor = [old[axis] for axes, _ in groups for axis in axes[1:]]
+    minor += [new[axis] for _, axes in groups for axis in axes[1:]]
     return bool(groups) and tiles.padded(minor) == tuple(minor)
 
 

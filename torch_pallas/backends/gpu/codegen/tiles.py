@@ -4,6 +4,8 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
+from jax.experimental import pallas as pl
+
 from torch_pallas.backends.gpu.codegen.unit import unit
 from torch_pallas.backends.gpu.ttir import arith, control, tensors
 from torch_pallas.backends.gpu.ttir.control import Values
@@ -16,7 +18,7 @@ _LOOP_TILE = 4096  # elements: 32 for each thread of four warps
 
 
 def padded(shape: Sequence[int]) -> Shape:
-    return tuple(1 << max(size - 1, 0).bit_length() for size in shape)
+    return tuple(map(pl.next_power_of_2, shape))
 
 
 def fits(shape: Sequence[int]) -> bool:
@@ -63,8 +65,14 @@ def over_tiles(
     return descend([], carried)
 
 
-def each_window(shape: Sequence[int], body: Callable[[Window], object], *, disjoint: bool = True) -> None:
-    tile = tile_of(shape)
+def each_window(
+    shape: Sequence[int],
+    body: Callable[[Window], object],
+    sides: Shape | None = None,
+    *,
+    disjoint: bool = True,
+) -> None:
+    tile = tile_of(shape) if sides is None else sides
 
     def step(starts: Window, carried: Values) -> Values:
         body(window_at(starts, tile))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from torch_pallas.backends.gpu.ttir.ops import BOOL, Span, Value, emit
+from torch_pallas.backends.gpu.ttir.ops import BOOL, Span, Value, emit, is_nested
 from torch_pallas.backends.gpu.ttir.tensors import aligned, constant, is_float, number_of
 
 Term = Value | int | float
@@ -99,7 +99,20 @@ def binary(kind: str, first: Term, second: Term) -> Value:
         return bounded(name, [a, b], a.dtype, None)
     if a.dtype == BOOL:
         kind = {"arith.andi": "min", "arith.ori": "max"}.get(name, kind)
-    return _kept(kind, a, b) or bounded(name, [a, b], a.dtype, _span(kind, span_of(a), span_of(b)))
+    if (kept := _kept(kind, a, b)) is not None:
+        return kept
+    if kind in ("div", "rem") and a.shape and span_of(a)[0] < 0:
+        return _by_magnitudes(kind, a, b)
+    return bounded(name, [a, b], a.dtype, _span(kind, span_of(a), span_of(b)))
+
+
+def _by_magnitudes(kind: str, a: Value, b: Value) -> Value:
+    """Triton takes the dividends of a tensor to be positive, and gives neighbours one quotient on that ground."""
+    a_negative, b_negative = compare("lt", a, 0), compare("lt", b, 0)
+    magnitudes = [select(a_negative, sub(0, a), a), select(b_negative, sub(0, b), b)]
+    result = bounded(f"arith.{kind}ui", magnitudes, a.dtype, None)
+    negative = binary("xor", a_negative, b_negative) if kind == "div" else a_negative
+    return select(negative, sub(0, result), result)
 
 
 add, sub, mul, div, rem, maximum, minimum, both = (
@@ -141,7 +154,12 @@ def select(condition: Value, if_true: Term, if_false: Term) -> Value:
 def fold(kind: str, value: Value, axis: int) -> Value:
     """Reduce one axis with the binary operation `kind`."""
     result = Value((*value.shape[:axis], *value.shape[axis + 1 :]), value.dtype)
-    return emit("tt.reduce", [value], result, axis=axis, combine=operation_name(kind, value.dtype))
+    result = emit("tt.reduce", [value], result, axis=axis, combine=operation_name(kind, value.dtype))
+    if is_float(value.dtype) and is_nested() and 0 < axis == len(result.shape):
+        # Triton moves such a reduction past the end of its loop, even where that changes the result.
+        # Two negations hide it from that pass, and LLVM removes them.
+        return mul(mul(result, -1.0), -1.0)
+    return result
 
 
 def running(kind: str, value: Value, axis: int) -> Value:

@@ -21,7 +21,8 @@ from torch_pallas.backends.gpu.ttir.arith import (
 from torch_pallas.backends.gpu.ttir.ops import BOOL, F32, I8, I32, Value, emit
 from torch_pallas.backends.gpu.ttir.tensors import constant, is_float, number_of
 
-FLOAT8 = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
+_POWERS = "float8_e8m0fnu"  # only an exponent, for the scales of block formats
+FLOAT8 = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", _POWERS)
 
 
 def bitcast(value: Value, dtype: np.dtype) -> Value:
@@ -43,6 +44,8 @@ def convert(value: Value, dtype: np.dtype) -> Value:
         return _saturated(value, dtype)
     if number is not None:
         return constant(number, dtype)
+    if _POWERS in (source.name, dtype.name):
+        return _from_power(value) if dtype == F32 else _to_power(value, dtype)
     if source.name in FLOAT8 or dtype.name in FLOAT8:
         return _from_float8(value) if dtype == F32 else _to_float8(value, dtype)
     wider, sign = source == BOOL or dtype.itemsize > source.itemsize, "s" if source.kind == "i" else "u"
@@ -50,14 +53,10 @@ def convert(value: Value, dtype: np.dtype) -> Value:
         name = "arith.extf" if wider else "arith.truncf"
     elif is_float(dtype):
         name = f"arith.{sign}itofp"
+    elif wider:
+        name = f"arith.ext{sign}i"
     else:
-        name = (
-            f"arith.ext{sign}i"
-            if wider
-            else "tt.bitcast"
-            if dtype.itemsize == source.itemsize
-            else "arith.trunci"
-        )
+        name = "tt.bitcast" if dtype.itemsize == source.itemsize else "arith.trunci"
     return bounded(name, [value], dtype, None if is_float(dtype) else span_of(value))
 
 
@@ -69,6 +68,19 @@ def _saturated(value: Value, dtype: np.dtype) -> Value:
     return select(
         too_big, high, bounded("arith.fptosi" if dtype.kind == "i" else "arith.fptoui", [safe], dtype, None)
     )
+
+
+def _from_power(value: Value) -> Value:
+    byte = convert(bitcast(value, np.dtype(np.uint8)), I32)
+    power = bitcast(maximum(binary("shift_left", byte, 23), 1 << 22), F32)
+    return select(compare("eq", byte, 0xFF), np.nan, power)
+
+
+def _to_power(value: Value, dtype: np.dtype) -> Value:
+    bits = bitcast(value, I32)
+    nearest = binary("shift_right_logical", add(bits, 1 << 22), 23)
+    in_range = both(compare("gt", bits, 0), compare("lt", nearest, 0xFF))
+    return bitcast(convert(select(in_range, nearest, 0xFF), I8), dtype)
 
 
 def _byte(number: float, dtype: np.dtype) -> int:

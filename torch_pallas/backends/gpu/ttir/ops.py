@@ -103,6 +103,11 @@ def location() -> Location | None:
     return _BUILDER.get().location
 
 
+def is_nested() -> bool:
+    """Whether operations now go into a loop or a branch."""
+    return len(_BUILDER.get().open) > 1
+
+
 def once(key: Hashable, make: Callable[[], T]) -> T:
     """Return what `make` gave for `key` in a block that is still open, or else call it."""
     blocks = _BUILDER.get().open

@@ -1,12 +1,15 @@
-"""Clean-ups that `triton.compile` leaves out when it is given IR."""
+"""Passes over a kernel's whole body. `triton.compile` leaves its own clean-ups out when it is given IR."""
 
 import collections
 import dataclasses
 
-from torch_pallas.backends.gpu.ttir.ops import Block, Op, Value, walk
+from torch_pallas.backends.gpu.ttir.ops import F32, Block, Op, Value, walk
 from torch_pallas.backends.gpu.ttir.tensors import number_of
 
 CHECK = "check"  # an assertion that only the simulator runs
+
+_ROUNDING = ("floor", "ceil", "rint", "round", "arith.fptosi", "arith.fptoui")
+_PRECISE = {"arith.divf": "tt.precise_divf", "sqrt": "tt.precise_sqrt"}
 
 
 def pruned(block: Block, *, checks: bool) -> Block:
@@ -32,6 +35,22 @@ def _pruned(block: Block, needed: set[Value], checks: bool) -> Block:
 
 def _has_effects(block: Block) -> bool:
     return any(not op.pure and op.name not in ("scf.for", "scf.if") for op in walk(block))
+
+
+def _function(op: Op) -> str:
+    return str(op.attrs.get("function", op.name))
+
+
+def round_exact_values(body: Block) -> None:
+    """Make the quotients and roots that are rounded to whole numbers exact. By default, 21 / 7 may be below 3."""
+    waiting, seen = [op for op in walk(body) if _function(op) in _ROUNDING], set[Op]()
+    while waiting:
+        op = waiting.pop()
+        if _function(op) in _PRECISE and op.results[0].dtype == F32:
+            op.name, op.attrs = _PRECISE[_function(op)], {}
+        sources = {value.op for value in op.operands if value.op is not None} - seen
+        seen |= sources
+        waiting += sources
 
 
 def accumulate_in_dots(body: Block) -> None:

@@ -1,6 +1,7 @@
 """What each operation without effects computes, in NumPy."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -55,14 +56,6 @@ _COMBINERS: dict[str, tuple[str | None, np.ufunc]] = {
     "shrui": ("u", np.right_shift),
     "shrsi": ("i", np.right_shift),
 }
-_RELATIONS = {
-    "eq": np.equal,
-    "ne": np.not_equal,
-    "lt": np.less,
-    "le": np.less_equal,
-    "gt": np.greater,
-    "ge": np.greater_equal,
-}
 # By their names in libdevice and ocml, where NumPy has no function of that name.
 _LIBRARY: dict[str, Function] = {
     **{
@@ -84,6 +77,8 @@ _PLAIN: dict[str, Function] = {
     **dict.fromkeys(("arith.extui", "arith.uitofp"), _as("u", _same)),
     "arith.divsi": _as("i", lambda a, b: (a - np.fmod(a, b)) // b),
     "arith.select": np.where,
+    "tt.precise_divf": np.divide,
+    "tt.precise_sqrt": np.sqrt,
     "math.absf": np.abs,
     "math.exp": np.exp,
     "math.exp2": np.exp2,
@@ -102,7 +97,7 @@ def _combined(op: Op) -> Function:
 
 def _comparison(op: Op) -> Function:
     test = op.attrs["test"]
-    relation = _RELATIONS[test[-2:]]
+    relation = getattr(operator, test[-2:])
     return relation if op.name == "arith.cmpf" else _as("i" if test[0] == "s" else "u", relation)
 
 

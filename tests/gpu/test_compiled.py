@@ -1,0 +1,110 @@
+"""What Triton makes of a payload, run as PTX, still gives the right result."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from corpus.random_kernels import random_kernel
+from gpu import ptx
+from gpu.operations import BF16, OPERATIONS, f
+from gpu.support import as_kernel, assert_close, interpreted, repaired
+from jax import lax
+from jax.experimental import pallas as pl
+
+from torch_pallas.backends.gpu import compiler, simulate, simulation
+from torch_pallas.targets import find_target
+
+pytest.importorskip("triton")
+
+
+@pytest.fixture
+def executed(monkeypatch):
+    def execute(function, *args, target="sm90"):
+        chip = find_target(target)
+        launch = lambda kernel, arrays, _: ptx.run(compiler.report_on(kernel, chip), kernel.programs, arrays)
+        monkeypatch.setattr(simulation, "run_kernel", launch)
+        return [np.asarray(y) for y in simulate(repaired(function, *args, target=chip), chip)(*args)]
+
+    return execute
+
+
+def sums_of_rows_in_a_loop(x):
+    def body(x, *outs):
+        def step(turn, state):
+            sums = [x[:, pl.ds(turn * 384 + start, 128)].sum(1) for start in (0, 128, 256)]
+            return (
+                jnp.maximum(state[0], sums[0]),
+                state[1] / 2 + sums[1],
+                state[2] + sums[2],
+                state[2] * state[2],
+            )
+
+        for out, value in zip(outs, lax.fori_loop(0, 2, step, (jnp.zeros(16),) * 4)):
+            out[...] = value
+
+    return pl.pallas_call(body, out_shape=[jax.ShapeDtypeStruct((16,), x.dtype)] * 4)(x)
+
+
+def quotients_of_negative_positions(x):
+    positions = jnp.arange(len(x)) - 512
+    return x + positions // 8, x + lax.rem(positions, 16), x + lax.div(positions, -4)
+
+
+def rows_that_are_not_aligned(x):
+    def body(x, out):
+        rows, columns = jnp.arange(16), jnp.arange(64)
+        out[...] = x[(64 - rows)[:, None] + columns] + x[(rows * 64 + rows)[:, None] + columns]
+
+    return pl.pallas_call(body, out_shape=jax.ShapeDtypeStruct((16, 64), x.dtype))(x)
+
+
+def whole_quotients(x):
+    return jnp.floor(x * x / x), (x * 7 / x).astype(np.int32)
+
+
+@pytest.mark.parametrize(
+    ("function", "x"),
+    [
+        (sums_of_rows_in_a_loop, f(16, 768)),
+        (as_kernel(quotients_of_negative_positions), f(1024)),
+        (rows_that_are_not_aligned, f(2048)),
+    ],
+)
+def test_patterns_that_triton_gets_wrong_are_avoided(function, x, executed):
+    assert_close(executed(function, x), interpreted(function, x))
+
+
+def test_a_quotient_that_is_rounded_is_exact(executed):
+    x = np.arange(1, 257, dtype=np.float32)
+    assert_close(executed(as_kernel(whole_quotients), x), [x, np.full(256, 7, np.int32)])
+
+
+@pytest.mark.parametrize("target", ["sm80", "sm90"])
+def test_a_ragged_product_is_pipelined_on_tensor_cores(target, executed):
+    def matmul(a, b):
+        def body(a, b, out):
+            step = lambda k, total: (
+                total
+                + jnp.dot(a[:, pl.ds(k * 32, 32)], b[pl.ds(k * 32, 32)], preferred_element_type=np.float32)
+            )
+            out[...] = lax.fori_loop(0, 5, step, jnp.zeros(out.shape))
+
+        return pl.pallas_call(body, out_shape=jax.ShapeDtypeStruct((50, 48), np.float32))(a, b)
+
+    a, b = f(50, 160, dtype=BF16), f(160, 48, dtype=BF16)
+    assert_close(executed(matmul, a, b, target=target), [np.float32(a) @ np.float32(b)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["sm80", "sm90"])
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_every_operation(name, target, executed):
+    function, *args = OPERATIONS[name]
+    assert_close(executed(as_kernel(function), *args, target=target), jax.jit(function)(*args))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(100))
+def test_random_kernels(seed, executed):
+    kernel = random_kernel(seed)
+    assert_close(executed(kernel.fn, *kernel.args), interpreted(kernel.fn, *kernel.args), tolerance=1e-4)
