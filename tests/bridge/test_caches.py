@@ -4,6 +4,7 @@ import os
 import warnings
 import weakref
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -107,6 +108,16 @@ def test_evicted_plans_and_dropped_kernels_are_freed(monkeypatch):
         definitions.append(weakref.ref(kernel.definition))
     gc.collect()
     assert [ref() is not None for ref in definitions] == [False] * 3 + [True] * 2
+
+
+def test_jax_keeps_no_executable_of_ours():
+    kernel, client = tp.kernel(lambda x: x + 1), jax.devices("cpu")[0].client
+    gc.collect()
+    before = len(client.live_executables())
+    for size in (71, 72, 73):
+        kernel(torch.ones(size))
+    gc.collect()
+    assert len(client.live_executables()) <= before
 
 
 def test_a_static_that_keeps_changing_gets_one_warning_that_names_it():

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax._src import config
+from jax._src import config, util
 from jax._src.interpreters import mlir
 from jax._src.lib.mlir import ir
 
@@ -23,7 +23,17 @@ def lower_for(
     shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
     jitted = jax.jit(main, keep_unused=True, donate_argnums=tuple(donated))
     with _constants_embedded():
-        return jitted.trace(*shapes).lower(lowering_platforms=(platform,))
+        traced = jitted.trace(*shapes)
+        lowered = traced.lower(lowering_platforms=(platform,))
+    _forget(traced.jaxpr)
+    return lowered
+
+
+def _forget(jaxpr: Any) -> None:
+    """Newer JAX caches a lowering under a weak key that the lowering holds, so its executable would stay."""
+    for cache in list(getattr(util, "_caches", ())):
+        if hasattr(cache, "evict_weakref"):
+            cache.evict_weakref(jaxpr)
 
 
 def _constants_embedded() -> contextlib.AbstractContextManager[Any]:
