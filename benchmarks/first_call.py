@@ -51,12 +51,17 @@ def ours_on_cpu(x):
     KERNEL(x, x, x)
 
 
+def ours_on_xla(x):
+    """Until the kernel is in the lazy graph. Compiling that graph is torch_xla's work, with a cache of its own."""
+    KERNEL(x, x, x)
+
+
 def stock_on_cpu(x):
     array = jnp.from_dlpack(x)
     jax.jit(attention, static_argnums=3)(array, array, array, True).block_until_ready()
 
 
-WAYS = {way.__name__: way for way in (ours_for_v5e, stock_for_v5e, ours_on_cpu, stock_on_cpu)}
+WAYS = {way.__name__: way for way in (ours_for_v5e, stock_for_v5e, ours_on_cpu, ours_on_xla, stock_on_cpu)}
 
 
 def time_first_call(way, warm_up):
@@ -64,6 +69,8 @@ def time_first_call(way, warm_up):
         # Another shape first, so that starting libtpu and importing modules count for neither side.
         way(torch.randn(1, 1, 128, 128))
     x = torch.randn(1, 2, 512, 128)
+    if way is ours_on_xla:
+        x = x.to(importlib.import_module("torch_xla").device())
     gc.collect()  # or the first collection after the imports, 0.1 s, lands in whichever call comes next
     start = time.perf_counter()
     way(x)
@@ -81,6 +88,11 @@ def row(what, ours, beside, theirs, target):
     }
 
 
+def in_two_processes(way):
+    with tempfile.TemporaryDirectory() as folder:
+        return [fresh.run(__file__, way, "cold", TORCH_PALLAS_CACHE_DIR=folder) for _ in range(2)]
+
+
 def measure():
     rows = []
     places = [("on_cpu", "on the CPU", "stock `interpret=True`")]
@@ -96,19 +108,11 @@ def measure():
         ]
         ours, stock = zip(*pairs)
         rows.append(row(f"First call of flash attention {where}", ours, beside, stock, "≤ 1.3"))
-    pairs = []
-    for _ in range(ROUNDS):
-        with tempfile.TemporaryDirectory() as folder:
-            pairs.append(
-                [fresh.run(__file__, "ours_on_cpu", "cold", TORCH_PALLAS_CACHE_DIR=folder) for _ in range(2)]
-            )
-    first, second = zip(*pairs)
-    return [
-        *rows,
-        row(
-            "First call of flash attention in a second process", second, "the first process", first, "≤ 0.33"
-        ),
-    ]
+    for device in ["cpu", "xla"] if importlib.util.find_spec("torch_xla") else ["cpu"]:
+        first, second = zip(*(in_two_processes(f"ours_on_{device}") for _ in range(ROUNDS)))
+        what = f"First call of flash attention in a second process, on {device} tensors"
+        rows.append(row(what, second, "the first process", first, "≤ 0.33"))
+    return rows
 
 
 if __name__ == "__main__":
