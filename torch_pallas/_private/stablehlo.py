@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax._src import config, util
-from jax._src.interpreters import mlir
+from jax._src import config, pjit
+from jax._src.interpreters import mlir, pxla
 from jax._src.lib.mlir import ir
 
 
@@ -31,7 +31,7 @@ def lower_for(
 
 def _forget(jaxpr: Any) -> None:
     """Newer JAX caches a lowering under a weak key that the lowering holds, so its executable would stay."""
-    for cache in list(getattr(util, "_caches", ())):
+    for cache in (getattr(pjit, "_pjit_lower", None), getattr(pxla, "_dce_jaxpr", None)):
         if hasattr(cache, "evict_weakref"):
             cache.evict_weakref(jaxpr)
 
