@@ -209,6 +209,24 @@ def test_a_slice_that_data_places_is_clamped_and_needs_no_jax():
     assert (len(card.pointers), card.left_to_jax) == (1, [])
 
 
+def test_torch_does_large_gathers_scatters_and_products_as_jax_would():
+    def function(x, ids):
+        y, rows = doubled(x), ids[:, 0]
+        return (
+            *(y.at[rows].get(mode=mode) for mode in ("clip", "fill")),
+            jnp.take_along_axis(y, ids, 1),
+            y[ids, ids],
+            *(y.at[rows].add(x, mode=mode) for mode in ("clip", "drop")),
+            y.at[5, ids].add(1.0),
+            jnp.einsum("bij,kjb->bki", x.reshape(8, 10, 70), y.reshape(10, 70, 8)),
+        )
+
+    x, ids = torch.randint(-9, 9, (80, 70)).float(), torch.randint(-90, 90, (80, 60), dtype=torch.int32)
+    found, card = run(function, x, ids)
+    assert (len(card.pointers), card.left_to_jax) == (1, [])
+    torch.testing.assert_close(found, list(tp.kernel(function)(x, ids)), rtol=0, atol=0, equal_nan=True)
+
+
 def test_small_operations_that_torch_lacks_become_one_more_kernel():
     def function(table, sizes):
         ends = jnp.cumsum(sizes) // 2

@@ -12,7 +12,7 @@ from torch_pallas.backends.dtypes import TO_TORCH
 from torch_pallas.backends.gpu.execution import control, parts
 from torch_pallas.backends.gpu.execution.card import Card, Tensors
 from torch_pallas.backends.gpu.execution.ownership import Ownership
-from torch_pallas.backends.gpu.execution.steps import Kind, Step, steps_of, variables
+from torch_pallas.backends.gpu.execution.steps import Kind, Step, steps_of
 from torch_pallas.backends.gpu.execution.torch_ops import Function
 from torch_pallas.backends.gpu.kernel import Kernel
 from torch_pallas.backends.gpu.repairs import repair
@@ -40,7 +40,7 @@ def runner(program: Program, card: Card) -> Runner:
     steps = list(steps_of(body, card.device))
     ownership = Ownership(body, steps, program.donated)
     readers = [*(step.inputs for step in steps), body.outvars]
-    last_read = {var: at for at, atoms in enumerate(readers) for var in variables(atoms)}
+    last_read = {var: at for at, atoms in enumerate(readers) for var in jaxprs.variables(atoms)}
 
     literals = {id(atom): atom for atoms in readers for atom in atoms if jaxprs.is_literal(atom)}.values()
     constants = [*zip(body.constvars, jaxprs.constants(flat)), *((atom, atom.val) for atom in literals)]
@@ -50,7 +50,9 @@ def runner(program: Program, card: Card) -> Runner:
 
     code = []
     for at, step in enumerate(steps):
-        dead = [var for var in variables([*step.inputs, *step.outputs]) if last_read.get(var, at) == at]
+        dead = [
+            var for var in jaxprs.variables([*step.inputs, *step.outputs]) if last_read.get(var, at) == at
+        ]
         places = ([slots[id(atom)] for atom in atoms] for atoms in (step.inputs, step.outputs, dead))
         code.append(_Instruction(_function(program, step, ownership.may_overwrite(at, step), card), *places))
     results = [(slots[id(atom)], *owner) for atom, owner in zip(body.outvars, ownership.results())]

@@ -10,13 +10,14 @@ from typing import Any
 import torch
 
 from torch_pallas._private import jaxprs
-from torch_pallas._private.jaxprs import Equation, Jaxpr, Var
+from torch_pallas._private.jaxprs import Equation, Jaxpr, Var, variables
 from torch_pallas.backends.gpu.execution import control
 from torch_pallas.backends.gpu.execution.torch_ops import Function, has_torch_types, torch_function
 from torch_pallas.backends.gpu.kernel import LAUNCH
 
 _SMALL = 4096  # elements, which one program gets through in about the time of a launch
 _PICKING = ("gather", "slice", "dynamic_slice")
+_MANY_LAUNCHES = ("gather", "scatter-add", "scatter_add", "dynamic_update_slice")  # as torch does them
 
 
 class Kind(enum.Enum):
@@ -34,10 +35,6 @@ class Step:
     inputs: Sequence[Any]  # variables and literals
     outputs: Sequence[Var]
     in_torch: Function | None = None
-
-
-def variables(atoms: Sequence[Any]) -> list[Var]:
-    return [atom for atom in atoms if not jaxprs.is_literal(atom)]
 
 
 def steps_of(body: Jaxpr, device: torch.device) -> Iterator[Step]:
@@ -62,7 +59,8 @@ def _live(body: Jaxpr) -> list[Equation]:
 
 
 def _alone(eqn: Equation, device: torch.device) -> Step:
-    function = torch_function(eqn, device)
+    small = has_torch_types(eqn) and _is_small(eqn)
+    function = None if small and eqn.primitive.name in _MANY_LAUNCHES else torch_function(eqn, device)
     if eqn.primitive is LAUNCH:
         kind = Kind.LAUNCH
     elif function is not None:
@@ -70,7 +68,7 @@ def _alone(eqn: Equation, device: torch.device) -> Step:
     elif any(inner.primitive is LAUNCH for inner in _nested(eqn)):
         kind = Kind.CONTROL if has_torch_types(eqn) and control.runs_on_host(eqn) else Kind.JAX
     else:
-        kind = Kind.SMALL if has_torch_types(eqn) and _is_small(eqn) else Kind.JAX
+        kind = Kind.SMALL if small else Kind.JAX
     return Step(kind, [eqn], eqn.invars, eqn.outvars, function)
 
 

@@ -1,6 +1,7 @@
 """The JAX operations around kernels that torch does as well, on its own stream and allocator."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from torch_pallas._private import jaxprs
 from torch_pallas._private.jaxprs import Equation
 from torch_pallas.backends.dtypes import TO_TORCH
+from torch_pallas.backends.gpu.execution import indexing
 
 Function = Callable[..., Any]
 Maker = Callable[[Equation, torch.device], Function | None]  # None where torch's meaning would differ
@@ -50,30 +52,34 @@ def _slice(eqn: Equation, device: torch.device) -> Function:
     return lambda x: x[index]
 
 
-def _window(x: torch.Tensor, starts: Sequence[torch.Tensor], shape: Sequence[int]) -> tuple[Any, ...]:
-    """The index of the part of `x` that has `shape`, made on the card so that the host need not wait."""
-    index: list[Any] = []
-    for axis, (start, size, length) in enumerate(zip(starts, x.shape, shape)):
-        positions = torch.arange(length, device=x.device)
-        if length < size:
-            positions += start.long().clamp(0, size - length)
-        index.append(positions.reshape(-1, *[1] * (len(shape) - axis - 1)))
-    return tuple(index)
-
-
 def _dynamic_slice(eqn: Equation, device: torch.device) -> Function | None:
     (shape, dtype), (source, *starts) = _result(eqn), eqn.invars
     if not all(map(jaxprs.is_literal, starts)):
-        return (lambda x, *starts: x[_window(x, starts, shape)]) if dtype in _NUMBERS else None
+        return functools.partial(indexing.dynamic_slice, eqn) if dtype in _NUMBERS else None
     corner = [min(max(int(at.val), 0), size - n) for at, size, n in zip(starts, source.aval.shape, shape)]
     index = tuple(slice(at, at + size) for at, size in zip(corner, shape))
     return lambda x, *starts: x[index]
 
 
-def _dynamic_update_slice(eqn: Equation, device: torch.device) -> Function | None:
-    shape, dtype = _result(eqn)
-    update = lambda x, part, *starts: x.index_put(_window(x, starts, part.shape), part)
-    return update if shape and dtype in _NUMBERS else None
+def _indexed(function: Function) -> Maker:
+    def make(eqn: Equation, device: torch.device) -> Function | None:
+        plain = _result(eqn)[1] in _NUMBERS and all(atom.aval.size for atom in eqn.invars)
+        return functools.partial(function, eqn) if plain and eqn.invars[0].aval.shape else None
+
+    return make
+
+
+def _dot(eqn: Equation, device: torch.device) -> Function | None:
+    """torch has a switch of its own for the precision of float32, so it gets only products that ask for none."""
+    (_, dtype), (contracted, batch) = _result(eqn), eqn.params["dimension_numbers"]
+    same = all(TO_TORCH[atom.aval.dtype] == dtype for atom in eqn.invars)
+    if not same or dtype not in _FLOATS or eqn.params["precision"] is not None:
+        return None
+    left, right = eqn.invars[0].aval.ndim, eqn.invars[1].aval.ndim
+    paired = dict(zip([*contracted[1], *batch[1]], [*contracted[0], *batch[0]]))
+    first, second = list(range(left)), [paired.get(axis, left + axis) for axis in range(right)]
+    result = [*batch[0], *(label for label in (*first, *second) if label not in paired.values())]
+    return lambda a, b: torch.einsum(a, first, b, second, result)
 
 
 def _bitcast(eqn: Equation, device: torch.device) -> Function | None:
@@ -118,7 +124,9 @@ def _on(dtypes: tuple[torch.dtype, ...], function: Function) -> Maker:
 def _reduction(function: Function) -> Maker:
     def make(eqn: Equation, device: torch.device) -> Function | None:
         axes, (_, dtype) = list(eqn.params["axes"]), _result(eqn)
-        plain = axes and dtype in _NUMBERS and 0 not in eqn.invars[0].aval.shape
+        if not axes:  # which torch takes to mean all of them
+            return torch.clone
+        plain = dtype in _NUMBERS and 0 not in eqn.invars[0].aval.shape
         return (lambda x: function(x, axes).to(dtype)) if plain else None
 
     return make
@@ -170,7 +178,10 @@ _OTHERS: dict[str, Maker] = {
     "stack": lambda eqn, device: lambda *parts: torch.stack(parts, eqn.params["axis"]),
     "rev": lambda eqn, device: _on(_NUMBERS, lambda x: x.flip(eqn.params["dimensions"]))(eqn, device),
     "pad": _pad,
-    "dynamic_update_slice": _dynamic_update_slice,
+    "dot_general": _dot,
+    "dynamic_update_slice": _indexed(indexing.dynamic_update_slice),
+    "gather": _indexed(indexing.gather),
+    **dict.fromkeys(("scatter-add", "scatter_add"), _indexed(indexing.scatter_add)),
     "iota": _iota,
 }
 

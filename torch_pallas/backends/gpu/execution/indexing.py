@@ -1,0 +1,71 @@
+"""JAX's gathers and scatters in torch. Indices stay on the card, so that the host need not wait."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from jax import lax
+
+from torch_pallas._private.jaxprs import Equation
+
+
+def _positions(shape: Sequence[int], device: torch.device) -> list[torch.Tensor]:
+    """For each axis, the positions along it. Together they broadcast to `shape`."""
+    axes = range(len(shape))
+    return [torch.arange(shape[a], device=device).reshape([-1 if b == a else 1 for b in axes]) for a in axes]
+
+
+def _window(
+    x: torch.Tensor, starts: Sequence[torch.Tensor], shape: Sequence[int]
+) -> tuple[torch.Tensor, ...]:
+    sides = zip(_positions(shape, x.device), starts, x.shape, shape)
+    return tuple(at if n == size else at + start.long().clamp(0, size - n) for at, start, size, n in sides)
+
+
+def dynamic_slice(eqn: Equation, x: torch.Tensor, *starts: torch.Tensor) -> torch.Tensor:
+    return x[_window(x, starts, eqn.params["slice_sizes"])]
+
+
+def dynamic_update_slice(
+    eqn: Equation, x: torch.Tensor, update: torch.Tensor, *starts: torch.Tensor
+) -> torch.Tensor:
+    return x.index_put(_window(x, starts, update.shape), update)
+
+
+def _places(
+    eqn: Equation, x: torch.Tensor, indices: torch.Tensor, shape: Sequence[int]
+) -> tuple[list[torch.Tensor], torch.Tensor]:
+    """Where each element of a gather's result or a scatter's updates lies in `x`, and whether it had to move."""
+    offset_axes, collapsed, index_map, batched, index_batched = eqn.params["dimension_numbers"]
+    positions = _positions(shape, x.device)
+    batch = [at for axis, at in enumerate(positions) if axis not in offset_axes]
+    kept = [axis for axis in range(x.ndim) if axis not in (*collapsed, *batched)]
+    zero = torch.zeros([1] * max(len(shape), 1), dtype=torch.int64, device=x.device)
+    places, lengths, moved = [zero] * x.ndim, [1] * x.ndim, zero.bool()
+    for axis, source in zip(kept, offset_axes):
+        places[axis], lengths[axis] = positions[source], shape[source]
+    for axis, source in zip(batched, index_batched):
+        places[axis] = batch[source]
+    for axis, starts in zip(index_map, indices.long().unbind(-1)):
+        starts = starts.reshape([1 if a in offset_axes else size for a, size in enumerate(shape)])
+        clamped = starts.clamp(0, x.shape[axis] - lengths[axis])
+        places[axis], moved = places[axis] + clamped, moved | (clamped != starts)
+    return places, moved
+
+
+def gather(eqn: Equation, x: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    shape = eqn.outvars[0].aval.shape
+    places, moved = _places(eqn, x, indices, shape)
+    found = x[tuple(places)]
+    if eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
+        found = found.masked_fill(moved, eqn.outvars[0].aval.dtype.type(eqn.params["fill_value"]).item())
+    return found.expand(shape) if shape else found.reshape(())
+
+
+def scatter_add(eqn: Equation, x: torch.Tensor, indices: torch.Tensor, updates: torch.Tensor) -> torch.Tensor:
+    places, moved = _places(eqn, x, indices, updates.shape)
+    if eqn.params["mode"] != lax.GatherScatterMode.CLIP:
+        updates = torch.where(moved, 0, updates)
+    flat = sum(at * math.prod(x.shape[axis + 1 :]) for axis, at in enumerate(places))
+    flat, updates = torch.broadcast_tensors(flat, updates)
+    return x.flatten().index_add(0, flat.flatten(), updates.flatten()).reshape(x.shape)
