@@ -195,6 +195,7 @@ OPERATIONS = {
     ),
     "running totals": (_running, f(5, 37)),
     "orders": (lambda x: (jnp.sort(x), jnp.argsort(x, 0), lax.top_k(x, 3)), np.round(f(5, 19), 1) + 0.05),
+    "approximate orders": (lambda x: (lax.approx_max_k(x, 3), lax.approx_min_k(x, 2, 0)), f(5, 19)),
     "sorting NaN": (lambda x: (jnp.sort(x), jnp.argsort(x)), SPECIAL),
     "control": (_control, f(6, 20), np.int32(4)),
     "random numbers": (_random, np.int32(4)),

@@ -58,6 +58,19 @@ def rows_that_are_not_aligned(x):
     return pl.pallas_call(body, out_shape=jax.ShapeDtypeStruct((16, 64), x.dtype))(x)
 
 
+def product_whose_operand_is_also_summed(x):
+    def body(x, product, sums):
+        def step(turn, state):
+            a, b = x[turn, 0], x[turn, 1]
+            return state[0] + jnp.dot(a, b, preferred_element_type=np.float32), state[1] + b.sum(
+                0, np.float32
+            )
+
+        product[...], sums[...] = lax.fori_loop(0, 4, step, (jnp.zeros((64, 64)), jnp.zeros(64)))
+
+    return pl.pallas_call(body, out_shape=[jax.ShapeDtypeStruct(s, np.float32) for s in ((64, 64), (64,))])(x)
+
+
 def whole_quotients(x):
     return jnp.floor(x * x / x), (x * 7 / x).astype(np.int32)
 
@@ -68,6 +81,7 @@ def whole_quotients(x):
         (sums_of_rows_in_a_loop, f(16, 768)),
         (as_kernel(quotients_of_negative_positions), f(1024)),
         (rows_that_are_not_aligned, f(2048)),
+        (product_whose_operand_is_also_summed, f(4, 2, 64, 64, dtype=np.float16)),
     ],
 )
 def test_patterns_that_triton_gets_wrong_are_avoided(function, x, executed):

@@ -13,6 +13,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from torch_pallas.backends.gpu import building
 from torch_pallas.errors import KernelError
+from torch_pallas.layouts.gpu import sums
 
 ROWS = pl.BlockSpec((8, 20), lambda step, *_: (step, 0))
 
@@ -206,6 +207,51 @@ def test_an_accumulator_is_set_up_and_finished_outside_its_loop():
     assert_close(simulated(matmul, a, b), [np.tanh(a @ b / 8)])
     text = kernel_of(matmul, a, b).text
     assert [text.count(name) for name in ("scf.if", "arith.addf", "tt.load", "tt.store")] == [0, 0, 2, 1]
+
+
+@pytest.mark.parametrize(
+    ("runs", "branches"),
+    [(lambda i, j: (j < i) & (j > i - 3), 0), (lambda i, j: i > 1, 0), (lambda i, j: (i + j) % 2 == 0, 1)],
+)
+def test_a_guard_that_one_run_of_turns_passes_becomes_the_bounds_of_the_loop(runs, branches):
+    def banded(x):
+        def body(x, out):
+            row, column = pl.program_id(0), pl.program_id(1)
+
+            @pl.when(column == 0)
+            def _():
+                out[...] = jnp.ones(out.shape)
+
+            @pl.when(runs(row, column))
+            def _():
+                out[...] = out[...] / 2 + x[...] * column
+
+        columns = pl.BlockSpec((8, 20), lambda row, column: (column, 0))
+        return pl.pallas_call(body, grid=(4, 4), in_specs=[columns], out_specs=ROWS, out_shape=like(x))(x)
+
+    x = f(32, 20)
+    assert_close(simulated(banded, x), interpreted(banded, x))
+    assert kernel_of(banded, x).text.count("scf.if") == branches
+
+
+@pytest.mark.parametrize(("restart", "decay", "programs"), [(0, 1, 4), (5, 1, 1), (0, 0.5, 1)])
+def test_a_long_sum_over_the_grid_is_shared_among_programs(restart, decay, programs, monkeypatch):
+    def total(x):
+        def body(x, out, copy):
+            @pl.when(pl.program_id(0) == restart)
+            def _():
+                out[...] = jnp.ones(out.shape)
+
+            old = out[...] if decay == 1 else out[...] * decay
+            out[...], copy[...] = old + x[...].sum(0) * pl.program_id(0) / pl.num_programs(0), x[...]
+
+        specs = {"in_specs": [ROWS], "out_specs": [pl.BlockSpec(), ROWS]}
+        return pl.pallas_call(body, grid=(8,), out_shape=[like(x, 20), like(x)], **specs)(x)
+
+    x = f(64, 20)
+    monkeypatch.setattr(sums, "_LEAST_WORK", 2 * 8 * 20)
+    assert_close(simulated(total, x), interpreted(total, x))
+    assert kernel_of(total, x).programs == programs
 
 
 @pytest.mark.parametrize(("rows", "block"), [(1000, 512), (700, 300), (130, 1024)])

@@ -14,7 +14,7 @@ from torch_pallas.backends.gpu.ttir import text
 from torch_pallas.errors import UnsupportedError
 from torch_pallas.ir.record import Call, describe
 from torch_pallas.layouts import tidying
-from torch_pallas.layouts.gpu import blocks, buffers
+from torch_pallas.layouts.gpu import blocks, buffers, sums
 from torch_pallas.layouts.gpu.schedule import Schedule, schedule
 from torch_pallas.rewrites.gpu import tpu_features
 from torch_pallas.targets import MIB, GpuTarget
@@ -43,6 +43,7 @@ def build(call: Call, target: GpuTarget, *, in_place: bool) -> Built:
     call = tpu_features.without_generator(tpu_features.without_pipelines(tidying.without_for_loops(call)))
     call = tidying.dropping_outputs(call, frozenset(unused))
     call, watching = buffers.merge_aliases(call, in_place=in_place)
+    call = call if watching else sums.in_partial_sums(call)
     arrays = tuple(Argument(o.name, o.shape, np.dtype(o.dtype)) for o in call.operands)
     budget, shared = resources.register_budget(target), target.shared_bytes
     while True:

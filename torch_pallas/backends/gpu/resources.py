@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch_pallas.backends.gpu.kernel import Kernel
+from torch_pallas.backends.gpu.ttir import pipelines
 from torch_pallas.backends.gpu.ttir.ops import Block, Value, walk
 from torch_pallas.targets import KIB, GpuTarget
 
 _SLACK = 4 * KIB  # for padding against bank conflicts, reductions and barriers
 _HOPELESS = 3  # times the shared memory; Triton seldom saves that much by reusing buffers
+_PER_THREAD, _MOST_THREADS = 32, 512  # elements of a value, and threads of a program
 
 
 def register_budget(target: GpuTarget) -> int:
@@ -22,24 +24,22 @@ def _bytes(value: Value) -> int:
     return math.prod(value.shape) * value.dtype.itemsize
 
 
-def _dot_bytes(block: Block, stages: int, in_loop: bool = False) -> int:
+def _dot_bytes(body: Block, stages: int) -> int:
     """What the operands of every dot take at once. In a loop, each stage has a copy of those that it loads."""
-    loaded = {op.results[0] for op in walk(block) if op.name != "tt.dot" and op.results} if in_loop else set()
-    own = [
-        _bytes(v) * (stages if v in loaded else 1)
-        for op in block.ops
-        if op.name == "tt.dot"
-        for v in op.operands[:2]
-    ]
-    nested = [(region, in_loop or op.name == "scf.for") for op in block.ops for region in op.regions]
-    return sum(own) + sum(_dot_bytes(region, stages, looping) for region, looping in nested)
+    loops = [op for op in walk(body) if op.name == "scf.for" and not op.attrs["serial"]]
+    staged = set[Value]().union(*map(pipelines.staged, loops))
+    operands = [value for op in walk(body) if op.name == "tt.dot" for value in op.operands[:2]]
+    return sum(_bytes(value) * (stages if value in staged else 1) for value in operands)
 
 
 def launch_options(body: Block, params: Any, target: GpuTarget) -> tuple[int, int]:
     """Return `num_warps` and `num_stages`: the user's, or else ones that suit the size of the values."""
     largest = max((math.prod(value.shape) for op in walk(body) for value in op.results), default=1)
     has_dots = any(op.name == "tt.dot" for op in walk(body))
-    warps = 4 if largest <= 2**13 else 8 if has_dots or largest <= 2**14 else 512 // target.warp_size
+    if has_dots:
+        warps = 4 if largest <= 2**13 else 8
+    else:
+        warps = max(min(largest // _PER_THREAD, _MOST_THREADS) // target.warp_size, 4)
     depths = (3, 2) if target.platform == "cuda" else (2,)
     stages = next((n for n in depths if _dot_bytes(body, n) + _SLACK <= target.shared_bytes), 1)
     return getattr(params, "num_warps", None) or warps, getattr(params, "num_stages", None) or stages

@@ -8,7 +8,7 @@ from torch_pallas.backends.gpu.codegen import body, grid
 from torch_pallas.backends.gpu.codegen.memory import Memory, stored_as
 from torch_pallas.backends.gpu.codegen.unit import Unit, translating
 from torch_pallas.backends.gpu.kernel import Argument, Kernel
-from torch_pallas.backends.gpu.ttir import barriers, ops, passes
+from torch_pallas.backends.gpu.ttir import barriers, ops, passes, pipelines
 from torch_pallas.backends.gpu.ttir.ops import I32, Block, Value
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.record import Call
@@ -76,7 +76,7 @@ def translate(call: Call, plan: Schedule, settings: Settings) -> Translation:
         block.args.append(pointer)
         results.append(Argument(WORKSPACE, (size,), dtype))
         starts.append(None)
-    block = _finished(block)
+    block = _finished(block, settings.target)
     name = re.sub(r"^(?=\d|$)", "_", re.sub(r"\W", "_", call.name, flags=re.ASCII))
     options = resources.launch_options(block, call.compiler_params, settings.target)
     kernel = Kernel(
@@ -101,12 +101,13 @@ def _is_spare(call: Call, source: int, settings: Settings) -> bool:
     )
 
 
-def _finished(block: Block) -> Block:
+def _finished(block: Block, target: GpuTarget) -> Block:
     block = passes.pruned(block, checks=True)
     passes.round_exact_values(block)
     passes.accumulate_in_dots(block)
     block = passes.pruned(block, checks=True)
     barriers.insert_barriers(block)
+    pipelines.forbid_unsafe(block, asynchronous_dots=isinstance(target.arch, int) and target.arch >= 90)
     return block
 
 

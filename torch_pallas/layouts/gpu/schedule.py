@@ -20,6 +20,7 @@ class Schedule:
     # Equations of the body, by position, that only the first or the last turn of the innermost loop runs.
     opening: tuple[int, ...] = ()
     closing: tuple[int, ...] = ()
+    guard: int | None = None  # a `pl.when` that is all the rest, and that one unbroken run of turns passes
 
 
 def written_for_triton(call: Call) -> bool:
@@ -48,33 +49,55 @@ def schedule(call: Call, *, in_order: bool = False) -> tuple[Call, Schedule]:
         f"a GPU runs its grid in any order, and steps may share {'an aliased array' if in_order else ', '.join(names)}",
         cost="those steps run one after another",
     )
-    return call, Schedule(tuple(parallel), loops, *_ends(call, loops[-1]))
+    return call, Schedule(tuple(parallel), loops, *_parts(call, loops[-1]))
 
 
-def _ends(call: Call, axis: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Find `pl.when(k == 0)` at the top of the body and `pl.when(k == last)` at its bottom.
-
-    With those outside the loop, Triton can pipeline it and keep its accumulator where the dot wants it.
-    """
-    body, size, ids = call.jaxpr, call.grid[axis], grid_indices(call.grid)
-    turns = ids[axis]
-    if not size or turns is None:
-        return (), ()
+def turns_of_whens(call: Call, axis: int) -> dict[int, np.ndarray]:
+    """For each `pl.when` that the grid decides, by position: the index along `axis` of steps that run it, or -1."""
+    ids, found = grid_indices(call.grid), {}
     known: dict[Var, Known] = {}
+    for position, eqn in enumerate(call.jaxpr.eqns):
+        known.update(zip(eqn.outvars, apply_known(eqn, [lookup(known, atom) for atom in eqn.invars], ids)))
+        if (
+            _is_when(eqn)
+            and not jaxprs.is_literal(eqn.invars[0])
+            and (runs := known.get(eqn.invars[0])) is not None
+        ):
+            found[position] = np.where(runs != 0, np.asarray(ids[axis]), -1)
+    return found
+
+
+def _parts(call: Call, axis: int) -> tuple[tuple[int, ...], tuple[int, ...], int | None]:
+    """Find `pl.when(k == 0)` at the top of the body, `pl.when(k == last)` at its bottom, and a guard between.
+
+    With no branch left in the loop, Triton can pipeline it and keep its accumulator where the dot wants it.
+    """
+    body, size = call.jaxpr, call.grid[axis]
+    if not size:
+        return (), (), None
+    whens = turns_of_whens(call, axis)
     # What has the same value wherever in the body it is computed.
     fixed = {var for ref, var in enumerate(body.invars) if not analyse(call).is_written(ref)}
     acting: list[tuple[int, np.ndarray | None]] = []  # with the turns that run each, if it can be moved
     for position, eqn in enumerate(body.eqns):
-        known.update(zip(eqn.outvars, apply_known(eqn, [lookup(known, atom) for atom in eqn.invars], ids)))
-        loose = [atom for atom in eqn.invars if not jaxprs.is_literal(atom) and atom not in fixed]
+        loose = [var for var in jaxprs.variables(eqn.invars) if var not in fixed]
         if not loose and eqn.outvars:
             fixed.update(eqn.outvars)
         elif not eqn.outvars or any(refs.is_ref(atom.aval) for atom in loose):
-            runs = lookup(known, eqn.invars[0]) if _is_when(eqn) else None
-            movable = runs is not None and all(refs.is_ref(atom.aval) for atom in loose)
-            acting.append((position, np.where(runs != 0, turns, -1) if movable else None))
+            acting.append(
+                (position, whens.get(position) if all(refs.is_ref(a.aval) for a in loose) else None)
+            )
     opening = _leading(acting, 0)
-    return opening, _leading(acting[len(opening) :][::-1], size - 1)[::-1]
+    closing = _leading(acting[len(opening) :][::-1], size - 1)[::-1]
+    middle = [position for position, _ in acting[len(opening) : len(acting) - len(closing)]]
+    guarded = (
+        len(middle) == 1 and middle[0] in whens and _is_unbroken(whens[middle[0]] >= 0, axis - len(call.grid))
+    )
+    return opening, closing, middle[0] if guarded else None
+
+
+def _is_unbroken(runs: np.ndarray, axis: int) -> bool:
+    return bool((np.diff(runs.astype(np.int8), axis=axis, prepend=0) > 0).sum(axis).max() <= 1)
 
 
 def _is_when(eqn: Equation) -> bool:

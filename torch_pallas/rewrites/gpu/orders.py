@@ -49,8 +49,7 @@ def _sort(eqn: Equation, *operands: Any) -> list[Any]:
     return [jnp.moveaxis(jnp.take_along_axis(x, sources, -1, mode="clip"), -1, axis) for x in moved]
 
 
-def _top_k(eqn: Equation, x: Any) -> list[Any]:
-    axis, k = eqn.params.get("axis", -1), eqn.params["k"]
+def _top_k(x: Any, k: int, axis: int) -> list[Any]:
     x = jnp.moveaxis(x, axis, -1)
     keys, positions = _ordinal(x, canonical=False), lax.broadcasted_iota(np.int32, x.shape, x.ndim - 1)
 
@@ -63,6 +62,13 @@ def _top_k(eqn: Equation, x: Any) -> list[Any]:
     start = jnp.ones(x.shape, bool), jnp.zeros((*x.shape[:-1], k), np.int32)
     _, sources = lax.fori_loop(0, k, take_best, start)
     return [jnp.moveaxis(y, -1, axis) for y in (jnp.take_along_axis(x, sources, -1, mode="clip"), sources)]
+
+
+def _approximate_top_k(eqn: Equation, x: Any) -> Any:
+    """Exact, as on the CPU."""
+    axis, sign = eqn.params["reduction_dimension"], 1 if eqn.params["is_max_k"] else -1
+    values, sources = _top_k(sign * x, eqn.outvars[0].aval.shape[axis], axis)
+    return [sign * values, sources]
 
 
 def _cumlogsumexp(eqn: Equation, x: Any) -> Any:
@@ -79,6 +85,7 @@ EXPANSIONS: dict[str, Callable[..., Any]] = {
     "sort": _sort,
     "lt_to": lambda eqn, a, b: _ordinal(a, canonical=False) < _ordinal(b, canonical=False),
     "le_to": lambda eqn, a, b: _ordinal(a, canonical=False) <= _ordinal(b, canonical=False),
-    "top_k": _top_k,
+    "top_k": lambda eqn, x: _top_k(x, eqn.params["k"], eqn.params.get("axis", -1)),
+    "approx_top_k": _approximate_top_k,
     "cumlogsumexp": _cumlogsumexp,
 }

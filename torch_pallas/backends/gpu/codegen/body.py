@@ -53,11 +53,11 @@ def needed(
     eqns: Sequence[Equation], results: Sequence[Any] = (), wanted: Sequence[Equation] | None = None
 ) -> list[Equation]:
     """The equations that `results` and those in `wanted` rest on. By default, all with effects are wanted."""
-    used, kept = {atom for atom in results if not jaxprs.is_literal(atom)}, []
+    used, kept = set(jaxprs.variables(results)), []
     for eqn in reversed(eqns):
         acts = _acts(eqn) if wanted is None else any(eqn is other for other in wanted)
         if acts or not used.isdisjoint(eqn.outvars):
-            used.update(atom for atom in eqn.invars if not jaxprs.is_literal(atom))
+            used.update(jaxprs.variables(eqn.invars))
             kept.append(eqn)
     unit().used.update(used)
     return kept[::-1]

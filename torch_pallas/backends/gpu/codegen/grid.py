@@ -6,6 +6,8 @@ from typing import Any
 
 from jax.experimental import pallas as pl
 
+from torch_pallas._private import gpu
+from torch_pallas._private.jaxprs import Equation
 from torch_pallas.backends.gpu.codegen import accesses, arrays, body, flow, memory, refs
 from torch_pallas.backends.gpu.codegen.memory import Memory
 from torch_pallas.backends.gpu.codegen.refs import Ref, Register
@@ -109,8 +111,7 @@ class _Steps:
         for ref, home in homes.items():
             self._lasting[ref] = Ref(home.name, home.shape, home.dtype, Register(accesses.read(home)))
         if depth == len(self._plan.loops):
-            ends = {*self._plan.opening, *self._plan.closing} if self._hoists else set()
-            self._step(body.needed([eqn for n, eqn in enumerate(self._call.jaxpr.eqns) if n not in ends]))
+            self._step(self._middle())
         else:
             self._loop(depth)
         for ref, home in homes.items():
@@ -119,6 +120,30 @@ class _Steps:
     @property
     def _hoists(self) -> bool:
         return len(self._plan.loops) not in self._depths.values()
+
+    def _middle(self) -> list[Equation]:
+        """What each turn of the innermost loop runs."""
+        plan, eqns = self._plan, list(self._call.jaxpr.eqns)
+        if not self._hoists:
+            return body.needed(eqns)
+        if plan.guard is not None:
+            eqns[plan.guard] = gpu.always_taken(eqns[plan.guard])
+        return body.needed([eqn for n, eqn in enumerate(eqns) if n not in (*plan.opening, *plan.closing)])
+
+    def _turns_that_run(self, axis: int, guard: Equation) -> Sequence[Value]:
+        """Where the run of turns that pass `guard` starts and stops."""
+        size, condition = unit().sizes[axis], guard.invars[0]
+
+        def turn(counter: Value, ends: Sequence[Value]) -> Sequence[Value]:
+            unit().ids[axis] = counter
+            env: dict[Any, Any] = {}
+            body.run_equations(body.needed(self._call.jaxpr.eqns, [condition], wanted=()), env)
+            runs = arith.compare("ne", env[condition].scalar, 0)
+            start = arith.select(runs, arith.minimum(ends[0], counter), ends[0])
+            return start, arith.select(runs, arith.add(counter, 1), ends[1])
+
+        ends = control.loop(0, size, [size, tensors.constant(0, I32)], turn)
+        return [arith.clamp(end, 0, size) for end in ends]  # so that masks still fold
 
     def _loop(self, depth: int) -> None:
         current, axis, eqns = unit(), self._plan.loops[depth], self._call.jaxpr.eqns
@@ -136,7 +161,9 @@ class _Steps:
 
         at_end(self._plan.opening, tensors.constant(0, I32))
         registers = [ref.storage for ref in self._lasting.values() if isinstance(ref.storage, Register)]
-        flow.counted_loop(0, size, [], registers, turn)
+        guard = self._plan.guard if hoists else None
+        start, stop = (0, size) if guard is None else self._turns_that_run(axis, eqns[guard])
+        flow.counted_loop(start, stop, [], registers, turn)
         at_end(self._plan.closing, arith.sub(size, 1))
         current.ids[axis] = tensors.constant(0, I32)
 

@@ -14,7 +14,9 @@ from torch_pallas.backends.gpu.ttir.ops import I32, Shape, Value
 # An int32 index for each dimension of an array. Together they broadcast to the shape of one tensor.
 Window = Sequence[Value]
 
-_LOOP_TILE = 4096  # elements: 32 for each thread of four warps
+# Elements: 32 for each thread. Few programs need more warps each to keep the card's memory busy.
+_LOOP_TILE, _WIDE_LOOP_TILE = 4096, 16384
+_FEW_PROGRAMS = 256
 
 
 def padded(shape: Sequence[int]) -> Shape:
@@ -35,7 +37,8 @@ def bounded(shape: Sequence[int], elements: int) -> Shape:
 
 
 def tile_of(shape: Sequence[int]) -> Shape:
-    return padded(shape) if fits(shape) else bounded(shape, min(_LOOP_TILE, unit().budget))
+    elements = _LOOP_TILE if unit().programs > _FEW_PROGRAMS else _WIDE_LOOP_TILE
+    return padded(shape) if fits(shape) else bounded(shape, min(elements, unit().budget // 2))
 
 
 def window_at(starts: Window, tile: Shape) -> Window:

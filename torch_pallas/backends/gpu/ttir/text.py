@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from torch_pallas.backends.gpu.ttir.casts import FLOAT8
-from torch_pallas.backends.gpu.ttir.ops import BOOL, Block, Op, Value, walk
+from torch_pallas.backends.gpu.ttir.ops import BOOL, Block, Op, Value
 from torch_pallas.backends.gpu.ttir.tensors import bits_of
 
 ALIGNMENT = 16  # of every pointer argument, in bytes
@@ -135,9 +135,8 @@ class _Printer:
             (counter, *args), (start, stop, step) = op.regions[0].args, map(self.name, op.operands[:3])
             carried = f" iter_args({self.started(args, op.operands[3:])}) -> ({results})" if args else ""
             yield f"scf.for {self.name(counter)} = {start} to {stop} step {step}{carried} : {type_of(counter)} {{"
-            # Pipelining would start a load before the barrier that it has to wait for.
-            ordered = any(inner.name == "gpu.barrier" for inner in walk(op.regions[0]))
-            yield from (*self.block(op.regions[0]), "} {tt.num_stages = 1 : i32}" if ordered else "}")
+            yield from self.block(op.regions[0])
+            yield "} {tt.num_stages = 1 : i32}" if op.attrs["serial"] else "}"
         elif op.name == "scf.if":
             yield f"scf.if {self.names(op.operands)}{f' -> ({results})' if results else ''} {{"
             yield from (*self.block(op.regions[0]), "} else {", *self.block(op.regions[1]), "}")
