@@ -71,6 +71,11 @@ def product_whose_operand_is_also_summed(x):
     return pl.pallas_call(body, out_shape=[jax.ShapeDtypeStruct(s, np.float32) for s in ((64, 64), (64,))])(x)
 
 
+def loop_whose_error_only_its_condition_reads(x):
+    step = lambda state: (abs(state[1]).max(), state[1] / 2 + x[::-1] / 99)
+    return lax.while_loop(lambda state: state[0] > 0.5, step, (1.0, x))[1]
+
+
 def whole_quotients(x):
     return jnp.floor(x * x / x), (x * 7 / x).astype(np.int32)
 
@@ -81,6 +86,7 @@ def whole_quotients(x):
         (sums_of_rows_in_a_loop, f(16, 768)),
         (as_kernel(quotients_of_negative_positions), f(1024)),
         (rows_that_are_not_aligned, f(2048)),
+        (as_kernel(loop_whose_error_only_its_condition_reads), f(8, 128)),
         (product_whose_operand_is_also_summed, f(4, 2, 64, 64, dtype=np.float16)),
     ],
 )

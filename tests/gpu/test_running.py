@@ -142,6 +142,18 @@ def test_a_donated_input_is_updated_where_it_lies():
     assert card.pointers == [[x.data_ptr()] * 2]
 
 
+def test_an_input_that_is_a_view_of_a_donated_one_keeps_its_old_values():
+    def shifted(cache, rows):
+        def body(_, rows, out):
+            out[pl.program_id(0) + 1] = rows[pl.program_id(0)]
+
+        return pl.pallas_call(body, grid=(7,), out_shape=cache, input_output_aliases={0: 0})(cache, rows)
+
+    x = torch.arange(32.0).reshape(8, 4)
+    expected = torch.cat([x[:1], x[:7]])
+    assert torch.equal(run(shifted, x, x[:7], donated=(0,))[0][0], expected)
+
+
 def test_a_donated_input_never_backs_another_result():
     x = torch.zeros(2, 4)
     (new, other), _ = run(lambda x: (doubled(x) + 5, bumped_in_place(x)), x, donated=(0,))

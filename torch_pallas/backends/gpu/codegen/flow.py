@@ -141,14 +141,12 @@ def _while(eqn: Equation, *args: Any) -> list[Array]:
     if counted is None:
         carried = Carried(starts, registers)
 
-        def test(packed: Values) -> tuple[Value, Values]:
-            values = carried.unpack(packed)
-            (goes_on,) = unit().run(eqn.params["cond_jaxpr"], [*args[:tests], *values])
-            return goes_on.scalar, carried.pack(values)
+        def tested(values: Sequence[Array]) -> Values:
+            goes_on = unit().run(eqn.params["cond_jaxpr"], [*args[:tests], *values])[0].scalar
+            return [*carried.pack(values), goes_on]
 
-        return carried.unpack(
-            control.loop_while(carried.pack(starts), test, lambda p: carried.pack(advance(carried.unpack(p))))
-        )
+        turn = lambda packed: tested(advance(carried.unpack(packed)))
+        return carried.unpack(control.loop_while(tested(starts), turn))
     position, bound = counted
     first = starts[position].scalar
     stop = (

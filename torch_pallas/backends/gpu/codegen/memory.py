@@ -13,6 +13,10 @@ from torch_pallas.backends.gpu.ttir import arith, casts, tensors
 from torch_pallas.backends.gpu.ttir.ops import BOOL, I8, I32, I64, Op, Shape, Value, append, emit
 
 _GRAIN = 16  # elements; keeps every part of a workspace aligned
+_ATOMIC_NAMES = {
+    "f": {"add": "fadd"},
+    "u": {"max": "umax", "min": "umin"},
+}  # for floats and unsigned integers
 
 
 def stored_as(dtype: np.dtype) -> np.dtype:
@@ -45,6 +49,7 @@ class Memory:
     shape: Shape
     dtype: np.dtype
     key: Hashable | None  # equal for memories that may overlap; None where nothing writes
+    private: bool = False  # whether no other program sees it
 
     def _operands(self, window: Window, mask: Value | None, value: Value) -> list[Value]:
         """The pointers, `value` and, if some lane may be off, the mask."""
@@ -85,11 +90,8 @@ class Memory:
         if self.dtype.itemsize < 4 and not (floats and kind == "add" and self.dtype.itemsize == 2):
             raise unit().refusal(f"a GPU has no atomic {kind} for {self.dtype}", "Use a 32-bit type.")
         if not floats or kind not in ("max", "min"):
-            sign = "f" if floats else "u" if self.dtype.kind == "u" else ""
-            name = {"xchg": "exch", "add": "fadd" if floats else "add"}.get(kind)
-            return self._atomic(
-                name or (sign + kind if kind in ("max", "min") else kind), pointers, value, masks
-            )
+            special = _ATOMIC_NAMES.get("f" if floats else self.dtype.kind, {})
+            return self._atomic({"xchg": "exch", **special}.get(kind, kind), pointers, value, masks)
         # As integers, floats with no sign bit are in order, and the others in reverse order.
         bits = casts.bitcast(value, tensors.bits_of(self.dtype))
         pointers = emit(
@@ -102,7 +104,8 @@ class Memory:
 
     def _atomic(self, kind: str, pointers: Value, value: Value, masks: Sequence[Value]) -> Value:
         operands = tensors.aligned(pointers, value, *masks)
-        return append(Op("tt.atomic_rmw", operands, [value.like()], {"memory": self.key, "kind": kind}))[0]
+        attrs = {"memory": self.key, "kind": kind, "order": "relaxed" if self.private else "acq_rel"}
+        return append(Op("tt.atomic_rmw", operands, [value.like()], attrs))[0]
 
     def compare_and_swap(self, window: Window, expected: Value, new: Value) -> Value:
         operands = [self._operands(window, None, new)[0], expected, new]
@@ -117,7 +120,7 @@ def allocate(shape: Shape, dtype: np.dtype) -> Memory:
     size = -(-max(math.prod(shape), 1) // _GRAIN) * _GRAIN
     current.workspaces[element] = (pointer, used + size * current.programs)
     offset = arith.add(arith.mul(casts.convert(program_number(), I64), size), used)
-    return Memory(_advanced(pointer, offset), shape, dtype, key=object())
+    return Memory(_advanced(pointer, offset), shape, dtype, key=object(), private=True)
 
 
 def program_number() -> Value:

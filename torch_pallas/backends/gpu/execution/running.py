@@ -69,7 +69,20 @@ def runner(program: Program, card: Card) -> Runner:
             for slot, own, donor in results
         ]
 
-    return _without_autocast(run, card.device.type) if any(s.kind is Kind.TORCH for s in steps) else run
+    guarded = _without_autocast(run, card.device.type) if any(s.kind is Kind.TORCH for s in steps) else run
+    return _apart_from_donors(guarded, program.donated) if program.donated else guarded
+
+
+def _apart_from_donors(run: Runner, donated: Sequence[int]) -> Runner:
+    """Copy each input that shares memory with one that a kernel may overwrite as it reads them."""
+
+    def guarded(tensors: Tensors) -> list[torch.Tensor]:
+        storages = [tensor.untyped_storage().data_ptr() for tensor in tensors]
+        written = {storages[position] for position in donated}
+        shared = [storage in written and position not in donated for position, storage in enumerate(storages)]
+        return run([_copy(tensor) if copy else tensor for tensor, copy in zip(tensors, shared)])
+
+    return guarded
 
 
 def _without_autocast(run: Runner, device_type: str) -> Runner:

@@ -49,13 +49,14 @@ def branch(condition: Value, if_true: Callable[[], Values], if_false: Callable[[
     return append(Op("scf.if", [condition], [value.like() for value in blocks[0].yields], {}, blocks))
 
 
-def loop_while(
-    carried: Values, test: Callable[[Values], tuple[Value, Values]], body: Callable[[Values], Values]
-) -> list[Value]:
-    """`test` gives the condition, and the values that go on to `body` or out of the loop."""
+def loop_while(carried: Values, body: Callable[[Values], Values]) -> list[Value]:
+    """The last of `carried`, and of what `body` gives, says whether to go on. `body` gets the others.
+
+    Triton drops the results that only a condition uses, and then looks tensors up by their old positions.
+    """
     with region([value.like() for value in carried]) as before:
-        condition, passed = test(before.args)
-        before.yields = [condition, *_shaped(passed, carried)]
+        before.yields = [before.args[-1], *before.args]
     with region([value.like() for value in carried]) as after:
-        after.yields = _shaped(body(after.args), carried)
-    return append(Op("scf.while", list(carried), [value.like() for value in carried], {}, [before, after]))
+        after.yields = _shaped(body(after.args[:-1]), carried)
+    results = [value.like() for value in carried]
+    return append(Op("scf.while", list(carried), results, {}, [before, after]))[:-1]

@@ -33,7 +33,7 @@ _FORMATS = {
     "tt.addptr": "{operands} : {types}",
     "tt.load": "{operands} {hints}: {t[0]}",
     "tt.store": "{operands} : {t[0]}",
-    "tt.atomic_rmw": "{kind}, acq_rel, gpu, {operands} : ({types}) -> {result}",
+    "tt.atomic_rmw": "{kind}, {order}, gpu, {operands} : ({types}) -> {result}",
     "tt.atomic_cas": "acq_rel, gpu, {operands} : ({types}) -> {result}",
     "tt.dot": "{operands}, inputPrecision = {precision} : {t[0]} * {t[1]} -> {result}",
     "tt.gather": "{o[0]}[{o[1]}] {{axis = 0 : i32}} : ({types}) -> {result}",
