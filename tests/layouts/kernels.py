@@ -265,6 +265,63 @@ def rows_of_a_table_in_hbm(ids, table):
     return pl.pallas_call(body, like((8, 100), f32), in_specs=[SMEM, ANY])(ids, table)
 
 
+@kernel("made an index positive", normal(10, 128))
+def difference_from_the_row_before(x):
+    def body(x, out):
+        @pl.loop(0, 10)
+        def _(t):
+            out[t] = x[t] - x[t - 1]
+
+    return pl.pallas_call(body, like(x.shape, f32))(x)
+
+
+@kernel("through the tiles", normal(16, 100, dtype=bf16))
+def window_of_a_bitcast_ref(x):
+    def body(x, out):
+        out[...] = x.bitcast(i32)[pl.ds(2 * pl.program_id(0) + 1, 2), :]
+
+    out = Spec((2, 100), lambda i: (i, 0))
+    return pl.pallas_call(body, like((6, 100), i32), grid=(3,), out_specs=out)(x)
+
+
+# The kernel's own copies.
+
+
+@kernel("made a copy a load and a store", normal(30, 200))
+def double_buffered_rows_of_ten(x):
+    def body(x, out, buffers, done):
+        copy = lambda n: pltpu.make_async_copy(x.at[pl.ds(10 * n, 10)], buffers.at[n % 2], done.at[n % 2])
+
+        def step(n, total):
+            pl.when(n < 2)(lambda: copy(n + 1).start())
+            copy(n).wait()
+            return total + buffers[n % 2]
+
+        copy(0).start()
+        out[...] = lax.fori_loop(0, 3, step, jnp.zeros(out.shape))
+
+    scratch = [pltpu.VMEM((2, 10, 200), f32), pltpu.SemaphoreType.DMA((2,))]
+    return pl.pallas_call(body, like((10, 200), f32), in_specs=[ANY], scratch_shapes=scratch)(x)
+
+
+@kernel("to or from HBM", given(3, 2500), normal(2, 5, 128, dtype=bf16), normal(2, 3000, 128, dtype=bf16))
+def copy_rows_into_a_cache(positions, new, cache):
+    def body(positions, new, _, out):
+        batch = pl.program_id(0)
+        pltpu.sync_copy(new, out.at[batch, pl.ds(positions[batch], 5)])
+
+    specs = {"in_specs": [Spec((None, 5, 128), lambda b, _: (b, 0, 0)), ANY], "out_specs": ANY}
+    return prefetching(body, like(cache.shape, bf16), 1, {2: 0}, grid=(2,), **specs)(positions, new, cache)
+
+
+@kernel("one plain index", given(5), normal(64, 256))
+def copy_from_a_clamped_start(tile, x):
+    def body(tile, x, out):
+        pltpu.sync_copy(x.at[pl.ds(jnp.minimum(tile[0] * 16, 48), 16)], out)
+
+    return prefetching(body, like((16, 256), f32), 1, grid=(1,), in_specs=[ANY])(tile, x)
+
+
 # Revisits, aliases and order.
 
 
@@ -402,6 +459,28 @@ def sum_over_a_dynamic_grid(count, x):
         "out_specs": Spec((8, 128), lambda r, j: (0, j)),
     }
     return pl.pallas_call(body, like((8, 256), f32), grid=(count[0], 2), **specs)(x)
+
+
+@kernel("kept blocks", given(3), given(0, 1, 0), normal(24, 128), normal(16, 128))
+def unsorted_table_over_a_dynamic_grid(count, ids, x, totals):
+    def body(ids, x, _, out):
+        out[...] += x[...]
+
+    chosen = Spec((8, 128), lambda i, ids: (ids[i], 0))
+    spec = pltpu.PrefetchScalarGridSpec(1, (count[0],), [Spec((8, 128), lambda i, _: (i, 0)), chosen], chosen)
+    options = {"input_output_aliases": {2: 0}, "compiler_params": semantics("arbitrary")}
+    return pl.pallas_call(body, like(totals.shape, f32), grid_spec=spec, **options)(ids, x, totals)
+
+
+@kernel("copy of a table", given(1, 0), normal(16, 128))
+def table_that_the_body_clears(order, x):
+    def body(order, x, out):
+        order[0], order[1] = 0, 0
+        out[...] = x[...]
+
+    rows = Spec((8, 128), lambda i, order: (order[1 - i], 0))
+    out = Spec((8, 128), lambda i, _: (i, 0))
+    return prefetching(body, like(x.shape, f32), 1, grid=(2,), in_specs=[rows], out_specs=out)(order, x)
 
 
 # Kernels written for Triton.

@@ -24,14 +24,14 @@ def spectrum(x):
     return pl.pallas_call(body, x)(x)
 
 
-def unaligned_copy(x):
+def reshaped_copy(x):
     def body(x, out, done):
-        copy = pltpu.make_async_copy(x.at[:, pl.ds(3, 100)], out, done)
+        copy = pltpu.make_async_copy(x.reshape(16, 128).at[:, pl.ds(3, 100)], out, done)
         copy.start()
         copy.wait()
 
     options = {"in_specs": [pl.BlockSpec(memory_space=pl.ANY)], "scratch_shapes": [pltpu.SemaphoreType.DMA]}
-    return pl.pallas_call(body, jax.ShapeDtypeStruct((8, 100), x.dtype), **options)(x)
+    return pl.pallas_call(body, jax.ShapeDtypeStruct((16, 100), x.dtype), **options)(x)
 
 
 def test_an_operation_that_a_tpu_lacks_is_named():
@@ -51,15 +51,15 @@ def test_what_lowering_refuses_is_named():
 
 
 def test_what_libtpu_refuses_is_named():
-    lowered = tp.lower(tp.kernel(unaligned_copy), (meta(8, 256),), target="v5e")
-    with pytest.raises(CompileError, match="unaligned_copy cannot run on v5e: .* `copy` operation") as caught:
+    lowered = tp.lower(tp.kernel(reshaped_copy), (meta(8, 256),), target="v5e")
+    with pytest.raises(CompileError, match="reshaped_copy cannot run on v5e: .* `copy` operation") as caught:
         lowered.compile()
     assert caught.value.location.source == "copy.start()"
 
 
 @pytest.mark.parametrize(
     ("fn", "reference"),
-    [(spectrum, lambda x: torch.fft.fft(x).real), (unaligned_copy, lambda x: x[:, 3:103])],
+    [(spectrum, lambda x: torch.fft.fft(x).real), (reshaped_copy, lambda x: x.view(16, 128)[:, 3:103])],
 )
 def test_fallback_moves_only_the_refused_call(fn, reference):
     def add_one(x, out):

@@ -64,8 +64,9 @@ def test_a_block_that_a_table_puts_out_of_bounds():
 def copied(x, wait):
     def body(x, out, buffer, done):
         copy = pltpu.make_async_copy(x.at[pl.ds(8, 8)], buffer, done)
-        copy.start()
-        if wait == "before":
+        if wait != "unstarted":
+            copy.start()
+        if wait in ("before", "unstarted"):
             copy.wait()
         out[...] = jnp.zeros_like(out) if wait == "never" else buffer[...]
         if wait == "after":
@@ -75,8 +76,11 @@ def copied(x, wait):
     return pl.pallas_call(body, TILE, in_specs=[pl.BlockSpec(memory_space=pl.ANY)], scratch_shapes=scratch)(x)
 
 
-@pytest.mark.parametrize(("wait", "message"), [("after", "accesses race"), ("never", "never waited for")])
-def test_a_copy_that_is_not_waited_for(wait, message, capsys):
+@pytest.mark.parametrize(
+    ("wait", "message"),
+    [("after", "accesses race"), ("never", "never waited for"), ("unstarted", "never comes")],
+)
+def test_a_copy_and_a_wait_that_do_not_match(wait, message, capsys):
     with tp.simulate("v5e"):
         with pytest.raises(tp.KernelError, match=message) as caught:
             copied(X, wait)
@@ -94,8 +98,9 @@ def test_memory_starts_as_nan():
 
 
 @tp.kernel
-def scheduled(count, ids, x, in_place):
-    """Written as a grouped matmul is, so that its table is trusted to be sorted."""
+def scheduled(counts, shift, x, in_place):
+    """Written as a grouped matmul is, so that its table is trusted to be in sequence."""
+    ids = jnp.roll(jnp.repeat(jnp.arange(2), counts, total_repeat_length=3), shift[0])
 
     def body(ids, x, _, out):
         out[...] = x[...]
@@ -105,7 +110,7 @@ def scheduled(count, ids, x, in_place):
     return pl.pallas_call(
         body,
         jax.ShapeDtypeStruct((16, 128), x.dtype),
-        grid_spec=pltpu.PrefetchScalarGridSpec(1, (count[0],), specs, out),
+        grid_spec=pltpu.PrefetchScalarGridSpec(1, (counts.sum(),), specs, out),
         compiler_params=pltpu.CompilerParams(dimension_semantics=("arbitrary",)),
         input_output_aliases={2: 0} if in_place else {},
     )(ids, x, x[:16])
@@ -115,8 +120,8 @@ def scheduled(count, ids, x, in_place):
 def test_a_trusted_table_that_is_not_sorted(in_place):
     with tp.simulate("v5e"):
         with pytest.raises(tp.KernelError, match="comes back to"):
-            scheduled(ints(3), ints(0, 1, 0), X, in_place)
-        assert scheduled(ints(3), ints(0, 0, 1), X, in_place).equal(X[8:24])
+            scheduled(ints(2, 1), ints(-1), X, in_place)
+        assert scheduled(ints(2, 1), ints(0), X, in_place).equal(X[8:24])
 
 
 def test_two_cores_share_a_parallel_axis():
@@ -127,6 +132,26 @@ def test_two_cores_share_a_parallel_axis():
     options = {"grid": (4,), "in_specs": [rows], "out_specs": rows, "compiler_params": params}
     kernel = tp.kernel(lambda x: pl.pallas_call(body, x, **options)(x))
     assert_simulates(kernel, [X], X + torch.arange(32)[:, None] // 8, "v5p", 0)
+
+
+@tp.kernel
+def delayed(x, first):
+    """Adds to each block a row of the one before, which it keeps in part of its scratch."""
+
+    def body(x, out, kept):
+        out[...] = x[...] + jnp.where(pl.program_id(0) == 0 if first == "by id" else x[0, 0] == 0, 0, kept[0])
+        kept[0] = x[7]
+
+    rows, params = pl.BlockSpec((8, 128), lambda i: (i, 0)), pltpu.CompilerParams(("parallel",))
+    options = {"in_specs": [rows], "out_specs": rows, "scratch_shapes": [pltpu.VMEM((8, 128), x.dtype)]}
+    return pl.pallas_call(body, x, grid=(4,), compiler_params=params, **options)(x)
+
+
+def test_scratch_that_a_parallel_axis_carries_is_repaired_or_reported():
+    assert_simulates(delayed, [X, "by id"], delayed(X, "by id"), "v4", 0)
+    assert tp.lower(delayed, (X, "by id"), target="v5e").rewrites == []
+    with tp.simulate("v4"), pytest.raises(tp.KernelError, match="`out` changes when two cores share"):
+        delayed(X, "by data")
 
 
 def test_random_bits_are_those_of_the_cpu():

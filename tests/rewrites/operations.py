@@ -65,6 +65,11 @@ def einsums(x, y):
     return [jnp.einsum(f"abc,{other}", x, y) for other in ("cad->bad", "ced->abed", "cad->bd")]
 
 
+def noise(seed):
+    first, second = jax.random.split(jax.random.key(seed[0]))
+    return jax.random.bits(first, (100,), jnp.uint8), jax.random.uniform(second, (8, 128))
+
+
 def pool(x):
     return lax.reduce_window(x, -jnp.inf, lax.max, (2, 3), (2, 2), "SAME")
 
@@ -129,6 +134,7 @@ OPERATIONS = {
     "int8": (integer_arithmetic, integers(32, 128, dtype=torch.int8)),
     "unsigned casts": (lambda x: ((x * 50).astype(jnp.uint8), (x * 1e9).astype(jnp.uint32) / 2), f(8, 128)),
     "scalars": (lambda x: (x[0, 0] ** x[0, 1], nn.sigmoid(x[1, 1]), x[2, 2].view(jnp.int32)), f(8, 128)),
+    "random keys": (noise, indices(100, 1)),
     "activations": (lambda x: (nn.gelu(x, False), nn.elu(x), jax.checkpoint(jnp.arctan)(x)), f(8, 128)),
 }
 

@@ -10,7 +10,7 @@ from jax._src import core
 from jax.experimental.pallas import tpu as _  # noqa: F401  The lowering cannot be imported before this.
 from packaging.version import Version
 
-from torch_pallas._private import jaxprs
+from torch_pallas._private import jaxprs, kernels
 from torch_pallas._private.mosaic import libtpu_version
 
 
@@ -38,8 +38,10 @@ def is_early_stack() -> bool:
     return Version(jax.__version__).release < (0, 12) or (libtpu is not None and libtpu < Version("0.0.53"))
 
 
-def runs_on_tensor_core(compiler_params: Any) -> bool:
-    return getattr(getattr(compiler_params, "kernel_type", None), "name", "TC") == "TC"
+def key_functions(dtype: Any) -> Any:
+    """Return the generator behind a type of key, or None for a TPU's own generator and for other types."""
+    is_key = dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+    return dtype._impl if is_key and kernels.chip_generator(dtype) is None else None
 
 
 def retraced(jaxpr: Any, run: Callable[[Any, Sequence[Any]], Sequence[Any]]) -> Any:

@@ -1,4 +1,4 @@
-"""Run JAX's TPU interpreter, whose state is global, and collect what it only prints."""
+"""Run JAX's TPU interpreter, whose state is global, and collect what it only prints or would hang on."""
 
 import contextlib
 import dataclasses
@@ -6,13 +6,15 @@ import importlib
 import logging
 import sys
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-from jax._src import dispatch
+from jax._src import dispatch, source_info_util
 from jax.experimental.pallas import tpu as pltpu
 
+DEADLOCK = "DEADLOCK DETECTED"
 _PACKAGE = "jax._src.pallas.mosaic.interpret"
 _LOCK = threading.RLock()
 
@@ -29,14 +31,23 @@ def parameters(cores: int, detect_races: bool) -> Any:
 
 
 @contextlib.contextmanager
-def running() -> Iterator[list[str]]:
-    """Own the interpreter, and yield the list of what it reports. It is usable again after any error."""
+def running(cooperating: bool) -> Iterator[list[str]]:
+    """Own the interpreter, and yield the list of what it reports. It is usable again after any error.
+
+    `cooperating` says whether a core may signal another one.
+    """
     importlib.import_module(_PACKAGE)
     modules: list[Any] = [module for name, module in list(sys.modules.items()) if name.startswith(_PACKAGE)]
+    semaphore, memory = (
+        next(getattr(module, name) for module in modules if hasattr(module, name))
+        for name in ("Semaphore", "_get_shared_memory")
+    )
     reports: list[str] = []
     callbacks = logging.getLogger("jax._src.callback")
     with _LOCK:
         silenced, callbacks.disabled = callbacks.disabled, True
+        wait = semaphore.wait
+        semaphore.wait = _giving_up(wait, memory if cooperating else None, reports)
         for module in modules:
             module.print = lambda *parts: reports.append(" ".join(map(str, parts)))
         try:
@@ -49,6 +60,41 @@ def running() -> Iterator[list[str]]:
             pltpu.reset_tpu_interpret_mode_state()
             raise
         finally:
-            callbacks.disabled = silenced
+            callbacks.disabled, semaphore.wait = silenced, wait
             for module in modules:
                 del module.print
+
+
+def _giving_up(
+    wait: Callable[..., None], memory: Callable[[], Any] | None, reports: list[str]
+) -> Callable[..., None]:
+    """Wrap `Semaphore.wait` so that it reports a deadlock and returns, once no core is left to signal."""
+    waiting: dict[int, Callable[[], bool]] = {}
+    lock = threading.Lock()
+
+    def is_hopeless() -> bool:
+        if memory is None:
+            return True
+        shared = memory()
+        with lock:
+            blocked = sum(not is_ready() for is_ready in waiting.values())
+            idle = (
+                shared.barrier.n_waiting + shared.clean_up_barrier.n_waiting
+            ) * shared.num_cores_per_device
+            return bool(blocked + idle >= shared.num_cores)
+
+    def patient(semaphore: Any, value: int, core: int, **options: Any) -> None:
+        is_ready = lambda: bool(semaphore.read(int(core)) >= value)
+        with lock:
+            waiting[int(core)] = is_ready
+        while not is_ready() and not is_hopeless():
+            time.sleep(0.001)
+        with lock:
+            del waiting[int(core)]
+        if is_ready():
+            wait(semaphore, value, core, **options)
+            return
+        source = getattr(options.get("logging_info"), "source_info", None)
+        reports.append(f"{DEADLOCK} {source_info_util.summarize(source) if source else ''}")
+
+    return patient

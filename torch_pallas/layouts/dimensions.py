@@ -15,9 +15,9 @@ Group = list[tuple[Any, int]]  # axes that an operation treats as one, element b
 ELEMENTWISE = frozenset(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil clamp clz
     convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt integer_pow
-    is_finite le lgamma log log1p logistic lt max min mul ne neg nextafter not or population_count pow
-    reciprocal reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical
-    sign sin sinh sqrt square stop_gradient sub tan tanh xor""".split()  # noqa: SIM905
+    is_finite le lgamma log log1p log2 logistic lt max min mul ne neg nextafter not one_minus_square or
+    population_count pow reciprocal reduce_precision rem round rsqrt select_n shift_left
+    shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh xor""".split()  # noqa: SIM905
 )
 _ALONG = {"axis": "cumsum cumprod cummax cummin cumlogsumexp roll split", "dimension": "concatenate sort"}
 
@@ -44,6 +44,11 @@ def _without(eqn: Equation, dropped: Sequence[int]) -> Iterator[Group]:
 def _cut(eqn: Equation) -> Iterator[Group]:
     old, new = _shape(eqn.invars[0]), _shape(eqn.outvars[0])
     return _same(eqn, (axis for axis in range(len(old)) if old[axis] != new[axis]))
+
+
+def _stacked(whole: Any, parts: Sequence[Any], new: int) -> Iterator[Group]:
+    for axis in range(len(_shape(parts[0]))):
+        yield [(whole, axis + (axis >= new)), *((part, axis) for part in parts)]
 
 
 def _broadcast(eqn: Equation) -> Iterator[Group]:
@@ -131,6 +136,9 @@ _RULES: dict[str, Callable[[Equation], Iterable[Group]]] = {
     **dict.fromkeys(("slice", "dynamic_slice"), _cut),
     **dict.fromkeys(refs.ACCESSES, _access),
     **dict.fromkeys(("cond", "scan", "while"), _nested),
+    "top_k": lambda eqn: _same(eqn, [eqn.params.get("axis", -1) % len(_shape(eqn.invars[0]))]),
+    "stack": lambda eqn: _stacked(eqn.outvars[0], eqn.invars, eqn.params["axis"]),
+    "unstack": lambda eqn: _stacked(eqn.invars[0], eqn.outvars, eqn.params["axis"]),
     "rev": lambda eqn: _same(eqn, eqn.params["dimensions"]),
     "pad": lambda eqn: _same(
         eqn, (a for a, widths in enumerate(eqn.params["padding_config"]) if any(widths))

@@ -1,20 +1,38 @@
-"""Run the axes of a grid in another order."""
+"""Run the axes of a grid in another order, and find the effects that forbid it."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 from jax.experimental import pallas as pl
 
-from torch_pallas._private import jaxprs
+from torch_pallas._private import jaxprs, kernels, refs
+from torch_pallas._private.jaxprs import Equation
 from torch_pallas.ir.interpret import Rules, evaluate
 from torch_pallas.ir.record import Call, Operand
 
+COPIES = ("dma_start", "dma_wait")
 _ORDERED = ("dma_", "semaphore_", "prng_", "debug_", "get_barrier_semaphore", "emit_pipeline", "core_map")
 
 
 def has_ordered_effects(call: Call) -> bool:
     """Whether the body does something whose order the analysis of refs does not see."""
     return any(eqn.primitive.name.startswith(_ORDERED) for eqn in jaxprs.equations(call.jaxpr))
+
+
+def has_copies(call: Call) -> bool:
+    return any(eqn.primitive.name in COPIES for eqn in jaxprs.equations(call.jaxpr))
+
+
+def talks_to_others(call: Call) -> bool:
+    """Whether the body copies or signals to another device or core."""
+    return any(map(_is_remote, jaxprs.equations(call.jaxpr)))
+
+
+def _is_remote(eqn: Equation) -> bool:
+    if eqn.primitive.name == "semaphore_signal":
+        return bool(jax.tree.leaves(kernels.semaphore_arguments(eqn, eqn.invars)[3:]))
+    return eqn.primitive.name in COPIES and refs.decode_copy(eqn, eqn.invars).device is not None
 
 
 def renumbering(positions: Sequence[int]) -> Rules:
@@ -36,8 +54,8 @@ def reorder(call: Call, order: Sequence[int]) -> Call:
             index_map=lambda *step: operand.index_map(*(step[n] for n in positions), *step[rank:])
         )
 
-    def body(*refs: Any) -> None:
-        evaluate(jaxpr, refs, renumbering(positions))
+    def body(*held: Any) -> None:
+        evaluate(jaxpr, held, renumbering(positions))
 
     def before(*args: Any) -> list[Any]:
         return [*(args[dynamic.index(axis)] for axis in order if axis in dynamic), *args[len(dynamic) :]]

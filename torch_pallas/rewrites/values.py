@@ -40,9 +40,7 @@ class Site:
     eqn: Equation
     inputs: tuple[Value, ...]
     chip: Any  # what the rules know about the target
-    rewriting: bool = (
-        False  # whether the body is being rewritten anyway, so that a rule may err on the safe side
-    )
+    rewriting: bool = False  # the body is being rewritten anyway, so a rule may err on the safe side
     caller: Equation | None = None  # the user's call of the JAX function that the operation is part of
 
     @property

@@ -58,9 +58,8 @@ def rules(report: Report) -> Rules:
     def access(eqn: Equation, *args: Any) -> Any:
         old = refs.decode_access(eqn, args)
         what = "a read" if eqn.primitive.name in refs.READS else "a write"
-        return refs.bind_access(eqn, dataclasses.replace(old, transforms=inside(old.transforms, what, eqn)))[
-            0
-        ]
+        new = dataclasses.replace(old, transforms=inside(old.transforms, what, eqn))
+        return refs.bind_access(eqn, new)[0]
 
     def copy(eqn: Equation, *args: Any) -> Any:
         old, ends = refs.decode_copy(eqn, args), {}

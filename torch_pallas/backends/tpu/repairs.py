@@ -17,14 +17,17 @@ from torch_pallas.layouts.tpu import (
     accesses,
     aliases,
     blocks,
+    copies,
     fitting,
     hbm,
     hulls,
     indexing,
+    negatives,
     revisits,
     semantics,
     sharing,
     small,
+    tables,
 )
 from torch_pallas.layouts.tpu.tiling import Tiling
 from torch_pallas.rewrites.tpu import rewrite
@@ -38,7 +41,7 @@ def repair(program: Program, target: TpuTarget, *, fallback: bool = False) -> Pr
 
     def repair_or_refuse(call: Call) -> Call:
         try:
-            repaired = repair_call(call, program.name, target)
+            repaired = _repair_call(call, program, target)
             if fallback:
                 trial.check(repaired, program.name, target)
             return repaired
@@ -58,15 +61,17 @@ def repair(program: Program, target: TpuTarget, *, fallback: bool = False) -> Pr
         return program.repair_calls(repair_or_refuse, place)
 
 
-def repair_call(call: Call, name: str, target: TpuTarget) -> Call:
+def _repair_call(call: Call, program: Program, target: TpuTarget) -> Call:
     if call.original is not None and not mosaic.is_tensor_core_call(call.original):
         return call
     unused = mosaic.dropped_results(call.original) if call.original is not None else []
-    tiling = Tiling(target.generation, mosaic.is_lenient())
+    name, tiling = program.name, Tiling(target.generation, mosaic.is_lenient())
+    call = tables.repair_written_tables(tables.repair_schedules(call, program))
     call = without_for_loops(semantics.repair_parameters(call))
-    call = indexing.repair_indexing(call)
+    call = copies.repair_copies(call, tiling)
+    call = negatives.repair_negative_indices(indexing.repair_indexing(call))
     call = sharing.repair_shared_pairs(call, tiling)
-    call = semantics.repair_parallel_axes(call, unused)
+    call = semantics.repair_parallel_axes(call, unused, target.cores)
     call = hbm.repair_direct_use(call, tiling)
     call = revisits.repair_order(call)
     finish = functools.partial(_finish, target, tiling, unused)
@@ -76,7 +81,7 @@ def repair_call(call: Call, name: str, target: TpuTarget) -> Call:
 def _finish(target: TpuTarget, tiling: Tiling, unused: Sequence[int], call: Call, spill: bool) -> Call:
     # Rewrites come first, since they may change an operand's dtype and so its tiling.
     call = rewrite(call, target)
-    call = small.repair_scalar_operands(indexing.repair_index_maps(call), tiling)
+    call = small.repair_scalar_operands(call, tiling)
     call = small.repair_packed_vectors(call, tiling)
     call = hbm.serve_from_hbm(call, tiling, hbm.windowed_refs(call, tiling) if spill else ())
     call = revisits.repair_written_inputs(call, tiling)
@@ -84,7 +89,7 @@ def _finish(target: TpuTarget, tiling: Tiling, unused: Sequence[int], call: Call
     call = hulls.repair_element_inputs(call, tiling)
     call = blocks.repair_missing_grid(blocks.repair_blocks(call, tiling))
     call = aliases.repair_aliases(call)
-    call = semantics.repair_parallel_axes(call, unused)
+    call = semantics.repair_parallel_axes(call, unused, target.cores)
     # Repaired accesses compute on values, and rewritten operations access scratch.
     for _ in range(_ROUNDS):
         before = accesses.repair_accesses(small.repair_scratch(call, tiling), tiling)

@@ -1,5 +1,6 @@
 """Run a repaired program under JAX's TPU interpreter."""
 
+import functools
 import itertools
 import re
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from torch_pallas._private import jaxprs, meshes, mosaic, refs, tpu_interpreter
+from torch_pallas._private import jaxprs, meshes, mosaic, tpu_interpreter
 from torch_pallas.backends.tpu import bounds, stand_ins
 from torch_pallas.errors import KernelError, Location, UnsupportedError
 from torch_pallas.ir.emit import emit
@@ -18,9 +19,11 @@ from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.record import Call, Operand
 from torch_pallas.layouts.operands import Change, change_operands, is_unused, padding, step_of, with_donor
+from torch_pallas.layouts.ordering import has_copies, talks_to_others
 from torch_pallas.layouts.tpu.reshaping import reach_of
-from torch_pallas.layouts.tpu.semantics import in_order, parallel_axes
+from torch_pallas.layouts.tpu.semantics import doubtful_scratch, in_order, parallel_axes
 from torch_pallas.layouts.tpu.sequence import is_scheduled, moving_axes
+from torch_pallas.layouts.tpu.tiling import space_of
 from torch_pallas.targets import TpuTarget
 
 # What the interpreter says, what that means, and the remedy.
@@ -28,10 +31,11 @@ _FINDINGS = (
     ("RACE DETECTED", "two of its accesses race", "Wait for each copy before using either of its buffers."),
     ("non-zero count", "it ends with a copy or a signal that it never waited for", "Wait for each one."),
     (
-        "Revisited block",
-        "it comes back to an output block that it has left",
-        bounds.UNSORTED,
+        tpu_interpreter.DEADLOCK,
+        "it waits for a copy or a signal that never comes",
+        "Start each copy before waiting for it, on the same core and with the same size.",
     ),
+    ("Revisited block", "it comes back to an output block that it has left", bounds.UNSORTED),
     ("[Oo]ut.of.bounds", "an access is out of bounds", bounds.OUT_OF_BOUNDS),
 )
 
@@ -51,6 +55,7 @@ def simulate(repaired: Program, target: TpuTarget) -> Callable[..., Sequence[Any
         remedy = "Run it on CPU tensors outside tp.simulate, and check it with tp.lower(...).compile()."
         return UnsupportedError(summary, location=location, details=details, remedy=remedy)
 
+    cooperating = any(map(talks_to_others, repaired.calls))
     alone = meshes.device_count(repaired.jaxpr) == 1
     try:
         with mosaic.on_chip(target):
@@ -63,7 +68,7 @@ def simulate(repaired: Program, target: TpuTarget) -> Callable[..., Sequence[Any
 
     def run(*arrays: Any) -> Sequence[Any]:
         try:
-            with tpu_interpreter.running() as printed, jaxprs.x64(repaired.x64):
+            with tpu_interpreter.running(cooperating) as printed, jaxprs.x64(repaired.x64):
                 faults.clear()
                 results = jax.block_until_ready(jitted(*arrays))
                 jax.effects_barrier()
@@ -99,9 +104,6 @@ def _interpreted(
 ) -> Sequence[Any]:
     if call.outputs and all(0 in output.shape for output in call.outputs):
         return [np.zeros(output.shape, output.dtype) for output in call.outputs]
-    equations = list(jaxprs.equations(call.jaxpr))
-    copies = [refs.decode_copy(eqn, eqn.invars) for eqn in equations if eqn.primitive.name == "dma_start"]
-    remote = any(copy.device is not None for copy in copies)
     # The interpreter shares out only leading axes of a known size.
     shared = list(
         itertools.takewhile(lambda a: a in parallel_axes(call) and call.grid[a], range(len(call.grid)))
@@ -109,10 +111,29 @@ def _interpreted(
     # The interpreter sees no revisit of an aliased output, so we watch those, on one core.
     aliased = [call.first_output + output for _, output in call.aliases]
     watched = [ref - call.first_output for ref in aliased if is_scheduled(call, ref) and alone]
-    cores = target.cores if set(shared) & set(moving_axes(call)) and not remote and not watched else 1
-    call = in_order(call, range(len(shared) if cores > 1 else 0, len(call.grid)))
-    params = tpu_interpreter.parameters(cores, detect_races=bool(copies) or cores > 1)
-    return emit(_checked(_with_plain_aliases(call), watched, report), args, interpret=params)
+    is_shared = set(shared) & set(moving_axes(call)) and not talks_to_others(call) and not watched
+
+    def run(cores: int) -> Sequence[Any]:
+        ordered = in_order(call, range(len(shared) if cores > 1 else 0, len(call.grid)))
+        params = tpu_interpreter.parameters(cores, detect_races=has_copies(call) or cores > 1)
+        return emit(_checked(_with_plain_aliases(ordered), watched, report), args, interpret=params)
+
+    if not is_shared or target.cores == 1:
+        return run(1)
+    results = run(target.cores)
+    if doubtful_scratch(call):
+        _compare(results, run(1), call, report)
+    return results
+
+
+def _compare(shared: Sequence[Any], ordered: Sequence[Any], call: Call, report: bounds.Report) -> None:
+    def compare(name: str, a: Any, b: Any) -> None:
+        if np.asarray(a).tobytes() != np.asarray(b).tobytes():
+            what = f"`{name}` changes when two cores share the grid, each with scratch of its own"
+            report(what, call.location, 'Mark an axis "arbitrary" if its steps pass anything on.')
+
+    for output, a, b in zip(call.outputs, shared, ordered):
+        jax.debug.callback(functools.partial(compare, output.name), a, b)
 
 
 def _with_plain_aliases(call: Call) -> Call:
@@ -138,6 +159,8 @@ def _checked(call: Call, watched: Sequence[int], report: bounds.Report) -> Call:
     jaxpr, count = call.jaxpr, len(call.jaxpr.invars)
     limits = [bounds.limits(call, ref) for ref in range(len(call.operands))]
     operands = list(map(bounds.clamped, call.operands, limits))
+    if has_copies(call):  # the interpreter would look in HBM for a block whose memory has no name
+        operands = [o.replace(memory_space=pltpu.VMEM) if space_of(o) == "vmem" else o for o in operands]
     state = (pltpu.SMEM((2,), np.uint32),) if stand_ins.uses_generator(jaxpr) else ()
 
     def body(*held: Any) -> None:

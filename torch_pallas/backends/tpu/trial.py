@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from torch_pallas._private import jaxprs, refs
+from torch_pallas._private import jaxprs
 from torch_pallas.backends.tpu import compiler
 from torch_pallas.backends.tpu.lowering import lower
 from torch_pallas.backends.tpu.refusals import OutOfVmemError
@@ -11,15 +11,15 @@ from torch_pallas.errors import UnsupportedError
 from torch_pallas.ir.emit import emit
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.record import Call
+from torch_pallas.layouts.ordering import talks_to_others
 from torch_pallas.targets import TpuTarget
 
 
 def _alone(call: Call, name: str) -> Program | None:
     """Return a program of just the kernel, or None if it talks to other devices."""
-    for eqn in jaxprs.equations(call.jaxpr):
-        remote = eqn.primitive.name == "dma_start" and refs.decode_copy(eqn, eqn.invars).device is not None
-        if remote or eqn.primitive.name in ("axis_index", "get_barrier_semaphore"):
-            return None
+    names = {eqn.primitive.name for eqn in jaxprs.equations(call.jaxpr)}
+    if talks_to_others(call) or names & {"axis_index", "get_barrier_semaphore"}:
+        return None
     bare = call.replace(before=None, after=None, original=None)
     avals = [jax.ShapeDtypeStruct((), np.int32)] * call.dynamic_sizes
     avals += [operand.array for operand in (*call.prefetch, *call.inputs)]
@@ -32,13 +32,13 @@ def check(call: Call, name: str, target: TpuTarget) -> None:
     if program is None:
         return
     module = lower(program, target)
-    if compiler.unavailable(target) is None and compiler.starts(target):
+    if compiler.starts(target):
         compiler.compile(module, target)
 
 
 def overflows(call: Call, name: str, target: TpuTarget) -> bool | None:
     """Whether the compiler runs out of VMEM for the call. None where it cannot say."""
-    if compiler.unavailable(target) is not None or not compiler.starts(target) or _alone(call, name) is None:
+    if not compiler.starts(target) or _alone(call, name) is None:
         return None
     try:
         check(call, name, target)

@@ -13,9 +13,10 @@ from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.record import Call
 from torch_pallas.layouts.operands import inlined
 from torch_pallas.layouts.tpu import frames, scalars
-from torch_pallas.layouts.tpu.sites import Site, survey
+from torch_pallas.layouts.tpu.sites import Site, past_casts, survey
 from torch_pallas.layouts.tpu.tiling import Tiling, space_of
-from torch_pallas.layouts.tpu.windows import why_refused
+from torch_pallas.layouts.tpu.windows import as_stated, why_refused
+from torch_pallas.rewrites.tpu.moves import widen
 
 _WAYS = {"vmem": (frames, "through the tiles around it"), "smem": (scalars, "one scalar at a time")}
 
@@ -34,10 +35,8 @@ def repair_accesses(call: Call, tiling: Tiling) -> Call:
         direct = _only_unproven(site, tiling)
         # A plain index into a block that another repair changed is part of that repair.
         if not direct or name not in moved:
-            verb, window = (
-                "stored" if site.stores else "loaded",
-                f"a window {site.shape}" if site.shape else "a scalar",
-            )
+            verb = "stored" if site.stores else "loaded"
+            window = f"a window {site.shape}" if site.shape else "a scalar"
             how = "by one plain index" if direct else _WAYS[space_of(site.aval)][1]
             repaired = repaired.noting(
                 f"{verb} {window} {how}", site.obstacle or "", jaxprs.location_of(site.eqn), argument=name
@@ -61,14 +60,15 @@ def replace_sites(
         if id(eqn) not in sites:
             return NotImplemented
         site, values = sites[id(eqn)], dict(zip(map(id, eqn.invars), args))
-        result = replace(site, refs.decode_access(eqn, args), _starts(site, values))
+        result = replace(site, past_casts(refs.decode_access(eqn, args)), starts_of(site, values))
         return [] if eqn.primitive.multiple_results else result
 
     rules = dict.fromkeys(refs.ACCESSES, rule)
     return call.replace(body=lambda *held: evaluate(jaxpr, held, rules)), list(sites.values())
 
 
-def _starts(site: Site, values: dict[int, Any]) -> list[Any]:
+def starts_of(site: Site, values: dict[int, Any]) -> list[Any]:
+    """Compute where the window starts, from the values of its equation's operands, by their ids."""
     starts = []
     for span in site.spans:
         start = span.start.value
@@ -86,24 +86,22 @@ def _starts(site: Site, values: dict[int, Any]) -> list[Any]:
 
 def _only_unproven(site: Site, tiling: Tiling) -> bool:
     """Whether Mosaic takes the window once it has one indexer and is told what we know of its start."""
-    spans = [
-        dataclasses.replace(
-            span, wraps=False, start=dataclasses.replace(span.start, proven=span.start.multiple)
-        )
-        for span in site.spans
-    ]
-    return why_refused([spans], site.aval, site.stores, site.masked, tiling) is None
+    return why_refused([as_stated(site.spans)], site.aval, site.stores, site.masked, tiling) is None
 
 
-def rebind(site: Site, access: refs.Access, ref: Any, starts: Sequence[Any]) -> Any:
-    """Make the same access at `starts` of `ref`."""
+def indexer_of(site: Site, ref: Any, starts: Sequence[Any]) -> Any:
     indices = []
     for span, start in zip(site.spans, starts):
         if not isinstance(start, int) and span.start.multiple > 1:
             start = pl.multiple_of(start, span.start.multiple)
         indices.append(start if span.squeezed else pl.Slice(start, span.size, span.stride))
-    indexer = refs.Indexer(tuple(indices), tuple(ref.shape), ())
-    results = refs.bind_access(site.eqn, dataclasses.replace(access, ref=ref, transforms=(indexer,)))
+    return refs.Indexer(tuple(indices), tuple(ref.shape), ())
+
+
+def rebind(site: Site, access: refs.Access, ref: Any, starts: Sequence[Any]) -> Any:
+    """Make the same access at `starts` of `ref`."""
+    moved = dataclasses.replace(access, ref=ref, transforms=(indexer_of(site, ref, starts),))
+    results = refs.bind_access(site.eqn, moved)
     return results[0] if results else None
 
 
@@ -119,12 +117,12 @@ def _indirect(site: Site, access: refs.Access, starts: Sequence[Any], tiling: Ti
     if site.result_used or adds:
         old = way.load(ref, site.spans, starts, site.masked, tiling)
     if site.stores:
-        value = frames.widened(jnp.asarray(access.value, ref.dtype))
+        value = widen(jnp.asarray(access.value, ref.dtype))
         way.store(ref, site.spans, starts, old + value if adds else value, mask, tiling)
     if not site.result_used:
         return None
     # Where its mask is false, a swap gives back the value that it was to store.
     other = access.value if site.stores else access.other
     if mask is not None and other is not None:
-        old = jnp.where(mask, old, frames.widened(jnp.asarray(other).astype(ref.dtype)))
+        old = jnp.where(mask, old, widen(jnp.asarray(other).astype(ref.dtype)))
     return old.astype(ref.dtype)

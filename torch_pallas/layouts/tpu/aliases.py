@@ -24,7 +24,7 @@ from torch_pallas.layouts.tpu.tiling import space_of
 def repair_aliases(call: Call) -> Call:
     for _, output in call.aliases:
         name = call.outputs[output].name
-        if is_scheduled(call, call.first_output + output):
+        if _fills_itself(call, output):
             continue
         if _may_see_writes(call, output):
             call = with_donor(call, output).noting(
@@ -44,6 +44,12 @@ def repair_aliases(call: Call) -> Call:
 
 def _source(call: Call, output: int) -> int:
     return next(source for source, result in call.aliases if result == output)
+
+
+def _fills_itself(call: Call, output: int) -> bool:
+    """Whether the kernel reads each block's first contents from the input, as a grouped matmul does."""
+    source, ref = _source(call, output), call.first_output + output
+    return is_scheduled(call, ref) and analyse(call).is_read(source) and same_blocks(call, source, ref)
 
 
 def same_blocks(call: Call, source: int, ref: int) -> bool:

@@ -16,8 +16,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from torch_pallas.layouts.operands import round_up
-from torch_pallas.layouts.tpu.tiling import LANES, SUBLANES, Tiling, packing
+from torch_pallas.layouts.tpu.tiling import Tiling, packing
 from torch_pallas.layouts.tpu.windows import Span
+from torch_pallas.rewrites.tpu.moves import extend, tile_size, widen
 
 
 @dataclass(frozen=True)
@@ -44,18 +45,12 @@ def frame_base(start: Any, length: int, extent: int, tile: int) -> Any:
     return base if tile == 1 else pl.multiple_of(base & np.int32(-tile), tile)
 
 
-def widened(value: Any) -> Any:
-    if value.dtype.itemsize == 4:
-        return value
-    return value.astype(jnp.float32 if jnp.issubdtype(value.dtype, jnp.floating) else jnp.int32)
-
-
 def load(ref: Any, spans: Sequence[Span], starts: Sequence[Any], masked: bool, tiling: Tiling) -> Any:
     """Return the window as 32-bit values. Where it overruns the ref, they are arbitrary."""
 
     def read(frames: Sequence[Frame]) -> Any:
         index, frames = _plan(frames)
-        tiles = _as_matrix(widened(ref[index]))
+        tiles = _as_matrix(widen(ref[index]))
         for axis, frame in enumerate(frames):
             if not isinstance(frame.shift, int) or frame.shift or frame.span.reach > frame.length:
                 tiles = _rotated(tiles, axis, -frame.shift, frame)
@@ -71,7 +66,7 @@ def store(
 ) -> None:
     def write(frames: Sequence[Frame]) -> None:
         index, frames = _plan(frames)
-        placed, conditions = _placed(widened(value), frames), []
+        placed, conditions = _placed(widen(value), frames), []
         if mask is not None:
             conditions.append(_placed(mask.astype(jnp.int32), frames) != 0)
         for axis, frame in enumerate(frames):
@@ -84,7 +79,7 @@ def store(
             chosen = conditions[0]
             for condition in conditions[1:]:
                 chosen &= condition
-            placed = lax.select(chosen, placed, _as_matrix(widened(ref[index])))
+            placed = lax.select(chosen, placed, _as_matrix(widen(ref[index])))
         ref[index] = (placed[0] if len(spans) == 1 else placed).astype(ref.dtype)
 
     _framed(write, ref, spans, starts, mask is not None, tiling)
@@ -178,11 +173,9 @@ def _remainder(position: Any, divisor: int) -> Any:
 
 def _rotated(value: Any, axis: int, shift: Any, frame: Frame) -> Any:
     """Lengthen an axis to whole tiles that hold both the frame and the window, and rotate it."""
-    tile = {value.ndim - 1: LANES, value.ndim - 2: SUBLANES}.get(axis, 1)
+    tile = tile_size(value.ndim, axis)
     length = round_up(max(frame.length, frame.span.reach), tile)
-    if length > value.shape[axis]:
-        filler = (*value.shape[:axis], length - value.shape[axis], *value.shape[axis + 1 :])
-        value = lax.concatenate([value, jnp.zeros(filler, value.dtype)], axis)
+    value = extend(value, axis, 0, max(length - value.shape[axis], 0))
     if isinstance(shift, int):
         return _rotated_by(value, axis, shift % length, tile)
     shift = lax.rem(lax.rem(shift, np.int32(length)) + length, np.int32(length))

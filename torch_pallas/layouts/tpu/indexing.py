@@ -1,11 +1,10 @@
-"""Turn the indexing that Mosaic lacks into plain windows: atomics, index arrays, negative indices."""
+"""Turn the indexing that Mosaic lacks into plain windows: atomics and arrays of indices."""
 
 import dataclasses
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -15,10 +14,8 @@ from torch_pallas._private import jaxprs, refs, windows
 from torch_pallas._private.jaxprs import Equation
 from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.record import Call
-from torch_pallas.layouts.operands import Change, change_operands
 from torch_pallas.layouts.tpu.ramps import Ramps
 from torch_pallas.layouts.tpu.scalars import element_of, for_each
-from torch_pallas.layouts.tpu.windows import NEGATIVE
 
 _UPDATES: dict[str, Callable[[Any, Any], Any]] = {
     "xchg": lambda old, new: new,
@@ -70,41 +67,6 @@ def repair_indexing(call: Call) -> Call:
     for eqn, reason in found:
         call = call.noting(*reason, jaxprs.location_of(eqn))
     return call
-
-
-def repair_index_maps(call: Call) -> Call:
-    """Count from the end where an index map reads a table at a constant negative index."""
-
-    def from_end(eqn: Equation, args: Sequence[Any]) -> refs.Access | None:
-        access = refs.decode_access(eqn, args)
-        if len(access.transforms) != 1 or not any(map(_is_negative, access.transforms[0].indices)):
-            return None
-        [old] = access.transforms
-        indices = tuple(_value(i) + n if _is_negative(i) else i for i, n in zip(old.indices, old.shape))
-        return dataclasses.replace(access, transforms=(refs.Indexer(indices, old.shape, ()),))
-
-    def get(eqn: Equation, *args: Any) -> Any:
-        access = from_end(eqn, args)
-        return NotImplemented if access is None else refs.bind_access(eqn, access)[0]
-
-    changes = {}
-    for ref in range(len(call.prefetch), len(call.operands)) if call.prefetch else ():
-        jaxpr = call.index_map_jaxpr(ref)
-        if any(eqn.primitive.name == "get" and from_end(eqn, eqn.invars) for eqn in jaxprs.equations(jaxpr)):
-            index_map = lambda *step, jaxpr=jaxpr: tuple(evaluate(jaxpr, step, {"get": get}))
-            changes[ref] = Change(call.operands[ref].replace(index_map=index_map))
-    if not changes:
-        return call
-    return change_operands(call, changes).noting("made an index in an index map positive", NEGATIVE)
-
-
-def _value(index: Any) -> Any:
-    return index.val if jaxprs.is_literal(index) else index
-
-
-def _is_negative(index: Any) -> bool:
-    value = _value(index)
-    return hasattr(value, "__index__") and not isinstance(value, jax.core.Tracer) and bool(value < 0)
 
 
 def _access(eqn: Equation, access: refs.Access, ramps: Ramps) -> Any:

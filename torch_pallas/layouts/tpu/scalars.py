@@ -9,9 +9,9 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
-from torch_pallas.layouts.tpu.frames import widened
 from torch_pallas.layouts.tpu.tiling import Tiling
 from torch_pallas.layouts.tpu.windows import Span
+from torch_pallas.rewrites.tpu.moves import widen
 
 _UNROLLED = 8
 
@@ -20,7 +20,7 @@ def load(ref: Any, spans: Sequence[Span], starts: Sequence[Any], masked: bool, t
     shape = [span.size for span in spans if not span.squeezed]
 
     def element(position: Sequence[Any]) -> Any:
-        return widened(ref[_address(spans, starts, position, masked)])
+        return widen(ref[_address(spans, starts, position, masked)])
 
     first = jnp.broadcast_to(element([0] * len(shape)), shape)
     if math.prod(shape) == 1:
@@ -48,7 +48,7 @@ def store(
 
 def element_of(value: Any, position: Sequence[Any]) -> Any:
     """Return one element, as a 32-bit scalar."""
-    one = lax.dynamic_slice(widened(value), position, [1] * value.ndim) if value.size > 1 else widened(value)
+    one = lax.dynamic_slice(widen(value), position, [1] * value.ndim) if value.size > 1 else widen(value)
     return one.reshape(())
 
 

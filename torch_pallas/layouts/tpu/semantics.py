@@ -5,10 +5,14 @@ from collections.abc import Collection, Iterable
 import numpy as np
 from jax.experimental.pallas import tpu as pltpu
 
+from torch_pallas._private import kernels
+from torch_pallas._private.jaxprs import Equation
+from torch_pallas.ir import flow
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.record import Call
-from torch_pallas.layouts.ordering import has_ordered_effects
+from torch_pallas.layouts.ordering import COPIES, has_copies, has_ordered_effects
 from torch_pallas.layouts.tpu.sequence import keeps_writes, moving_axes, separating_axes
+from torch_pallas.layouts.tpu.tiling import space_of
 
 
 def repair_parameters(call: Call) -> Call:
@@ -36,12 +40,12 @@ def in_order(call: Call, axes: Iterable[int]) -> Call:
     return call.replace(compiler_params=params.replace(dimension_semantics=kinds))
 
 
-def repair_parallel_axes(call: Call, unused: Collection[int]) -> Call:
+def repair_parallel_axes(call: Call, unused: Collection[int], cores: int) -> Call:
     """`unused` lists the outputs that the program drops, which some kernels use as scratch."""
-    for ref in range(len(call.prefetch), len(call.jaxpr.invars)) if parallel_axes(call) else ():
+    for ref in range(len(call.jaxpr.invars)) if parallel_axes(call) else ():
         if ref - call.first_output in unused and _starts_afresh(call, ref):
             continue
-        axes = sorted(parallel_axes(call) & _shared_along(call, ref))
+        axes = sorted(parallel_axes(call) & _shared_along(call, ref, cores))
         if axes:
             call = in_order(call, axes).noting(
                 f"ran axis {', '.join(map(str, axes))} of the grid in order",
@@ -59,14 +63,55 @@ def _starts_afresh(call: Call, ref: int) -> bool:
     return bool(fresh[(..., *[0] * min(inner, fresh.ndim))].all())
 
 
-def _shared_along(call: Call, ref: int) -> set[int]:
+def doubtful_scratch(call: Call) -> list[int]:
+    """The scratch that may or may not carry something along a parallel axis, for all that the analysis sees."""
     analysis = analyse(call)
-    if ref >= len(call.operands):
-        # The claim stands unless the analysis has seen where the scratch starts afresh.
-        followed = not call.dynamic_sizes and not has_ordered_effects(call)
-        return (
-            set(analysis.carried_axes(ref)) if followed and analysis.usages[ref].overwrites.any() else set()
-        )
+    if _is_written_for_each_core(call):
+        return []
+    is_exact = not call.dynamic_sizes and not has_ordered_effects(call)
+    return [
+        ref
+        for ref in range(len(call.operands), len(call.jaxpr.invars))
+        if space_of(call.jaxpr.invars[ref].aval) in ("vmem", "smem")
+        and parallel_axes(call) & analysis.carried_axes(ref)
+        and not _starts_afresh(call, ref)
+        and not (is_exact and analysis.usages[ref].overwrites.any())
+    ]
+
+
+def _is_written_for_each_core(call: Call) -> bool:
+    """Whether each of two cores keeps the state of its own copies in a table, as JAX's paged attention does."""
+    keeps_state = any(map(analyse(call).is_written, range(len(call.prefetch))))
+    return keeps_state and has_copies(call) and {call.grid[axis] for axis in parallel_axes(call)} <= {1, 2}
+
+
+def _axes_told_apart(call: Call) -> set[int]:
+    """The axes whose index the body uses for more than the addresses of copies.
+
+    Along any other, a step cannot know that it is not the first, for which scratch holds nothing.
+    """
+
+    def transfer(eqn: Equation, labels: flow.Labels) -> flow.Labels:
+        if eqn.primitive.name == "program_id":
+            return frozenset({eqn.params["axis"]})
+        return flow.NONE if eqn.primitive.name in COPIES else labels
+
+    held = call.jaxpr.invars
+    body = kernels.part_of(call.jaxpr, held, call.jaxpr.eqns, held)
+    return set(range(len(call.grid))) & flow.NONE.union(
+        *flow.propagate(body, [flow.NONE] * len(held), transfer)
+    )
+
+
+def _shared_along(call: Call, ref: int, cores: int) -> set[int]:
+    analysis = analyse(call)
+    if not len(call.prefetch) <= ref < len(call.operands):
+        carried = set(analysis.carried_axes(ref))
+        if space_of(call.jaxpr.invars[ref].aval) not in ("vmem", "smem") or not carried:
+            return set()
+        if ref in doubtful_scratch(call):
+            return carried & _axes_told_apart(call) if cores > 1 else set()
+        return set() if _starts_afresh(call, ref) or _is_written_for_each_core(call) else carried
     if not keeps_writes(call, ref):
         return set()
     if ref < call.first_output:

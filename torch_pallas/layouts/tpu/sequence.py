@@ -36,6 +36,7 @@ def is_scheduled(call: Call, ref: int) -> bool:
 
     A grouped matmul does so: it states its axes' semantics for a TPU, and computes both the table and the
     number of steps that run over it. The other indices must keep the sequence by their form.
+    `tables.repair_schedules` has withdrawn the promise where the table was not made to be in order.
     """
     placement, fixed = analyse(call).placements[ref], separating_axes(call, ref)
     rest = (placement.all_axes & set(moving_axes(call))) - fixed

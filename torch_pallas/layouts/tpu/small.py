@@ -13,9 +13,9 @@ from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.record import Call, Operand
 from torch_pallas.layouts.operands import Change, Relayout, change_operands
 from torch_pallas.layouts.tpu import reshaping
-from torch_pallas.layouts.tpu.frames import widened
 from torch_pallas.layouts.tpu.sites import survey
 from torch_pallas.layouts.tpu.tiling import Tiling, is_plain, packing, space_of
+from torch_pallas.rewrites.tpu.moves import wide_type, widen
 
 
 def repair_packed_vectors(call: Call, tiling: Tiling) -> Call:
@@ -43,12 +43,11 @@ def repair_scratch(call: Call, tiling: Tiling) -> Call:
         return call
 
     def scoped(eqn: Equation, *args: Any) -> Any:
-        inner = eqn.params["jaxpr"]
-        avals = [var.aval for var in [*inner.constvars, *inner.invars][len(args) :]]
+        avals = [var.aval for var in refs.allocated_by(eqn)]
 
         def run(*new: Any) -> list[Any]:
             views = [_as_before(ref, aval) if _is_thin(aval) else ref for ref, aval in zip(new, avals)]
-            return evaluate(inner, [*args, *views], rules)
+            return evaluate(eqn.params["jaxpr"], [*args, *views], rules)
 
         return pl.run_scoped(run, *(_as_matrix(a) if _is_thin(a) else refs.Allocation(a) for a in avals))
 
@@ -95,8 +94,7 @@ def repair_scalar_operands(call: Call, tiling: Tiling) -> Call:
 
 
 def _as_words(operand: Operand, narrow: bool) -> Change:
-    wide = jnp.float32 if jnp.issubdtype(operand.dtype, jnp.floating) else jnp.int32
-    new = operand.replace(dtype=jnp.dtype(wide if narrow else operand.dtype))
+    new = operand.replace(dtype=wide_type(operand.dtype)) if narrow else operand
     if not operand.shape:
         new = Operand.whole(new.name, new.replace(shape=(1,)), new.memory_space)
     relayout = Relayout(
@@ -127,6 +125,6 @@ def _converting(eqn: Equation, *args: Any) -> Any:
     ):
         return NotImplemented
     parts = {
-        k: widened(jnp.asarray(v, dtype)) for k in ("value", "other") if (v := getattr(access, k)) is not None
+        k: widen(jnp.asarray(v, dtype)) for k in ("value", "other") if (v := getattr(access, k)) is not None
     }
     return refs.bind_access(eqn, dataclasses.replace(access, **parts))[0].astype(dtype)

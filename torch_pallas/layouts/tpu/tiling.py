@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from torch_pallas.ir.record import Operand
 from torch_pallas.layouts.operands import round_up
+from torch_pallas.rewrites.tpu.chip import LANES, SUBLANES, bits
+from torch_pallas.rewrites.tpu.moves import next_power
 
-LANES, SUBLANES = 128, 8
 REGISTER = LANES * SUBLANES
 
 
@@ -23,19 +23,13 @@ def is_plain(dtype: Any) -> bool:
 
 def packing(dtype: Any) -> int:
     """How many elements share a 32-bit word. Mosaic keeps a bool in a word of its own."""
-    if not is_plain(dtype) or dtype == np.bool_:
-        return 1
-    return max(1, 32 // (jnp.iinfo if jnp.issubdtype(dtype, jnp.integer) else jnp.finfo)(dtype).bits)
+    return max(1, 32 // bits(dtype))
 
 
 def space_of(held: Any) -> str:
     """Name the memory of an operand, a scratch or a ref type: `vmem`, `smem`, `hbm` or something rarer."""
     name = str(held.memory_space).lower()
     return {"none": "vmem", "default": "vmem", "any": "hbm"}.get(name, name)
-
-
-def _power_of_two(size: int) -> int:
-    return 1 << max(size - 1, 0).bit_length()
 
 
 @dataclass(frozen=True)
@@ -62,7 +56,7 @@ class Tiling:
 
     def vector_tile(self, length: int, dtype: Any) -> int:
         """The n of XLA's T(n) for a vector."""
-        return min(max(_power_of_two(length), LANES * self.least_rows(dtype)), REGISTER)
+        return min(max(next_power(length), LANES * self.least_rows(dtype)), REGISTER)
 
     def tiles(self, rank: int, dtype: Any) -> tuple[int, ...]:
         """For each dimension of a ref, what the start of a moving window must be a multiple of."""
@@ -72,11 +66,16 @@ class Tiling:
         """The same for a copy to or from an array in HBM, whose size must be a multiple too."""
         if len(shape) < 2:
             return self.tiles(len(shape), dtype)
-        rows = self._short_rows(shape[-2], dtype) if shape[-2] <= 4 else SUBLANES * packing(dtype)
-        return (*[1] * (len(shape) - 2), rows, LANES)
+        rows = self.short_rows(shape[-2], dtype) if shape[-2] <= 4 else SUBLANES * packing(dtype)
+        return (*[1] * (len(shape) - 2), rows, 2 * LANES if self.is_too_narrow(shape, dtype) else LANES)
 
-    def _short_rows(self, rows: int, dtype: Any) -> int:
-        return max(min(_power_of_two(rows), SUBLANES), self.least_rows(dtype))
+    def is_too_narrow(self, shape: Sequence[int], dtype: Any) -> bool:
+        """Whether libtpu gives an array in HBM tiles of one row, which are half of what a v3 can address."""
+        return self.generation < 4 and packing(dtype) == 1 and len(shape) > 1 and shape[-1] <= LANES
+
+    def short_rows(self, rows: int, dtype: Any) -> int:
+        """The height of a tile in an array of so many rows."""
+        return max(min(next_power(rows), SUBLANES), self.least_rows(dtype))
 
     def allows(self, operand: Operand) -> bool:
         """Whether the block's shape is legal."""
@@ -103,5 +102,5 @@ class Tiling:
             length = math.prod(shape)
             return round_up(length, self.vector_tile(length, dtype)) * 4 // packing(dtype)
         *leading, rows, lanes = shape
-        tile = self._short_rows(rows, dtype)
+        tile = self.short_rows(rows, dtype)
         return math.prod(leading) * round_up(rows, tile) * round_up(lanes, LANES) * 4 // packing(dtype)

@@ -68,13 +68,8 @@ def _scoped(jaxpr: Jaxpr) -> list[Any]:
     """Return the largest set of refs that `run_scoped` holds at once."""
     choices: list[list[Any]] = [[]]
     for eqn in jaxprs.opened(jaxpr).eqns:
-        for inner in map(jaxprs.opened, jaxprs.subjaxprs(eqn)):
-            own = (
-                [*inner.constvars, *inner.invars][len(eqn.invars) :]
-                if eqn.primitive.name == "run_scoped"
-                else []
-            )
-            choices.append([var.aval for var in own] + _scoped(inner))
+        own = [var.aval for var in refs.allocated_by(eqn)] if eqn.primitive.name == "run_scoped" else []
+        choices += [own + _scoped(inner) for inner in jaxprs.subjaxprs(eqn)]
     return max(choices, key=lambda avals: sum(math.prod(aval.shape) for aval in avals))
 
 

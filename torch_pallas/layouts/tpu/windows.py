@@ -1,13 +1,14 @@
-"""The windows of a ref that Mosaic can load and store. Measured against libtpu."""
+"""The windows of a ref that Mosaic can load, store and copy. Measured against libtpu."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch_pallas.layouts.tpu.alignment import Alignment
-from torch_pallas.layouts.tpu.tiling import LANES, REGISTER, Tiling, packing, space_of
+from torch_pallas.layouts.tpu.tiling import LANES, REGISTER, SUBLANES, Tiling, packing, space_of
 
-NEGATIVE = "Mosaic does not count a negative index from the end"
+_NEGATIVE = "Mosaic does not count a negative index from the end"
 _VIEWS = "a view of a ref must be made of whole tiles"
 
 
@@ -40,6 +41,11 @@ class Span:
         return self.start.value is not None and not 0 <= self.start.value <= self.extent - self.reach
 
 
+def as_stated(spans: Sequence[Span]) -> list[Span]:
+    """Return the window as Mosaic sees it once it has one indexer and is told what we know of its start."""
+    return [replace(s, wraps=False, start=replace(s.start, proven=s.start.multiple)) for s in spans]
+
+
 def why_refused(
     windows: Sequence[Sequence[Span]], ref: Any, stores: bool, masked: bool, tiling: Tiling
 ) -> str | None:
@@ -47,7 +53,7 @@ def why_refused(
     *views, spans = windows
     scalar, space, packed = all(span.squeezed for span in spans), space_of(ref), packing(ref.dtype) > 1
     if any(span.wraps for span in spans):
-        return NEGATIVE
+        return _NEGATIVE
     if space == "smem" and (masked or not scalar):
         return "SMEM is read and written one scalar at a time"
     if space == "smem":
@@ -68,6 +74,45 @@ def why_refused(
     if not all(_is_viewable(span, tile, least) for view in views for span, tile in zip(view, tiles)):
         return _VIEWS
     return (_vector if len(spans) == 1 else _matrix)(spans, ref.dtype, tiling)
+
+
+def why_not_copied(windows: Sequence[Sequence[Span]], ref: Any, tiling: Tiling) -> str | None:
+    """Return why Mosaic would refuse one end of a copy, given the window after each of its indexers."""
+    for spans in windows:
+        if any(span.wraps for span in spans):
+            return _NEGATIVE
+        if any(span.stride != 1 for span in spans):
+            return "a copy takes no strides"
+        if (
+            space_of(ref) == "hbm"
+            and tiling.is_too_narrow(ref.shape, ref.dtype)
+            and any(s.moves for s in spans)
+        ):
+            return "this chip cannot move a window over rows of 128 words or fewer"
+        if spans and space_of(ref) in ("hbm", "vmem") and not _is_copyable(spans, ref.dtype, tiling):
+            return "a copy must be made of whole tiles"
+    return None
+
+
+def _is_copyable(spans: Sequence[Span], dtype: Any, tiling: Tiling) -> bool:
+    def fits(span: Span, tile: int) -> bool:
+        to_the_end = tiling.lenient and span.start.value == span.extent - span.size
+        return span.start.proven % tile == 0 and (span.size % tile == 0 or to_the_end)
+
+    *outer, lanes = spans
+    if not outer:
+        return fits(lanes, tiling.vector_tile(1 if tiling.lenient else lanes.extent, dtype))
+    rows, least = outer[-1], tiling.least_rows(dtype)
+    if not fits(lanes, LANES):
+        return False
+    if lanes.extent <= LANES and tiling.generation >= 4 and (tiling.lenient or least == 1):
+        return fits(rows, least)
+    if not tiling.lenient:
+        tile = tiling.short_rows(rows.extent, dtype)
+        return fits(rows, tile) and (rows.extent <= tile or rows.start.proven % tiling.block_rows(dtype) == 0)
+    in_one_tile = rows.size <= math.gcd(rows.start.proven, SUBLANES)
+    is_fixed = not rows.moves and rows.start.proven % (SUBLANES // 2) == 0
+    return fits(rows, least) and (is_fixed or in_one_tile or fits(rows, SUBLANES))
 
 
 def _is_viewable(span: Span, tile: int, least_rows: int) -> bool:

@@ -12,6 +12,7 @@ from torch_pallas.rewrites.tpu import (
     elementwise,
     gathers,
     interleaving,
+    keys,
     reductions,
     regions,
     scans,
@@ -42,6 +43,7 @@ def _refuse(site: Site, *args: Any) -> Any:
 # Operations that vanish as a whole come first, then types, then layouts.
 RULES = [
     *slices.EMPTY,
+    *keys.RULES,
     *scans.RULES,
     *regions.RULES,
     *gathers.RULES,
@@ -64,6 +66,4 @@ RULES = [
 
 def rewrite(call: Call, target: TpuTarget) -> Call:
     """Return `call` with operations that `target` has, or `call` itself if it needs no rewrite."""
-    if not mosaic_rules.runs_on_tensor_core(call.compiler_params):
-        return call
     return apply_rules(without_float16(call), RULES, Chip(target, mosaic_rules.is_early_stack()))

@@ -84,8 +84,7 @@ def _stored(allocation: Any) -> Any:
 def _compute(eqn: Equation, args: list[Any]) -> list[Any]:
     name, params = eqn.primitive.name, eqn.params
     if name == "run_scoped":
-        inner = params["jaxpr"]
-        wanted = [_stored(refs.Allocation(v.aval)) for v in [*inner.constvars, *inner.invars][len(args) :]]
+        inner, wanted = params["jaxpr"], [_stored(refs.Allocation(v.aval)) for v in refs.allocated_by(eqn)]
         axes = params["collective_axes"]
         return list(
             pl.run_scoped(lambda *scoped: _replay(inner, [*args, *scoped]), *wanted, collective_axes=axes)

@@ -8,6 +8,8 @@ import enum
 import math
 from dataclasses import dataclass, replace
 
+import jax
+
 from torch_pallas._private import refs
 from torch_pallas.rewrites.tpu.chip import ELEMENTWISE, LANES, REDUCTIONS, RESHAPES, SUBLANES, bits
 from torch_pallas.rewrites.values import Site, Value, fact
@@ -31,9 +33,7 @@ class Form(enum.Enum):
 class Layout:
     form: Form
     offsets: tuple[Offset, Offset] = (0, 0)
-    thin: bool = (
-        False  # whether a register may hold consecutive pieces of one row, as a vector's load leaves it
-    )
+    thin: bool = False  # a register may hold consecutive pieces of one row, as a vector's load leaves it
 
     @property
     def is_splat(self) -> bool:
@@ -50,7 +50,7 @@ def forms(shape: Shape) -> list[Form]:
 
 
 def only_reshapes(site: Site | None) -> bool:
-    if site is None or site.name not in RESHAPES or site.params.get("dimensions" * (site.name == "reshape")):
+    if site is None or site.name not in RESHAPES or (site.name == "reshape" and site.params["dimensions"]):
         return False
     return bool(site.first.shape and site.out.shape) and math.prod(site.first.shape) == site.out.size
 
@@ -146,7 +146,7 @@ def _loaded(site: Site) -> Layout:
 
 
 def _is_literal(start: object) -> bool:
-    return start is not None and not hasattr(start, "_trace")
+    return start is not None and not isinstance(start, jax.core.Tracer)
 
 
 def _joined_along(site: Site, axis: int) -> Layout:
@@ -185,8 +185,7 @@ def layout(value: Value) -> Layout:
     if name == "slice":
         return _moved(layout(site.first), tuple(params["start_indices"]), value.dtype)
     if name == "split":
-        index = next(i for i, var in enumerate(site.eqn.outvars) if var.aval is value.aval)
-        start = UNKNOWN if any(s % LANES for s in params["sizes"][:-1]) or index < 0 else 0
+        start = UNKNOWN if any(size % LANES for size in params["sizes"][:-1]) else 0
         return _moved(
             layout(site.first), tuple(start * (a == params["axis"]) for a in range(len(shape))), value.dtype
         )

@@ -60,13 +60,6 @@ def rotate(x: Any, amount: Any, axis: int) -> Any:
     return pltpu.roll(x, amount, axis % x.ndim)
 
 
-def shift(x: Any, amount: int, axis: int, fill: Any) -> Any:
-    """Like `rotate`, with `fill` in place of the elements that wrap around."""
-    source = iota(x.shape, axis) - amount
-    inside = source >= 0 if amount > 0 else source < x.shape[axis]
-    return jnp.where(inside, rotate(x, amount, axis), jnp.asarray(fill, x.dtype))
-
-
 def partner(x: Any, distance: int, axis: int) -> Any:
     """Swap the elements whose indices differ in the bit `distance`. The axis is a power of two long."""
     upper = (iota(x.shape, axis) & distance) != 0

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from torch_pallas._private import mosaic_rules
 from torch_pallas.ir.interpret import HIGHER_ORDER, evaluate
 from torch_pallas.rewrites.constants import constant
 from torch_pallas.rewrites.engine import Table
@@ -80,6 +82,8 @@ def _rebuild(site: Site, args: Sequence[Any], replay: Any) -> list[Any]:
 def _is_awkward(values: Sequence[Value], site: Site) -> bool:
     """Whether Mosaic fails to join these values, which all become one result of a loop or branch."""
     shape, dtype, chip = values[0].shape, values[0].dtype, site.chip
+    if mosaic_rules.key_functions(dtype):
+        return chip.early
     if not shape:
         return is_packed(dtype)
     if dtype == jnp.bool_ or (not chip.gathers_sublanes and any(map(is_column, values))):
@@ -95,6 +99,17 @@ def _awkward_results(site: Site) -> dict[int, Sequence[Value]]:
     return {i: values for i, values in enumerate(zip(*origins)) if _is_awkward(values, site)}
 
 
+def _as_words(x: Any, dtype: Any) -> Any:
+    return jax.random.key_data(x) if mosaic_rules.key_functions(dtype) else widen(jnp.asarray(x, dtype))
+
+
+def _from_words(x: Any, aval: Any) -> Any:
+    generator = mosaic_rules.key_functions(aval.dtype)
+    if generator:
+        return jax.random.wrap_key_data(x.reshape(*aval.shape, *generator.key_shape), impl=generator.name)
+    return narrow(x.reshape(aval.shape), aval.dtype)
+
+
 @RULES.rule(
     "scan while cond",
     "with its results as 32-bit matrices",
@@ -108,14 +123,14 @@ def _plain_results(site: Site, *args: Any) -> list[Any]:
     def pack(values: Sequence[Any], origin: int) -> list[Any]:
         values = list(values)
         for i, origins in awkward.items():
-            x = widen(jnp.asarray(values[i], avals[i].dtype))
+            x = _as_words(values[i], avals[i].dtype)
             x = lay_flat(x) if is_column(origins[origin]) else x
             values[i] = x[None] if x.ndim == 1 else x
         return values
 
     def unpack(values: Sequence[Any]) -> list[Any]:
         pairs = enumerate(zip(values, avals))
-        return [narrow(x.reshape(aval.shape), aval.dtype) if i in awkward else x for i, (x, aval) in pairs]
+        return [_from_words(x, aval) if i in awkward else x for i, (x, aval) in pairs]
 
     def replay(jaxpr: Any, values: Sequence[Any]) -> list[Any]:
         results = evaluate(jaxpr, [*values[:-count], *unpack(values[-count:])] if loops else values)

@@ -35,10 +35,6 @@ RULES = Table()
 _MOST_PIECES = 16
 
 
-def _broadcast_rest(site: Site, x: Any) -> Any:
-    return jnp.broadcast_to(x, site.out.shape)
-
-
 def is_free_reshape(value: Value, shape: Shape) -> bool:
     """Whether the reshape leaves every element where it is in its register."""
     value = source(value)
@@ -158,7 +154,7 @@ def _follows_rewrite(site: Site) -> bool:
 @RULES.rule(RESHAPES, "from its source", "two reshapes in a row need one rewrite or none", _follows_rewrite)
 def _second_reshape(site: Site, x: Any) -> Any:
     assert site.first.meaning is not None
-    return _broadcast_rest(site, site.first.meaning.first.array.reshape(expanded_shape(site)))
+    return jnp.broadcast_to(site.first.meaning.first.array.reshape(expanded_shape(site)), site.out.shape)
 
 
 @RULES.rule(
@@ -168,4 +164,4 @@ def _second_reshape(site: Site, x: Any) -> Any:
     lambda site: reshape_fails(site.first, expanded_shape(site), site.chip),
 )
 def _general_reshape(site: Site, x: Any) -> Any:
-    return _broadcast_rest(site, _reshape(source(site.first), expanded_shape(site), site.chip))
+    return jnp.broadcast_to(_reshape(source(site.first), expanded_shape(site), site.chip), site.out.shape)
