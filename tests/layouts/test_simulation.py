@@ -89,6 +89,19 @@ def test_a_copy_and_a_wait_that_do_not_match(wait, message, capsys):
     assert capsys.readouterr().out == ""
 
 
+def test_a_pipeline_may_copy_the_padding_of_its_last_tile():
+    def double(x, out):
+        out[...] = 2 * x[...]
+
+    def body(x, out):
+        rows = pl.BlockSpec((8, 128), lambda i: (i, 0))
+        pltpu.emit_pipeline(double, grid=(3,), in_specs=[rows], out_specs=rows)(x, out)
+
+    anywhere = pl.BlockSpec(memory_space=pl.ANY)
+    kernel = tp.kernel(lambda x: pl.pallas_call(body, x, in_specs=[anywhere], out_specs=anywhere)(x))
+    assert_simulates(kernel, [X[:20]], 2 * X[:20], "v5e", 0)
+
+
 def test_memory_starts_as_nan():
     def body(x, out):
         out[...] += x[...]

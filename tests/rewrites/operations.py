@@ -70,6 +70,15 @@ def noise(seed):
     return jax.random.bits(first, (100,), jnp.uint8), jax.random.uniform(second, (8, 128))
 
 
+def solves(x):
+    square = jnp.tanh(jnp.nan_to_num(x[:, :8])) / 4 + jnp.eye(8)[::-1]
+    return jnp.linalg.inv(square), jnp.linalg.cholesky(square @ square.T)
+
+
+def grouped(x, weights, sizes):
+    return lax.ragged_dot((x % 9).astype(float), (weights % 9).astype(float), abs(sizes))
+
+
 def pool(x):
     return lax.reduce_window(x, -jnp.inf, lax.max, (2, 3), (2, 2), "SAME")
 
@@ -134,6 +143,7 @@ OPERATIONS = {
     "int8": (integer_arithmetic, integers(32, 128, dtype=torch.int8)),
     "unsigned casts": (lambda x: ((x * 50).astype(jnp.uint8), (x * 1e9).astype(jnp.uint32) / 2), f(8, 128)),
     "scalars": (lambda x: (x[0, 0] ** x[0, 1], nn.sigmoid(x[1, 1]), x[2, 2].view(jnp.int32)), f(8, 128)),
+    "linear solves": (solves, f(8, 128)),
     "random keys": (noise, indices(100, 1)),
     "activations": (lambda x: (nn.gelu(x, False), nn.elu(x), jax.checkpoint(jnp.arctan)(x)), f(8, 128)),
 }
@@ -145,6 +155,10 @@ MORE = {
         f(6, dtype=BF16),
     ),
     "backward of scan": (backward(lambda x: lax.scan(decay, x[0], x)[1]), f(6, 64)),
+    "ragged product": (grouped, integers(16, 32), integers(3, 32, 24), indices(3, 3)),
+    "repeats in a vector": (lambda x: (jnp.repeat(x, 2), jnp.diff(x)), f(300, dtype=BF16)),
+    "attention": (lambda q: nn.dot_product_attention(q, q, q), f(1, 16, 2, 32)),
+    "differences of int8": (jnp.diff, integers(24, 130, dtype=torch.int8)),
     "batched while": (batched_while, f(8, 128), indices(4, 8)),
     "two minor axes": (lambda x: (x.sum((1, 2)), x.max(2).max(0)), f(4, 12, 100)),
     "backward of a gather": (

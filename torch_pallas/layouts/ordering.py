@@ -17,11 +17,11 @@ _ORDERED = ("dma_", "semaphore_", "prng_", "debug_", "get_barrier_semaphore", "e
 
 def has_ordered_effects(call: Call) -> bool:
     """Whether the body does something whose order the analysis of refs does not see."""
-    return any(eqn.primitive.name.startswith(_ORDERED) for eqn in jaxprs.equations(call.jaxpr))
+    return any(name.startswith(_ORDERED) for name in jaxprs.primitives_in(call.jaxpr))
 
 
 def has_copies(call: Call) -> bool:
-    return any(eqn.primitive.name in COPIES for eqn in jaxprs.equations(call.jaxpr))
+    return not jaxprs.primitives_in(call.jaxpr).isdisjoint(COPIES)
 
 
 def talks_to_others(call: Call) -> bool:

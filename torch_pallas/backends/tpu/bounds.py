@@ -15,7 +15,9 @@ from torch_pallas.errors import Location
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.interpret import Rules
 from torch_pallas.ir.record import Call, Operand
+from torch_pallas.layouts.ordering import COPIES
 from torch_pallas.layouts.tpu.reshaping import reach_of
+from torch_pallas.layouts.tpu.tiling import LANES, SUBLANES, packing
 
 Report = Callable[[str, Location | None, str], None]  # what went wrong, where, and the remedy
 OUT_OF_BOUNDS = "A TPU neither clamps nor wraps an index. Keep it within its ref."
@@ -62,7 +64,9 @@ def rules(report: Report) -> Rules:
         return refs.bind_access(eqn, new)[0]
 
     def copy(eqn: Equation, *args: Any) -> Any:
-        old, ends = refs.decode_copy(eqn, args), {}
+        old, ends = _without_padding(refs.decode_copy(eqn, args)), {}
+        if eqn.primitive.name == "dma_wait":
+            return refs.bind_copy(eqn, old)
         for end, what in (("source", "a copy's read"), ("destination", "a copy's write")):
             ref, transforms = refs.split_view(getattr(old, end))
             ends[end] = refs.view(ref, inside(transforms, what, eqn))
@@ -71,7 +75,38 @@ def rules(report: Report) -> Rules:
     def within(eqn: Equation, index: Any) -> Any:
         return checked(index, eqn.params["limit"], "a read or write", jaxprs.location_of(eqn), report)
 
-    return {**dict.fromkeys(refs.READS | refs.WRITES, access), "dma_start": copy, "within": within}
+    return {
+        **dict.fromkeys(refs.READS | refs.WRITES, access),
+        **dict.fromkeys(COPIES, copy),
+        "within": within,
+    }
+
+
+def _without_padding(copy: refs.Copy) -> refs.Copy:
+    """Trim a copy whose size `emit_pipeline` has rounded up to whole tiles. A chip pads arrays to those."""
+    ends = {name: refs.split_view(getattr(copy, name)) for name in ("source", "destination")}
+    last = [seen[-1] for _, seen in ends.values() if seen and isinstance(seen[-1], refs.Indexer)]
+    sized = [[axis for axis, index in enumerate(t.indices) if _has_dynamic_size(index)] for t in last]
+    if len(last) < 2 or len(sized[0]) != len(sized[1]) or not sized[0]:
+        return copy
+    indices = [list(indexer.indices) for indexer in last]
+    for axes in zip(*sized):
+        size = indices[0][axes[0]].size
+        for indexer, axis, (ref, _) in zip(last, axes, ends.values()):
+            room = indexer.shape[axis] - indexer.indices[axis].start
+            tile = {1: LANES, 2: SUBLANES * packing(ref.dtype)}.get(len(indexer.shape) - axis, 1)
+            size = jnp.where((size > room) & (size <= room + -indexer.shape[axis] % tile), room, size)
+        for each, axis in zip(indices, axes):
+            each[axis] = pl.ds(each[axis].start, size)
+    trimmed = {
+        name: refs.view(ref, [*seen[:-1], refs.Indexer(tuple(each), seen[-1].shape, ())])
+        for (name, (ref, seen)), each in zip(ends.items(), indices)
+    }
+    return dataclasses.replace(copy, **trimmed)
+
+
+def _has_dynamic_size(index: Any) -> bool:
+    return isinstance(index, pl.Slice) and not isinstance(index.size, int)
 
 
 def watching_revisits(name: str, location: Location | None, report: Report) -> Callable[..., None]:

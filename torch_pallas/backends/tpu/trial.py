@@ -17,7 +17,7 @@ from torch_pallas.targets import TpuTarget
 
 def _alone(call: Call, name: str) -> Program | None:
     """Return a program of just the kernel, or None if it talks to other devices."""
-    names = {eqn.primitive.name for eqn in jaxprs.equations(call.jaxpr)}
+    names = jaxprs.primitives_in(call.jaxpr)
     if talks_to_others(call) or names & {"axis_index", "get_barrier_semaphore"}:
         return None
     bare = call.replace(before=None, after=None, original=None)

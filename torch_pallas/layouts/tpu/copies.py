@@ -68,8 +68,7 @@ def _only_unproven(call: Call, ends: Ends, tiling: Tiling) -> bool:
 
 def _can_finish_at_once(call: Call) -> bool:
     """Whether nothing but the kernel's own waits would notice that its semaphores are no longer signalled."""
-    names = {eqn.primitive.name for eqn in jaxprs.equations(call.jaxpr)}
-    return not talks_to_others(call) and "semaphore_read" not in names
+    return not talks_to_others(call) and "semaphore_read" not in jaxprs.primitives_in(call.jaxpr)
 
 
 def _restated(ends: Ends | None, eqn: Equation, args: Sequence[Any]) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 import numpy as np
 from jax.experimental.pallas import tpu as pltpu
 
-from torch_pallas._private import kernels
+from torch_pallas._private import jaxprs
 from torch_pallas._private.jaxprs import Equation
 from torch_pallas.ir import flow
 from torch_pallas.ir.analysis import analyse
@@ -97,7 +97,7 @@ def _axes_told_apart(call: Call) -> set[int]:
         return flow.NONE if eqn.primitive.name in COPIES else labels
 
     held = call.jaxpr.invars
-    body = kernels.part_of(call.jaxpr, held, call.jaxpr.eqns, held)
+    body = jaxprs.part(held, call.jaxpr.eqns, held)
     return set(range(len(call.grid))) & flow.NONE.union(
         *flow.propagate(body, [flow.NONE] * len(held), transfer)
     )

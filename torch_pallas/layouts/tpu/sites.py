@@ -85,7 +85,7 @@ def _walk(
     jaxpr: Jaxpr, held: _Held, known: Alignments, tiling: Tiling
 ) -> Iterator[tuple[Equation, _Held, Alignments, bool]]:
     """Yield each first-order equation on refs, with what is known there and whether its result is used."""
-    needed = {id(atom) for eqn in jaxpr.eqns for atom in eqn.invars} | set(map(id, jaxpr.outvars))
+    needed = jaxprs.used_by(jaxpr.eqns, jaxpr.outvars)
     for eqn in jaxpr.eqns:
         alignment.follow(eqn, known, tiling.lenient)
         if eqn.primitive.name in NESTING:
@@ -93,7 +93,7 @@ def _walk(
                 passed = {var: held.get(a) for var, a in operands.items() if refs.is_ref(a.aval)}
                 yield from _walk(inner, passed, alignment.inherited(eqn, operands, known), tiling)
         elif any(refs.is_ref(atom.aval) for atom in eqn.invars):
-            yield eqn, held, known, any(id(var) in needed for var in eqn.outvars)
+            yield eqn, held, known, not needed.isdisjoint(eqn.outvars)
 
 
 def past_casts(access: refs.Access) -> refs.Access:

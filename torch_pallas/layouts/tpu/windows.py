@@ -149,7 +149,8 @@ def _matrix(spans: Sequence[Span], dtype: Any, tiling: Tiling) -> str | None:
         return None
     if lanes.squeezed or (rows.squeezed and (tiling.generation < 5 or packing(dtype) > 2 or rows.extent < 8)):
         return f"rows of {dtype} are packed together"
-    whole_words = rows.is_whole or (rows.start.proven % tile == 0 and rows.size % packing(dtype) == 0)
+    step = 2 if tiling.generation == 4 and packing(dtype) == 2 and not rows.moves else tile
+    whole_words = rows.is_whole or (rows.start.proven % step == 0 and rows.size % packing(dtype) == 0)
     if tiling.generation < 5 and not (whole_words and lanes.start.proven % LANES == 0):
         return f"rows of {dtype} are packed together"
     return None

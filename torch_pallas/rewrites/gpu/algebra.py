@@ -6,44 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
 
 from torch_pallas._private.jaxprs import Equation
 from torch_pallas.ir.interpret import evaluate
-
-
-def _picked(x: Any, index: Any, axis: int) -> Any:
-    return lax.dynamic_slice_in_dim(x, index, 1, x.ndim + axis)
-
-
-def _triangular_solve(eqn: Equation, a: Any, b: Any) -> Any:
-    params, size = eqn.params, a.shape[-1]
-    flipped = params["transpose_a"] == params["left_side"]
-    a, b = a.mT if flipped else a, b if params["left_side"] else b.mT
-    lower, rows = params["lower"] != flipped, jnp.arange(size, dtype=np.int32)[:, None]
-
-    def eliminate(turn: Any, x: Any) -> Any:
-        at = turn if lower else size - 1 - turn
-        column, solved = _picked(a, at, -1), _picked(x, at, -2)
-        solved = solved if params["unit_diagonal"] else solved / _picked(column, at, -2)
-        later = rows > at if lower else rows < at
-        return jnp.where(rows == at, solved, jnp.where(later, x - column * solved, x))
-
-    x = lax.fori_loop(np.int32(0), np.int32(size), eliminate, b)
-    return x if params["left_side"] else x.mT
-
-
-def _cholesky(eqn: Equation, a: Any) -> Any:
-    columns = jnp.arange(a.shape[-1], dtype=np.int32)
-
-    def eliminate(at: Any, a: Any) -> Any:
-        column = _picked(a, at, -1)
-        column = column / jnp.sqrt(_picked(column, at, -2))
-        return jnp.where(columns == at, column, jnp.where(columns > at, a - column * column.mT, a))
-
-    factor = jnp.tril(lax.fori_loop(np.int32(0), np.int32(a.shape[-1]), eliminate, a))
-    return jnp.where(jnp.isnan(factor).any((-2, -1), keepdims=True), np.nan, factor)
+from torch_pallas.rewrites import triangular
 
 
 def _reduce(eqn: Equation, *args: Any) -> list[Any]:
@@ -61,7 +27,6 @@ def _reduce(eqn: Equation, *args: Any) -> list[Any]:
 
 
 EXPANSIONS: dict[str, Callable[..., Any]] = {
-    "triangular_solve": _triangular_solve,
-    "cholesky": _cholesky,
+    **{name: triangular.EXPANSIONS[name] for name in ("triangular_solve", "cholesky")},
     "reduce": _reduce,
 }

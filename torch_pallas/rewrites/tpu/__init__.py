@@ -6,6 +6,7 @@ from torch_pallas._private import mosaic_rules, refs
 from torch_pallas.ir.record import Call
 from torch_pallas.rewrites.engine import Table, apply_rules, refuse
 from torch_pallas.rewrites.tpu import (
+    algebra,
     columns,
     dots,
     dtypes,
@@ -49,6 +50,7 @@ RULES = [
     *gathers.RULES,
     *scatters.RULES,
     *stencils.RULES,
+    *algebra.RULES,
     *dots.RULES,
     *columns.RULES,
     *windows.RULES,

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -24,7 +25,7 @@ from torch_pallas.rewrites.tpu.chip import (
     names,
 )
 from torch_pallas.rewrites.tpu.layout import Form, expanded_shape, layout, source
-from torch_pallas.rewrites.tpu.moves import narrow, part, widen
+from torch_pallas.rewrites.tpu.moves import narrow, part, settle, widen
 from torch_pallas.rewrites.tpu.shapes import is_free_reshape
 from torch_pallas.rewrites.values import Site
 
@@ -112,7 +113,8 @@ def _is_ragged(site: Site) -> bool:
     """Whether a part of a concatenation or a slice ends inside a vector register."""
     if site.name == "pad":
         return True
-    tile = (SUBLANES * 32 // bits(site.out.dtype), LANES)
+    packing = 32 // bits(site.out.dtype)
+    tile = (SUBLANES * packing, LANES) if site.out.ndim > 1 else (LANES * packing,)
     shapes = [v.shape for v in site.inputs] + [var.aval.shape for var in site.eqn.outvars]
     shapes.append(site.params.get("start_indices", ()))
     return any(size % side for shape in shapes for size, side in zip(shape[::-1], tile[::-1]))
@@ -137,9 +139,12 @@ def _move_fails(site: Site) -> bool:
     RESHAPES | {"transpose", "concatenate", "pad", "slice", "split"}, "in 32 bits", _WIDER, _move_fails
 )
 def _wide_move(site: Site, *args: Any) -> Any:
-    result = site.bind(*map(widen, args))
-    dtype = site.out.dtype
-    return [narrow(x, dtype) for x in result] if site.name == "split" else narrow(result, dtype)
+    def narrowed(x: Any) -> Any:
+        # Once packed, a slice could be shifted to the corner of its register only with masks.
+        is_shifted = site.name in ("slice", "split") and not site.chip.masks(site.out.dtype)
+        return narrow(settle(x) if is_shifted else x, site.out.dtype)
+
+    return jax.tree.map(narrowed, site.bind(*map(widen, args)))
 
 
 @RULES.rule(

@@ -67,11 +67,12 @@ def partner(x: Any, distance: int, axis: int) -> Any:
 
 
 def settle(x: Any) -> Any:
-    """Return an array of two or more axes with its first element at the corner of a vector register.
+    """Return an array with its first element at the corner of a vector register.
 
     A rotation makes Mosaic choose that layout, and keeps it from merging the reshapes on either side.
     """
-    return narrow(pltpu.roll(widen(x).reshape(1, *x.shape), 0, 0).reshape(x.shape), x.dtype)
+    slab = widen(x).reshape(1, *(x.shape if x.ndim > 1 else (1, x.size)))
+    return narrow(pltpu.roll(slab, 0, 0).reshape(x.shape), x.dtype)
 
 
 def swap_minor(x: Any) -> Any:

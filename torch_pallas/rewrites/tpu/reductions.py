@@ -9,7 +9,7 @@ from jax import lax
 from torch_pallas.rewrites.engine import Table
 from torch_pallas.rewrites.tpu.chip import NO_RULE, REDUCTIONS, is_float, is_packed, is_unsigned, lacks_rule
 from torch_pallas.rewrites.tpu.dtypes import SIGN
-from torch_pallas.rewrites.tpu.layout import Form, layout
+from torch_pallas.rewrites.tpu.layout import Form, layout, source
 from torch_pallas.rewrites.tpu.moves import iota, lifted, narrow, part, powers_below, rotate, settle, widen
 from torch_pallas.rewrites.values import Site
 
@@ -57,6 +57,17 @@ def _matrix(x: Any, axes: Sequence[int]) -> tuple[Any, list[int]]:
 @RULES.rule(REDUCTIONS, "left out", "it reduces no axis", lambda site: not site.params["axes"])
 def _over_nothing(site: Site, x: Any) -> Any:
     return x
+
+
+def _hides_a_reshape(site: Site) -> bool:
+    shape = site.first.shape
+    drops_ones = all(shape[axis] == 1 for axis in site.params["axes"])
+    return drops_ones and source(site.first).shape[-1] != shape[-1] > 1
+
+
+@RULES.rule(REDUCTIONS, "as a reshape", "libtpu would merge it with the reshape before it", _hides_a_reshape)
+def _over_ones(site: Site, x: Any) -> Any:
+    return x.reshape(site.out.shape)
 
 
 def _mask_fails(site: Site) -> bool:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 
 from torch_pallas.rewrites.engine import Table
 from torch_pallas.rewrites.tpu.chip import ELEMENTWISE, SUBLANES
-from torch_pallas.rewrites.tpu.layout import Shape, expanded_shape, reshaped
+from torch_pallas.rewrites.tpu.layout import Form, Shape, expanded_shape, layout, reshaped
 from torch_pallas.rewrites.tpu.moves import extend, narrow, part, settle, swap_minor, widen
 from torch_pallas.rewrites.values import Site, Value
 
@@ -45,6 +45,16 @@ def _two_step_broadcast(site: Site, *args: Any) -> Any:
     return site.bind(*(_spread(x, shape) if x.shape[-2:] == (1, 1) else x for x in args))
 
 
+@RULES.rule(
+    "transpose",
+    "of a realigned value",
+    "this libtpu transposes only matrices",
+    lambda site: site.chip.early and site.out.ndim > 1 and layout(site.first).form is not Form.MATRIX,
+)
+def _realigned_transpose(site: Site, x: Any) -> Any:
+    return site.bind(settle(x))
+
+
 def _transpose_fails(site: Site) -> bool:
     order, shape = tuple(site.params["permutation"]), site.first.shape
     rank = len(shape)
@@ -57,7 +67,7 @@ def _swap_major(x: Any) -> Any:
     """Swap the second and third axes from the end."""
     *outer, first, second, lanes = x.shape
     if 1 in (first, second):
-        return x.reshape(*outer, second, first, lanes)
+        return settle(x.reshape(*outer, second, first, lanes))
     x = extend(extend(settle(x), -3, 0, -first % SUBLANES), -2, 0, -second % SUBLANES)
     swapped = x.reshape(-1, *x.shape[-2:]).transpose(1, 0, 2)
     swapped = jnp.moveaxis(swapped.reshape(-1, *x.shape[:-2], lanes), 0, -3)

@@ -1,0 +1,84 @@
+"""Triangular solves and factorizations, one row or column at a time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from torch_pallas._private.jaxprs import Equation
+from torch_pallas.ir.interpret import evaluate
+
+
+def _picked(x: Any, index: Any, axis: int) -> Any:
+    return lax.dynamic_slice_in_dim(x, index, 1, x.ndim + axis)
+
+
+def _triangular_solve(eqn: Equation, a: Any, b: Any) -> Any:
+    params, size = eqn.params, a.shape[-1]
+    flipped = params["transpose_a"] == params["left_side"]
+    a, b = a.mT if flipped else a, b if params["left_side"] else b.mT
+    lower, rows = params["lower"] != flipped, jnp.arange(size, dtype=np.int32)[:, None]
+
+    def eliminate(turn: Any, x: Any) -> Any:
+        at = turn if lower else size - 1 - turn
+        column, solved = _picked(a, at, -1), _picked(x, at, -2)
+        solved = solved if params["unit_diagonal"] else solved / _picked(column, at, -2)
+        later = rows > at if lower else rows < at
+        return jnp.where(rows == at, solved, jnp.where(later, x - column * solved, x))
+
+    x = lax.fori_loop(np.int32(0), np.int32(size), eliminate, b)
+    return x if params["left_side"] else x.mT
+
+
+def _cholesky(eqn: Equation, a: Any) -> Any:
+    columns = jnp.arange(a.shape[-1], dtype=np.int32)
+
+    def eliminate(at: Any, a: Any) -> Any:
+        column = _picked(a, at, -1)
+        column = column / jnp.sqrt(_picked(column, at, -2))
+        return jnp.where(columns == at, column, jnp.where(columns > at, a - column * column.mT, a))
+
+    factor = jnp.tril(lax.fori_loop(np.int32(0), np.int32(a.shape[-1]), eliminate, a))
+    return jnp.where(jnp.isnan(factor).any((-2, -1), keepdims=True), np.nan, factor)
+
+
+def _lu(eqn: Equation, a: Any) -> list[Any]:
+    """With partial pivoting. Return the packed factors, the row chosen at each turn, and the rows' order."""
+    *batch, height, width = a.shape
+    rows, columns = jnp.arange(height, dtype=np.int32)[:, None], jnp.arange(width, dtype=np.int32)
+
+    def eliminate(at: Any, state: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
+        a, chosen, order = state
+        sizes = jnp.where(rows >= at, abs(_picked(a, at, -1)), -1)
+        best = jnp.argmax(sizes, -2, keepdims=True).astype(np.int32)
+
+        def swapped(x: Any) -> Any:
+            other = jnp.where(rows == best, x, 0).sum(-2, x.dtype, keepdims=True)
+            return jnp.where(rows == at, other, jnp.where(rows == best, _picked(x, at, -2), x))
+
+        a = swapped(a)
+        row = _picked(a, at, -2)
+        pivot = _picked(row, at, -1)
+        factors = _picked(a, at, -1) / jnp.where(pivot == 0, 1, pivot)
+        below = jnp.where(columns == at, factors, jnp.where(columns > at, a - factors * row, a))
+        return jnp.where(rows > at, below, a), jnp.where(rows == at, best, chosen), swapped(order)
+
+    turns, order = min(height, width), jnp.broadcast_to(rows, (*batch, height, 1))
+    a, chosen, order = lax.fori_loop(np.int32(0), np.int32(turns), eliminate, (a, order, order))
+    return [a, chosen[..., :turns, 0], order[..., 0]]
+
+
+def _linear_solve(eqn: Equation, *args: Any) -> list[Any]:
+    counts = eqn.params["const_lengths"]
+    constants = args[counts.matvec + counts.vecmat :][: counts.solve]
+    return evaluate(eqn.params["jaxprs"].solve, [*constants, *args[sum(counts) :]])
+
+
+EXPANSIONS: dict[str, Callable[..., Any]] = {
+    "triangular_solve": _triangular_solve,
+    "cholesky": _cholesky,
+    "lu": _lu,
+    "custom_linear_solve": _linear_solve,
+}
