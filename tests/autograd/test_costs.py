@@ -123,3 +123,16 @@ def test_a_narrow_gradient_is_summed_in_float32():
     x = torch.zeros(8, 128, dtype=torch.bfloat16, requires_grad=True)
     repeated(x).sum().backward()
     assert (x.grad == 512).all()  # in bfloat16, adding ones stops at 256
+
+
+def test_the_steps_of_a_sum_are_independent_in_its_backward():
+    def squares(x):
+        def body(x, out):
+            training.clear_at_first(0, out)
+            out[...] += x[...] ** 2
+
+        specs = {"in_specs": [kernels.rows(8, 128)], "out_specs": kernels.pinned(8, 128)}
+        return pl.pallas_call(body, like(x, 8, 128), grid=(4,), **specs)(x)
+
+    assert [analyse(call).independent_axes for call in derive(squares, (32, 128))[2].calls] == [(0,)]
+    tp.check_backward(tp.kernel(squares), (torch.randn(32, 128),))

@@ -12,6 +12,7 @@ from jax.experimental.pallas import tpu as pltpu
 from torch.testing import assert_close
 
 import torch_pallas as tp
+from torch_pallas._private.refs import masked_load
 
 # The reference gradient warns, so every gradient here comes from a derived kernel.
 pytestmark = pytest.mark.filterwarnings("error::torch_pallas.KernelWarning")
@@ -66,6 +67,14 @@ def test_a_gradient_follows_what_passes_between_an_aliased_pair(function):
         for f in (tp.kernel(function), reference)
     )
     assert_close(found, expected)
+
+
+def test_an_aliased_output_that_is_only_read():
+    def squares(x):
+        body = lambda _, same, out: out.set(same[...] ** 2)
+        return pl.pallas_call(body, [like(x)] * 2, input_output_aliases={0: 0})(x)[1]
+
+    assert_same_gradients(squares, torch.square, torch.randn(8, 128))
 
 
 def test_of_the_rows_stored_at_one_index_only_the_last_gets_a_gradient():
@@ -132,6 +141,36 @@ def test_a_solve_keeps_padding_out_of_a_shared_gradient():
 
     reference = lambda x, w: torch.linalg.solve_triangular((x * w).tril(-1) + torch.eye(4), x, upper=False)
     assert_same_gradients(solved, reference, torch.randn(3, 4, 4), torch.randn(4, 4))
+
+
+@pytest.mark.parametrize("scoped", [False, True])
+def test_the_part_of_a_buffer_that_is_never_filled_reaches_no_gradient(scoped):
+    def scores(q, k):
+        def finish(q, out, buffer):
+            out[...] = (q[...] @ buffer[...].T)[:, : out.shape[1]]
+
+        def body(q, k, out, buffer):
+            buffer[pl.ds(pl.program_id(0) * 8, 8)] = k[...]
+            pl.when(pl.program_id(0) == pl.num_programs(0) - 1)(lambda: finish(q, out, buffer))
+
+        steps, buffer = len(k) // 8, pltpu.VMEM((32, 128), k.dtype)
+        kernel = (lambda *refs: pl.run_scoped(lambda own: body(*refs, own), buffer)) if scoped else body
+        specs = {"in_specs": [pinned(8, 128), rows(8, 128)], "scratch_shapes": [] if scoped else [buffer]}
+        return pl.pallas_call(kernel, like(q, 8, len(k)), grid=(steps,), **specs)(q, k)
+
+    assert_same_gradients(
+        scores, lambda q, k: q @ k.T, torch.randn(8, 128), torch.randn(8 if scoped else 16, 128)
+    )
+
+
+def test_a_masked_gather_counts_negative_indices_from_the_end():
+    def picked(slots, x):
+        def body(slots, x, out):
+            out[...] = masked_load(x, (slots[...],), slots[...] != 0, 0.0)
+
+        return pl.pallas_call(body, like(x, len(slots)))(slots, x)
+
+    assert_same_gradients(picked, lambda slots, x: x[slots] * (slots != 0), -SLOTS, torch.randn(4))
 
 
 def test_a_dynamic_grid_that_an_operand_bounds():

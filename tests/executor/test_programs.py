@@ -11,6 +11,7 @@ from jax.experimental import pallas as pl
 import torch_pallas as tp
 from torch_pallas import executor
 from torch_pallas._private import jaxprs
+from torch_pallas._private.refs import masked_load, masked_store
 from torch_pallas.executor import widths
 from torch_pallas.ir.program import Program
 
@@ -105,3 +106,49 @@ def test_a_print_that_cannot_reach_the_host_is_reported():
     with pytest.warns(tp.KernelWarning, match="test_programs.py.*left out"):
         plain = executor.run_program(Program.trace(lambda x: [by_rows(body, x)], [x]))
     assert "custom_call" not in jax.jit(plain).lower(x).as_text()
+
+
+def test_a_part_that_is_read_and_then_overwritten_copies_no_array():
+    def taken(x):
+        def body(x, out, emptied):
+            window = pl.ds(pl.program_id(0) * 8, 8)
+            rows = emptied[window]
+            emptied[window] = jnp.zeros_like(rows)
+            out[window] = jnp.tanh(rows)
+
+        return pl.pallas_call(body, [like(x)] * 2, grid=(len(x) // 8,), input_output_aliases={0: 1})(x)
+
+    x = torch.empty(4096, 128, device="meta")
+    assert tp.lower(tp.kernel(taken), (x,), target="cpu").compile().temp_bytes < x.nbytes / 8
+
+
+def test_masked_ramps_are_slices_forward_and_backward():
+    @tp.kernel
+    def row_sines(x):
+        def body(x, out):
+            row, columns = pl.program_id(0), jnp.arange(128)
+            values = masked_load(x, (row, columns), columns < x.shape[1], 0.0)
+            masked_store(out, (row, columns), jnp.sin(values), columns < x.shape[1])
+
+        return pl.pallas_call(body, like(x), grid=(len(x),))(x)
+
+    x = torch.randn(5, 100, requires_grad=True)
+    torch.testing.assert_close(torch.autograd.grad(row_sines(x).sum(), x)[0], x.cos())
+    for backward in (False, True):
+        text = tp.lower(row_sines, (x,), target="cpu", backward=backward).stablehlo
+        assert "stablehlo.gather" not in text and "stablehlo.scatter" not in text
+
+
+def test_merged_products_of_bfloat16_into_float32():
+    @tp.kernel
+    def scores(q, k):
+        body = lambda q, k, out: out.set(jnp.dot(q[...], k[...].T, preferred_element_type=jnp.float32))
+        tile = pl.BlockSpec((None, 16, 32), lambda head, i: (head, i, 0))
+        specs = {
+            "in_specs": [tile, pl.BlockSpec((None, 32, 32), lambda head, i: (head, 0, 0))],
+            "out_specs": tile,
+        }
+        return pl.pallas_call(body, like(q, dtype=jnp.float32), grid=(2, 2), **specs)(q, k)
+
+    q, k = torch.randn(2, 2, 32, 32).bfloat16()
+    torch.testing.assert_close(scores(q, k), q.float() @ k.float().mT)

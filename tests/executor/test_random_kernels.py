@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from torch_pallas import executor
-from torch_pallas.executor import widths
+from torch_pallas.executor import storage, widths
 from torch_pallas.ir.program import Program
 
 BLOCK = (2, 3)
@@ -147,11 +147,15 @@ def random_kernel(seed):
 
 
 def check(seed, monkeypatch):
+    if seed % 3:  # treat these small arrays as large ones
+        monkeypatch.setattr(storage, "SMALL_ARRAY", 0)
+        monkeypatch.setattr(storage, "FEW_PARTS", 0)
     kernel, args = random_kernel(seed)
     monkeypatch.setattr(widths, "CHUNK_ELEMENTS", math.prod(BLOCK) * [2, 3, 8, 1000][seed % 4])
     plain = executor.run_program(Program.trace(kernel, args), tuned=seed % 7 > 0)
     assert not plain.calls
-    found, expected = jax.jit(plain)(*args), jax.jit(lambda *args: kernel(*args, interpret=True))(*args)
+    found = jax.jit(plain).lower(*args).compile(executor.compiler_options(plain))(*args)
+    expected = jax.jit(lambda *args: kernel(*args, interpret=True))(*args)
     for one, other in zip(found, expected, strict=True):
         np.testing.assert_array_equal(one, other)
 

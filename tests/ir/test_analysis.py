@@ -153,3 +153,13 @@ def test_a_dynamic_axis_that_carries_state_leaves_the_others_free():
         out[...] += scratch[...]
 
     assert colliding_axes(call_of(body, lambda i, j, table: (i, 0), grid=(4, None)))[OUT:] == [{1}, set()]
+
+
+def test_parts_that_cover_scratch_at_some_steps_free_an_axis():
+    def body(table, x, out, scratch):
+        pl.when(pl.program_id(1) == 0)(lambda: scratch.at[:2].set(jnp.zeros((2, 8))))
+        scratch[2:] = x[2:]
+        out[...] = scratch[...]
+        scratch[:2] = x[6:]
+
+    assert analyse(call_of(body, own_block)).independent_axes == (0,)

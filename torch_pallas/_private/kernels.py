@@ -22,6 +22,8 @@ ALIASES_SEE_WRITES = "alias_input_written" in (*_INTERPRETER.co_varnames, *_INTE
 UPDATES_WHOLE_ROWS = jax.__version_info__ < (0, 8)
 # Whether XLA's CPU compiler can run a row's reductions and what lies between them without storing it.
 FUSES_REDUCTIONS = jax.__version_info__ >= (0, 10)
+# Whether its runtime multiplies bfloat16 into float32 for every arrangement of dimensions.
+HAS_MIXED_DOTS = jax.__version_info__ >= (0, 12)
 
 
 def bits_of(dtype: Any) -> int:

@@ -19,8 +19,6 @@ T = TypeVar("T")
 Flags = tuple[bool, ...]
 Arrays = Sequence[Any]  # among tangents and cotangents, None stands for zero
 
-# Rules for `evaluate` that keep a call with a custom derivative from being inlined.
-KEEP_CUSTOM = dict.fromkeys(CUSTOM_CALLS, jaxprs.bind)
 ASK_FOR_BACKWARD = "Write its backward with `@k.backward`, or give it a `jax.custom_vjp`."
 
 

@@ -13,8 +13,8 @@ from jax import lax
 
 from torch_pallas._private import jaxprs
 from torch_pallas._private.jaxprs import Equation, Jaxpr, Var
-from torch_pallas.autograd.common import KEEP_CUSTOM, Arrays, is_inexact
-from torch_pallas.ir.interpret import Rules, evaluate
+from torch_pallas.autograd.common import Arrays, is_inexact
+from torch_pallas.ir.interpret import KEEP_CUSTOM, Rules, evaluate
 
 
 def guarded(pull: Callable[..., Arrays], cotangents: Arrays) -> list[Any]:

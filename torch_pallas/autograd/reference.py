@@ -7,7 +7,6 @@ from jax.experimental import pallas as pl
 from jax.tree_util import Partial
 
 from torch_pallas.autograd.common import (
-    KEEP_CUSTOM,
     Arrays,
     Flags,
     differentiating,
@@ -25,7 +24,7 @@ from torch_pallas.autograd.whiles import reversible_while
 from torch_pallas.errors import KernelError
 from torch_pallas.executor import run_program
 from torch_pallas.ir.analysis import analyse
-from torch_pallas.ir.interpret import Rules, evaluate
+from torch_pallas.ir.interpret import KEEP_CUSTOM, Rules, evaluate
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.record import Call, Rewrite
 

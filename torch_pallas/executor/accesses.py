@@ -10,7 +10,6 @@ import numpy as np
 from torch_pallas._private import kernels, refs
 from torch_pallas._private.jaxprs import Equation
 from torch_pallas.errors import UnsupportedError
-from torch_pallas.executor import ramps
 from torch_pallas.executor.control import allocate, repeat
 from torch_pallas.executor.machine import Machine
 from torch_pallas.executor.storage import Cell, dense, strong
@@ -30,22 +29,24 @@ COMBINERS: dict[str, Callable[[Any, Any], Any]] = {
 def _view(machine: Machine, eqn: Equation, args: Any) -> tuple[View, refs.Access]:
     access = refs.decode_access(eqn, args)
     masked = access.mask is not None or eqn.primitive.name.startswith("masked")
-    transforms = access.transforms
-    if access.mask is not None:
-        transforms = ramps.as_slices(eqn, access, machine.makers, machine.read)
-    return View.of(access.ref, transforms, machine.mode, masked=masked), access
+    return View.of(access.ref, access.transforms, machine.mode, masked=masked), access
+
+
+def _read(machine: Machine, view: View) -> Any:
+    return machine.mode.detached(view.get(), view.cell) if view.cell in machine.to_be_written else view.get()
 
 
 def _load(machine: Machine, eqn: Equation, *args: Any) -> Any:
     view, access = _view(machine, eqn, args)
+    value = _read(machine, view)
     if access.mask is None or access.other is None:
-        return view.get()
-    return jnp.where(access.mask, view.get(), strong(access.other, view.dtype))
+        return value
+    return jnp.where(access.mask, value, strong(access.other, view.dtype))
 
 
 def _swap(machine: Machine, eqn: Equation, *args: Any) -> Any:
     view, access = _view(machine, eqn, args)
-    old = view.get() if eqn.outvars[0] in machine.needed else None
+    old = _read(machine, view) if eqn.outvars[0] in machine.needed else None
     view.put(access.value, access.mask)
     return old if old is None or access.mask is None else jnp.where(access.mask, old, access.value)
 
@@ -111,7 +112,7 @@ def _copy(machine: Machine, eqn: Equation, *args: Any) -> None:
     source, destination = (View.of(ref, (), machine.mode) for ref in (copy.source, copy.destination))
     if starts:
         shape = [min(sizes) for sizes in zip(source.shape, destination.shape)]
-        value, written = source.limited(shape).get(), destination.limited(shape)
+        value, written = _read(machine, source.limited(shape)), destination.limited(shape)
         written.put(written.get() + value if eqn.params.get("add") else value)
     _count(machine, copy.semaphore, (), math.prod(destination.shape) * (1 if starts else -1))
 

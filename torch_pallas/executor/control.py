@@ -81,7 +81,7 @@ def _call(machine: Machine, eqn: Equation, *args: Any) -> Any:
                 "rule cannot be applied.",
                 remedy="Pass it the values that it needs, and not refs or calls to pl.program_id.",
             )
-    return machine.run(jaxprs.callee(eqn), args)
+    return machine.run(jaxprs.callee(eqn), args, inline=True)
 
 
 def _cond(machine: Machine, eqn: Equation, which: Any, *operands: Any) -> list[Any]:
@@ -143,7 +143,7 @@ def allocate(machine: Machine, variables: Sequence[Any]) -> list[Cell]:
 
 
 def _run_scoped(machine: Machine, eqn: Equation, *args: Any) -> list[Any]:
-    return machine.run(eqn.params["jaxpr"], [*args, *allocate(machine, refs.allocated_by(eqn))])
+    return machine.run(eqn.params["jaxpr"], [*args, *allocate(machine, refs.allocated_by(eqn))], inline=True)
 
 
 def _run_state(machine: Machine, eqn: Equation, *args: Any) -> list[Any]:

@@ -14,6 +14,7 @@ from torch_pallas.executor.indices import Index, typed
 from torch_pallas.executor.machine import written_refs
 from torch_pallas.executor.schedule import Schedule
 from torch_pallas.executor.storage import Cell, dense, in_form_of
+from torch_pallas.executor.sums import total
 from torch_pallas.ir.record import Call
 
 Stops = Mapping[int, Stop]
@@ -74,6 +75,4 @@ def across(
     all_lanes = jax.vmap(lane, (0, places), {ref: places[ref] or 0 for ref in written})
     for ref, value in all_lanes(ids, values).items():
         old = held[ref].value
-        held[ref].value = (
-            in_form_of(old, dense(old) + value.sum(0).astype(value.dtype)) if ref in summed else value
-        )
+        held[ref].value = in_form_of(old, dense(old) + total(value)) if ref in summed else value

@@ -131,7 +131,11 @@ class Nest:
         shape = [next(own) if axis is None else stops[axis].width for axis in self.lanes[ref]]
         if window is None:
             return mode.blank(shape, aval.dtype) if self.merged else mode.kept(mode.blank(shape, aval.dtype))
-        return reshaped(window.get(self.arrays[ref].value, mode), shape)
+        block = reshaped(window.get(self.arrays[ref].value, mode), shape)
+        replaced = any(self.arrays[n] is self.arrays[ref] for n in self.written if n < len(self.arrays))
+        if replaced and len(self.written) > 1 and analyse(self.call).usages[ref].reads_old.any():
+            return mode.detached(block, self.arrays[ref])
+        return block
 
     def _step(self, eqns: Sequence[Equation], stops: Stops, held: Held) -> None:
         """Run `eqns` for all the steps at `stops`."""

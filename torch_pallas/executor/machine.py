@@ -24,19 +24,29 @@ class Machine:
     # State that no ref holds, such as the random generator's. Every loop and branch carries it.
     hidden: Mapping[str, Cell] = field(default_factory=dict)
     counts_semaphores: bool = False  # only a kernel that reads a semaphore can tell its value
-    # Of the running jaxpr's variables: the value of each, the equation that gives it, and those in use.
-    read: Callable[[Any], Any] = lambda atom: None
-    makers: Mapping[Any, Equation] = field(default_factory=dict)
-    needed: Collection[Any] = ()
+    needed: Collection[Any] = ()  # the variables of the running jaxpr that are used
+    to_be_written: Collection[Cell] = ()  # by this or a later equation of the running jaxpr
 
-    def run(self, jaxpr: Jaxpr, args: Sequence[Any], eqns: Sequence[Equation] | None = None) -> list[Any]:
-        """Run `jaxpr`, or only those of its equations that are in `eqns`."""
+    def run(
+        self,
+        jaxpr: Jaxpr,
+        args: Sequence[Any],
+        eqns: Sequence[Equation] | None = None,
+        *,
+        inline: bool = False,
+    ) -> list[Any]:
+        """Run `jaxpr`, or only `eqns` of it. An `inline` one is no branch or loop, so it may change any cell."""
         inner = jaxprs.opened(jaxpr)
         env, read = environment(jaxpr, args)
-        makers = {var: eqn for eqn in inner.eqns for var in eqn.outvars}
-        needed = jaxprs.used_by(inner.eqns, inner.outvars)
-        machine = replace(self, read=read, makers=makers, needed=needed)
-        for eqn in inner.eqns if eqns is None else eqns:
+        eqns, needed = inner.eqns if eqns is None else eqns, jaxprs.used_by(inner.eqns, inner.outvars)
+        last_writes = {
+            cell: n for n, eqn in enumerate(eqns) for cell in cells_among(map(env.get, written_operands(eqn)))
+        }
+        last_writes |= dict.fromkeys(self.to_be_written if inline else (), len(eqns))
+        for n, eqn in enumerate(eqns):
+            machine = replace(
+                self, needed=needed, to_be_written=[cell for cell, last in last_writes.items() if last >= n]
+            )
             with jaxprs.as_equation(eqn):
                 env.update(zip(eqn.outvars, machine._apply(eqn, [read(atom) for atom in eqn.invars])))
         return [read(atom) for atom in inner.outvars]

@@ -11,12 +11,14 @@ import numpy as np
 from torch_pallas._private import jaxprs
 from torch_pallas._private.jaxprs import Equation
 from torch_pallas.executor import accesses, aliases, checks, control, cores, generator, operations, schedule
+from torch_pallas.executor.dots import with_supported_dots
 from torch_pallas.executor.indices import index, is_static
 from torch_pallas.executor.loops import Nest
 from torch_pallas.executor.machine import Machine, values_of
 from torch_pallas.executor.storage import Cell, Mode, dense, in_form_of, is_journaled, strong
 from torch_pallas.ir.emit import apply
 from torch_pallas.ir.program import Program
+from torch_pallas.ir.ramps import with_masked_ramps_as_slices
 from torch_pallas.ir.read import read
 from torch_pallas.ir.record import Call
 
@@ -71,7 +73,8 @@ def translate(
         machine = Machine(RULES | {"pallas_call": kernel}, mode, hidden=hidden)
         return jax.tree.leaves([machine.run(program.jaxpr, args), values_of(hidden.values())])
 
-    return program.retrace(function)
+    plain = program.retrace(function)
+    return with_supported_dots(plain) if mode.tuned and not mode.differentiable else plain
 
 
 def _run(call: Call, args: Sequence[Any], outer: Machine, codes: dict[int, int]) -> list[Any]:
@@ -87,7 +90,7 @@ def _run(call: Call, args: Sequence[Any], outer: Machine, codes: dict[int, int])
     if not any(is_static(size) and size <= 0 for size in sizes):
         if codes:
             checks.check(call, codes, machine, values[: len(call.prefetch)], outer.hidden["status"])
-        values = _run_grid(call, machine, values)
+        values = _run_grid(with_masked_ramps_as_slices(call), machine, values)
     for arg, value in zip(passed, values):
         if isinstance(arg, Cell):
             arg.value = in_form_of(arg.value, value)

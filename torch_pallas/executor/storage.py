@@ -1,5 +1,6 @@
 """The arrays that stand for refs, and how a box of elements is moved out of one and into one."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,9 @@ from torch_pallas._private import kernels
 from torch_pallas.executor.bits import Bits, packed
 from torch_pallas.executor.indices import Index, is_static, typed
 from torch_pallas.executor.journal import Journal, NoJournal
+
+# Copying an array costs little below this many elements, or this many times the part that is read.
+SMALL_ARRAY, FEW_PARTS = 2**14, 16
 
 
 @dataclass(eq=False)
@@ -60,6 +64,24 @@ class Mode:
         if isinstance(array, Journal | Bits):
             return array.place(box, starts, self)
         return lax.dynamic_update_slice(array, box, [typed(s) for s in starts], allow_negative_indices=False)
+
+    def detached(self, part: Any, cell: Cell) -> Any:
+        """Return a part that was read from `cell`, in a way that is done before the cell's next write starts.
+
+        XLA would otherwise put the read off until the part is used, and copy the whole array to keep it.
+        """
+        is_small = math.prod(cell.value.shape) <= max(SMALL_ARRAY, FEW_PARTS * math.prod(part.shape))
+        if not self.tuned or self.differentiable or is_small or is_journaled(cell.value):
+            return part
+        # Older XLA drops an `optimization_barrier` too early, but no version sees through this branch.
+        origin = [0] * len(cell.value.shape)
+        corner = dense(self.take(cell.value, origin, [1] * len(origin)))
+        always = ((corner == corner) | (corner != corner)).reshape(())
+        part, corner = lax.cond(
+            always, lambda: (part, corner), lambda: (jnp.zeros_like(part), jnp.zeros_like(corner))
+        )
+        cell.value = self.place(cell.value, corner, origin)
+        return part
 
     def kept(self, array: Any) -> Any:
         """Return `array` in the form that a cell is best off holding it in."""

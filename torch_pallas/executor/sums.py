@@ -11,6 +11,16 @@ from torch_pallas._private.jaxprs import Equation
 from torch_pallas.ir.usage import covers
 
 
+def total(terms: Any) -> Any:
+    """Sum along the first dimension, where each term may itself be a sum of rows.
+
+    XLA would join the two sums into one over two dimensions, which its older CPU compiler does not vectorize.
+    """
+    half, odd = divmod(len(terms), 2)
+    pairs = (terms[:half] + terms[half : 2 * half]).sum(0, dtype=terms.dtype)
+    return pairs + terms[-1] if odd else pairs
+
+
 def only_added_to(ref: Any, eqns: Sequence[Equation]) -> bool:
     """Whether all that `eqns` do with the variable `ref` is `ref[...] += term`, once."""
     users = collections.defaultdict(list)
@@ -32,6 +42,6 @@ def only_added_to(ref: Any, eqns: Sequence[Equation]) -> bool:
     adds = users[load.outvars[0]]
     if len(adds) != 1 or adds[0].primitive.name not in ("add", "add_any") or users[store.outvars[0]]:
         return False
-    total = adds[0].outvars[0]
-    same_shape = load.outvars[0].aval.shape == total.aval.shape
-    return same_shape and store.invars[1] is total and len(users[total]) == 1
+    result = adds[0].outvars[0]
+    same_shape = load.outvars[0].aval.shape == result.aval.shape
+    return same_shape and store.invars[1] is result and len(users[result]) == 1

@@ -82,8 +82,11 @@ class Window:
         )
 
     def get(self, array: Any, mode: Mode) -> Any:
-        array, starts, shifts = self._inside(array, mode)
-        box = mode.take(array, starts, [span.extent for span in self.spans])
+        starts, shifts = self._inside(array.shape)
+        box = mode.take(
+            array, starts, [min(span.extent, size) for span, size in zip(self.spans, array.shape)]
+        )
+        box = self._grown(box, mode)
         for axis, shift in shifts.items():
             box = _shifted(box, axis, shift, mode.blank((), box.dtype))
         if any(span.stride > 1 for span in self.spans):
@@ -106,7 +109,7 @@ class Window:
             mask = lax.pad(jnp.ones(sizes, bool) if mask is None else mask, False, gaps)
             box = lax.pad(box, jnp.zeros((), box.dtype), gaps)
         window, box, mask = self._trimmed(array.shape, box, mask)
-        grown, starts, shifts = window._inside(array, mode)
+        grown, (starts, shifts) = window._grown(array, mode), window._inside(array.shape)
         for axis, shift in shifts.items():
             source = lax.broadcasted_iota(np.int32, box.shape, axis) - typed(shift)
             box = _shifted(box, axis, -shift, jnp.zeros((), box.dtype))
@@ -134,17 +137,19 @@ class Window:
                 )
         return Window(tuple(spans)), box, mask
 
-    def _inside(self, array: Any, mode: Mode) -> tuple[Any, list[Index], dict[int, Index]]:
-        """Return an array that the window fits in, the nearest starts in it, and how far off those are."""
+    def _grown(self, array: Any, mode: Mode) -> Any:
+        """Pad `array` until the window fits in it."""
         growth = [(0, max(span.extent - size, 0), 0) for span, size in zip(self.spans, array.shape)]
-        if any(high for _, high, _ in growth):
-            array = lax.pad(dense(array), mode.blank((), array.dtype), growth)
+        return lax.pad(dense(array), mode.blank((), array.dtype), growth) if any(map(any, growth)) else array
+
+    def _inside(self, shape: Sequence[int]) -> tuple[list[Index], dict[int, Index]]:
+        """Return the nearest starts in an array of this shape, and how far off those are."""
         starts, shifts = [], {}
-        for axis, (span, size) in enumerate(zip(self.spans, array.shape)):
+        for axis, (span, size) in enumerate(zip(self.spans, shape)):
             starts.append(clamp(span.start, size - span.extent) if span.loose else span.start)
             if span.loose:
                 shifts[axis] = plus(span.start, times(starts[-1], -1))
-        return array, starts, {axis: by for axis, by in shifts.items() if not is_static(by) or by}
+        return starts, {axis: by for axis, by in shifts.items() if not is_static(by) or by}
 
 
 def _shifted(box: Any, axis: int, shift: Index, fill: Any) -> Any:

@@ -126,6 +126,8 @@ def _shard_map(eqn: Equation, args: list[Any], replay: Replay) -> list[Any]:
 
 CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
 CALLS = CUSTOM_CALLS | {"jit", "pjit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint"}
+# Rules that keep a call with a custom derivative from being inlined.
+KEEP_CUSTOM: Rules = dict.fromkeys(CUSTOM_CALLS, jaxprs.bind)
 
 # How to rebuild each primitive that holds jaxprs, given a way to replay them.
 HIGHER_ORDER: dict[str, Callable[[Equation, list[Any], Replay], list[Any]]] = {

@@ -14,6 +14,7 @@ from torch_pallas.ir.interpret import CALLS
 from torch_pallas.ir.scalars import Known, apply_known, lookup
 
 _NEVER, _ALWAYS = np.asarray(False), np.asarray(True)
+_MOST_TRIES = 4  # sets of steps for which to ask whether their stores cover a part
 NESTING = CALLS | {"cond", "scan", "while", "run_scoped"}
 
 
@@ -93,18 +94,27 @@ class _Walk:
 
     def _read(self, ref: int, reached: np.ndarray, part: Sequence[Box] = ()) -> None:
         usage = self.usages[ref]
+        stored = self._stored(ref, part[0], reached) if len(part) == 1 else _NEVER
         usage.reads = usage.reads | reached
-        if len(part) != 1 or not self._stored(ref, part[0], reached):
-            usage.reads_old = usage.reads_old | (reached & ~usage.overwrites)
+        usage.reads_old = usage.reads_old | (reached & ~usage.overwrites & ~stored)
 
-    def _stored(self, ref: int, box: Box, reached: np.ndarray) -> bool:
-        """Whether every step in `reached` has by now stored to all of `box`."""
-        sure = lambda steps: steps is reached or (steps | ~reached).all()
-        return covered(box, [part for stored, part, steps in self.parts if stored == ref and sure(steps)])
+    def _stored(self, ref: int, box: Box, reached: np.ndarray) -> np.ndarray:
+        """Return steps in `reached` that have by now stored to all of `box`."""
+        own = [(part, steps) for stored, part, steps in self.parts if stored == ref]
+        groups = {id(steps): steps for _, steps in own}
+        found = _NEVER
+        for tried in (reached & steps for steps in [_ALWAYS, *groups.values()][:_MOST_TRIES]):
+            sure = {key for key, steps in groups.items() if (steps | ~tried).all()}
+            if covered(box, [part for part, steps in own if id(steps) in sure]):
+                found = found | tried
+        return found
 
     def _write_parts(self, ref: int, shape: Sequence[int], parts: Sequence[Box], reached: np.ndarray) -> None:
         self.parts.extend((ref, part, reached) for part in parts)
-        self._write(ref, reached, whole=self._stored(ref, tuple((0, size) for size in shape), reached))
+        self._write(ref, reached, whole=False)
+        self.usages[ref].overwrites = self.usages[ref].overwrites | self._stored(
+            ref, tuple((0, size) for size in shape), reached
+        )
 
     def _write(self, ref: int, reached: np.ndarray, whole: bool) -> None:
         usage = self.usages[ref]

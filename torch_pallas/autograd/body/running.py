@@ -56,6 +56,13 @@ def _size(span: Span, env: Env) -> Any:
     return span.size if span.count is None else env[span.count]
 
 
+def _masked(op: Op, env: Env) -> Any:
+    """The view that a masked access takes. Indexing would refuse a slice that is known to stick out."""
+    if op.gathers:
+        return env[op.ref].at[_index(op, env)]
+    return refs.view(env[op.ref], [refs.Indexer(_index(op, env), op.ref.shape, ())])
+
+
 def _staged(op: Op, env: Env) -> list[Any]:
     """Access what only a DMA can reach, through a buffer."""
     view = env[op.ref].at[_index(op, env)]
@@ -83,7 +90,7 @@ def _load(op: Op, env: Env) -> list[Any]:
         return _staged(op, env)
     if op.mask is None:
         return [env[op.ref][_index(op, env)]]
-    return [refs.masked_load(env[op.ref], _index(op, env), env[op.mask], np.zeros((), op.ref.dtype))]
+    return [refs.masked_load(_masked(op, env), None, env[op.mask], np.zeros((), op.ref.dtype))]
 
 
 def _store(op: Op, env: Env) -> None:
@@ -94,7 +101,7 @@ def _store(op: Op, env: Env) -> None:
         if op.mask is not None:
             value = jnp.where(env[op.mask], value, 0)
             index = tuple(
-                i if isinstance(i, pl.Slice) else jnp.clip(i, 0, size - 1)
+                i if isinstance(i, pl.Slice) else jnp.clip(jnp.where(i < 0, i + size, i), 0, size - 1)
                 for i, size in zip(index, op.ref.shape)
             )
         refs.add_at(ref, index, value)
@@ -103,7 +110,7 @@ def _store(op: Op, env: Env) -> None:
         if op.mask is None:
             ref[index] = value
         else:
-            refs.masked_store(ref, index, value, env[op.mask])
+            refs.masked_store(_masked(op, env), None, value, env[op.mask])
 
 
 def _cond(op: Op, env: Env) -> list[Any]:

@@ -74,14 +74,15 @@ def backward_of(
     replay = Replay(b, {}, set(), False, tape_of(kept), changing(step.ops), primal.limits)
     replay.run(step)
     places = {**state, **{shadow.primal: shadow.ref for shadow in shadows}}
-    Sweep(b, active, places, primal.written_once, dependence.from_tables(step.ops), primal.padded).run(
+    Sweep(b, active, places, primal.lasting, dependence.from_tables(step.ops), primal.padded).run(
         step, replay
     )
+    only_read = {ref: operand for ref, operand in forward.outputs.items() if ref not in primal.written}
     kernel = forward.replace(
         name=f"{forward.name}_backward",
         route=route,
         ops=b.ops,
-        inputs={**forward.inputs, **ports_of(kept)},
+        inputs={**forward.inputs, **only_read, **ports_of(kept)},
         outputs={},
         scratch=list(state.values()),
         aliases={},
@@ -89,7 +90,7 @@ def backward_of(
     )
     sums = [s for s in shadows if s.primal not in primal.written and s.given is None]
     for shadow in (shadow for shadow in shadows if shadow not in sums):
-        kernel = attach(kernel, shadow, read_only=shadow.primal in primal.written_once)
+        kernel = attach(kernel, shadow, read_only=shadow.primal in primal.lasting)
     kernels = split(primal, kernel, sums) or [with_sums(kernel, sums)]
     return Backward([kernel.replace(ops=sunk(kernel.ops)) for kernel in kernels], shadows)
 
@@ -98,7 +99,7 @@ def _route(primal: Primal, shadows: Sequence[Shadow]) -> Route:
     """Undo the carried axes, inside the others. Those go in the order that leaves fewest blocks half done."""
 
     def scattered(route: Route) -> int:
-        changed = (s for s in shadows if s.primal not in primal.written_once)
+        changed = (s for s in shadows if s.primal not in primal.lasting)
         return sum(nbytes(s.operand) for s in changed if not route.stays(s.moved_by))
 
     orders = itertools.islice(itertools.permutations(primal.independent), 120)

@@ -68,7 +68,7 @@ class _Derivation:
             site: checkpoint for site, checkpoint in self._possible.items() if checkpoint.ref in needed
         }
         self.saved_bytes = sum(map(nbytes, ports_of(self.kept).values()))
-        self._saved = [ref for ref in (*self._given, *ports_of(self.kept)) if ref in needed]
+        self._saved = [ref for ref in (*self._given, *kernel.outputs, *ports_of(self.kept)) if ref in needed]
 
     def _backward(self, used: Flags) -> Backward:
         if used not in self._backwards:

@@ -10,6 +10,7 @@ from torch_pallas.autograd.body.nodes import Underivable
 from torch_pallas.autograd.common import holds
 from torch_pallas.autograd.derived.aliasing import with_pairs_joined
 from torch_pallas.ir.interpret import Rules, evaluate
+from torch_pallas.ir.ramps import with_masked_ramps_as_slices
 from torch_pallas.ir.record import Call
 from torch_pallas.layouts.tidying import without_for_loops
 
@@ -21,7 +22,7 @@ def prepared(call: Call) -> Call:
         raise Underivable("an index map asks for `program_id`")
     if any(isinstance(dim, pl.BoundedSlice) for operand in call.operands for dim in operand.block):
         raise Underivable("a block has a dynamic size")
-    return with_pairs_joined(_without_pipelines(without_for_loops(call)))
+    return with_pairs_joined(with_masked_ramps_as_slices(_without_pipelines(without_for_loops(call))))
 
 
 def _without_pipelines(call: Call) -> Call:

@@ -5,6 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from torch_pallas._private import jaxprs
+from torch_pallas._private.kernels import is_semaphore
+from torch_pallas._private.refs import allocated_by
 from torch_pallas.autograd.body import accesses
 from torch_pallas.autograd.body.nodes import (
     WRITES,
@@ -25,6 +28,8 @@ from torch_pallas.autograd.derived.kernel import Kernel, Route
 from torch_pallas.autograd.derived.tiling import Tiling, all_differ, nbytes
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.record import Call
+from torch_pallas.ir.scalars import grid_indices
+from torch_pallas.ir.usage import usage_of
 
 
 def read_kernel(call: Call) -> Kernel:
@@ -76,25 +81,28 @@ class Primal:
         self.steps = Steps.of(kernel.ops, kernel.ids, self.grid)
         self.written = set(refs_in(kernel.ops, *WRITES))
         self.nbytes = sum(map(nbytes, ports.values()))
-        self.written_once = {ref for ref in kernel.outputs if self._is_written_once(ref)}
-        once = {n for n, ref in enumerate(ports) if ref in self.written_once}
-        ordered = (analysis.carried_axes(n) for n in range(len(analysis.usages)) if n not in once)
+        # The outputs in which every write shows to the end, so that the backward only reads their cotangents.
+        self.lasting = {ref for ref in kernel.outputs if self._is_written_once(ref) or self._is_a_sum(ref)}
+        lasting = {n for n, ref in enumerate(ports) if ref in self.lasting}
+        ordered = (analysis.carried_axes(n) for n in range(len(analysis.usages)) if n not in lasting)
         self.carried = tuple(sorted(frozenset().union(*ordered)))
         self.independent = tuple(axis for axis in range(len(self.grid)) if axis not in self.carried)
         self.is_random = any(op.kind == "effect" and op.outs for op in walk(kernel.ops))
         self.padded = padded or self._drops_garbage()
 
     def _drops_garbage(self) -> bool:
-        """Whether the body may compute from padding or unwritten memory, or overwrite a result unread."""
+        """Whether the body may compute from padding or unwritten memory, or overwrite a result unread.
+
+        A body that tests for NaN, as a guarded backward does, is taken to expect such values.
+        """
         kernel = self.kernel
-        read, usages = refs_in(kernel.ops, "load", "add"), analyse(kernel.call).usages
-        aliased = {kernel.call.first_output + result for _, result in kernel.call.aliases}
-        fresh = (n for n in range(kernel.call.first_output, len(usages)) if n not in aliased)
+        read = refs_in(kernel.ops, "load", "add")
         return (
             any(op.mask or op.counts for op in walk(kernel.ops))
             or any(tiling.is_ragged for tiling in self.tilings.values())
-            or any(usages[n].reads_old.flat[0] for n in fresh)
-            or any(ref not in read and ref not in self.written_once for ref in kernel.outputs)
+            or any(op.primitive == "ne" and op.ins[0] is op.ins[1] for op in walk(kernel.ops))
+            or _may_read_unwritten(kernel.call)
+            or any(ref not in read and ref not in self.lasting for ref in kernel.outputs)
         )
 
     @functools.cached_property
@@ -104,6 +112,26 @@ class Primal:
             op.blocks[0].params[0]: self.steps[op.ins[0]] for op in walk(self.kernel.ops) if op.kind == "loop"
         }
         return {index: int(count.max(initial=0)) for index, count in counts.items() if count is not None}
+
+    def _is_a_sum(self, ref: Ref) -> bool:
+        """Whether the first visit to each block of an output may store to it, and all else only adds."""
+        ops, tiling = [op for op in walk(self.kernel.ops) if op.ref is ref], self.tilings[ref]
+        if (
+            not ops
+            or ref in self.kernel.aliases
+            or not tiling.is_regular
+            or any(op.kind != "add" for op in ops[1:])
+        ):
+            return False
+        if (
+            ops[0].kind != "store"
+            or ops[0].gathers
+            or all(op is not ops[0] for op in walk(self.kernel.ops, into_loops=False))
+        ):
+            return False
+        ids = np.indices(self.grid, sparse=True)
+        later = sum(index for axis, index in enumerate(ids) if axis not in tiling.axes) > 0
+        return not (self.steps.may_run[ops[0]] & later).any()
 
     def _is_written_once(self, ref: Ref) -> bool:
         """Whether nothing reads an output, and no element of it is written twice."""
@@ -129,6 +157,21 @@ class Primal:
             if (inside % size).any() or (inside < 0).any() or (inside + size > ref.shape).any():
                 return False
         return all_differ(np.concatenate(corners))
+
+
+def _may_read_unwritten(call: Call) -> bool:
+    """Whether a read may see a part of an output, of scratch or of a scoped ref that nothing has written."""
+    usages, ids = analyse(call).usages, grid_indices(call.grid)
+    aliased = {call.first_output + result for _, result in call.aliases}
+    for usage in (usages[n] for n in range(call.first_output, len(usages)) if n not in aliased):
+        if usage.reads_old.flat[0] or usage.reads_old.any() and not usage.overwrites.flat[0]:
+            return True
+    for scope in (eqn for eqn in jaxprs.equations(call.jaxpr) if eqn.primitive.name == "run_scoped"):
+        body = jaxprs.opened(scope.params["jaxpr"])
+        found = dict(zip(body.invars, usage_of(body, ids)))
+        if any(found[var].reads_old.any() for var in allocated_by(scope) if not is_semaphore(var.aval.dtype)):
+            return True
+    return False
 
 
 def _extent(index: Span | Value) -> int | None:

@@ -58,7 +58,7 @@ def shadow_of(primal: Primal, ref: Ref, given: bool, kept: bool) -> Shadow:
     if not given and not tiling.axes and _is_cut_by_the_body(primal, ref):
         # Were one step to clear all of it, every other step would have to wait for that one.
         return Shadow(ref, tiling, own, operand, None, False, None, kept)
-    if source is not None and ref in primal.written_once and not tiling.is_ragged:
+    if source is not None and ref in primal.lasting and not tiling.is_ragged:
         own = source
     if ref not in primal.written and not given and not ref.staged and tiling.starts is not None:
         # Steps that would share a block each get their own, and these are summed afterwards, if that is cheap.

@@ -26,7 +26,7 @@ class Sweep:
     b: Builder
     active: Collection[Value]
     shadows: dict[Ref, Ref]
-    written_once: Collection[Ref]  # no store to these hides an earlier one
+    lasting: Collection[Ref]  # no store to these hides an earlier one
     from_tables: Collection[Value]  # as indices, these may repeat
     guard: bool  # whether values may hold padding
 
@@ -96,7 +96,7 @@ class Sweep:
 
     def _undo_store(self, op: Op, replay: Replay, given: Given) -> Passed:
         passed = self._undo_add(op, replay, given)
-        if passed and op.ref not in self.written_once:
+        if passed and op.ref not in self.lasting:
             access, shadow = op.renamed(replay.names), self.shadows[op.ref]
             if any(index.shape and index in self.from_tables for index in op.indices):
                 passed = [(value, self._of_last_stores(access, found)) for value, found in passed if found]

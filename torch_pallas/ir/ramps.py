@@ -1,5 +1,6 @@
 """Recognise an array of indices that is a slice in disguise, such as `start + jnp.arange(n)`."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,8 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 
-from torch_pallas._private import jaxprs
+from torch_pallas._private import jaxprs, refs
 from torch_pallas._private.jaxprs import Equation
+from torch_pallas.ir.interpret import KEEP_CUSTOM, evaluate
+from torch_pallas.ir.record import Call
+
+_INTEGERS = (np.int32, np.int64)
 
 
 @dataclass(frozen=True)
@@ -35,9 +40,9 @@ class Ramps:
     def follow(self, eqn: Equation, args: Sequence[Any]) -> Any:
         """A rule for `evaluate`."""
         aval = eqn.outvars[0].aval if len(eqn.outvars) == 1 else None
-        if not getattr(aval, "shape", ()) or aval is None or aval.dtype != np.int32:
+        if not getattr(aval, "shape", ()) or aval is None or aval.dtype not in _INTEGERS:
             return NotImplemented
-        if any(getattr(atom.aval, "dtype", None) != np.int32 for atom in eqn.invars):
+        if any(getattr(atom.aval, "dtype", None) not in _INTEGERS for atom in eqn.invars):
             return NotImplemented
         operands = [self._of(arg, aval.ndim) for arg in args]
         known = [ramp for ramp in operands if ramp is not None]
@@ -68,6 +73,50 @@ class Ramps:
         arrays = [axis for axis, index in enumerate(indexer.indices) if not isinstance(index, pl.Slice)]
         in_place = (np.diff(arrays) == 1).all() and order == [a for a, size in enumerate(count) if size > 1]
         return tuple(indices) if in_place else None
+
+
+def with_masked_ramps_as_slices(call: Call) -> Call:
+    """Kernels in Triton's style index by ramps throughout, and a gather or scatter costs many times a slice.
+
+    An access with no mask stays, since it clamps or wraps each index that is out of range.
+    """
+    if not any(map(_is_masked_gather, jaxprs.equations(call.jaxpr))):
+        return call
+
+    def body(*held: Any) -> None:
+        ramps = Ramps()
+
+        def rule(eqn: Equation, *args: Any) -> Any:
+            return _by_slices(eqn, args, ramps) if _is_masked_gather(eqn) else ramps.follow(eqn, args)
+
+        evaluate(call.jaxpr, held, {"*": rule, **KEEP_CUSTOM})
+
+    return call.replace(body=body)
+
+
+def _is_masked_gather(eqn: Equation) -> bool:
+    if eqn.primitive.name not in refs.ACCESSES:
+        return False
+    access = refs.decode_access(eqn, eqn.invars)
+    return access.mask is not None and any(
+        getattr(last, "int_indexer_shape", ()) for last in access.transforms[-1:]
+    )
+
+
+def _by_slices(eqn: Equation, args: Sequence[Any], ramps: Ramps) -> Any:
+    access = refs.decode_access(eqn, args)
+    *earlier, old = access.transforms
+    indices = ramps.as_slices(old)
+    if indices is None:
+        return NotImplemented
+    new, shape = refs.Indexer(indices, old.shape, ()), old.get_indexer_shape()
+
+    def fitted(array: Any) -> Any:
+        return None if array is None else jnp.broadcast_to(array, shape).reshape(new.get_indexer_shape())
+
+    parts = {name: fitted(getattr(access, name)) for name in ("value", "mask", "other")}
+    (result,) = refs.bind_access(eqn, dataclasses.replace(access, transforms=(*earlier, new), **parts))
+    return result.reshape(shape)
 
 
 def _apply(eqn: Equation, args: Sequence[Any]) -> Any:
