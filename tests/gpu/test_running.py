@@ -230,6 +230,7 @@ def test_torch_does_large_gathers_scatters_and_products_as_jax_would():
             y[ids, ids],
             *(y.at[rows].add(x, mode=mode) for mode in ("clip", "drop")),
             y.at[5, ids].add(1.0),
+            jnp.argsort(ids, 0),
             jnp.einsum("bij,kjb->bki", x.reshape(8, 10, 70), y.reshape(10, 70, 8)),
         )
 
@@ -242,7 +243,7 @@ def test_torch_does_large_gathers_scatters_and_products_as_jax_would():
 def test_small_operations_that_torch_lacks_become_one_more_kernel():
     def function(table, sizes):
         ends = jnp.cumsum(sizes) // 2
-        return doubled(table[ends[jnp.argsort(-sizes)]])
+        return doubled(table[ends[jnp.argsort(1 / sizes)]])
 
     table, sizes = torch.randn(900, 8), torch.tensor([5, 70, 9], dtype=torch.int32)
     (y,), card = run(function, table, sizes)

@@ -48,7 +48,7 @@ class Threads:
             if operand.startswith("!"):
                 return ~self._bits(operand[1:])
             kind = self._types.get(operand) or self._types.get(re.sub(r"\d+$", "", operand))
-            dtype = np.uint64 if kind is None else bool if kind == "pred" else TYPES["b" + kind[-2:]]
+            dtype = bool if kind == "pred" else f"u{TYPES[kind or 'b64'].itemsize}"
             start = _number(operand) % 2**64 if kind is None else 0xDEADBEEFDEADBEEF
             self._registers[operand] = np.full(self.count, start, np.uint64).astype(dtype)
         return self._registers[operand]

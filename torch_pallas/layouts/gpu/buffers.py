@@ -64,9 +64,10 @@ def merge_aliases(call: Call, *, in_place: bool) -> tuple[Call, list[int]]:
             call = _redirected(call, source, output)
         elif source in shared and not (same and _apart(call, source, output)):
             call = call if _reads_first(call, source, output) else _with_snapshot(call, source)
-            call, watching = (
-                (_redirected(call, source, output), watching) if same else (call, [*watching, source])
-            )
+            if same:
+                call = _redirected(call, source, output)
+            else:
+                watching.append(source)
         elif not in_place and fills_all(call, output):
             call = call.replace(aliases=tuple(pair for pair in call.aliases if pair != (source, result)))
         elif same and not writes and _reads_first(call, source, output) and _apart(call, source, output):

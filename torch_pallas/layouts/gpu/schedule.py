@@ -58,11 +58,7 @@ def turns_of_whens(call: Call, axis: int) -> dict[int, np.ndarray]:
     known: dict[Var, Known] = {}
     for position, eqn in enumerate(call.jaxpr.eqns):
         known.update(zip(eqn.outvars, apply_known(eqn, [lookup(known, atom) for atom in eqn.invars], ids)))
-        if (
-            _is_when(eqn)
-            and not jaxprs.is_literal(eqn.invars[0])
-            and (runs := known.get(eqn.invars[0])) is not None
-        ):
+        if _is_when(eqn) and (runs := known.get(eqn.invars[0])) is not None:
             found[position] = np.where(runs != 0, np.asarray(ids[axis]), -1)
     return found
 
@@ -84,15 +80,13 @@ def _parts(call: Call, axis: int) -> tuple[tuple[int, ...], tuple[int, ...], int
         if not loose and eqn.outvars:
             fixed.update(eqn.outvars)
         elif not eqn.outvars or any(refs.is_ref(atom.aval) for atom in loose):
-            acting.append(
-                (position, whens.get(position) if all(refs.is_ref(a.aval) for a in loose) else None)
-            )
+            movable = all(refs.is_ref(atom.aval) for atom in loose)
+            acting.append((position, whens.get(position) if movable else None))
     opening = _leading(acting, 0)
     closing = _leading(acting[len(opening) :][::-1], size - 1)[::-1]
     middle = [position for position, _ in acting[len(opening) : len(acting) - len(closing)]]
-    guarded = (
-        len(middle) == 1 and middle[0] in whens and _is_unbroken(whens[middle[0]] >= 0, axis - len(call.grid))
-    )
+    turns = whens.get(middle[0]) if len(middle) == 1 else None
+    guarded = turns is not None and _is_unbroken(turns >= 0, axis - len(call.grid))
     return opening, closing, middle[0] if guarded else None
 
 
@@ -101,7 +95,7 @@ def _is_unbroken(runs: np.ndarray, axis: int) -> bool:
 
 
 def _is_when(eqn: Equation) -> bool:
-    if eqn.primitive.name != "cond" or eqn.outvars:
+    if eqn.primitive.name != "cond" or eqn.outvars or jaxprs.is_literal(eqn.invars[0]):
         return False
     return len(eqn.params["branches"]) == 2 and not jaxprs.opened(eqn.params["branches"][0]).eqns
 

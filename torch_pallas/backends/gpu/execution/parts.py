@@ -12,6 +12,11 @@ from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.program import Program
 
 
+def inlined(program: Program) -> Program:
+    """The program with the functions that it calls written out."""
+    return program.retrace(lambda *args: evaluate(program.jaxpr, args, {"*": lambda *_: NotImplemented}))
+
+
 def of_jaxpr(program: Program, jaxpr: Jaxpr) -> Program:
     avals = [var.aval for var in jaxprs.opened(jaxpr).invars]
     return program.retrace(lambda *args: evaluate(jaxpr, args), avals).replace(donated=())

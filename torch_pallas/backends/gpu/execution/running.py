@@ -12,14 +12,13 @@ from torch_pallas.backends.dtypes import TO_TORCH
 from torch_pallas.backends.gpu.execution import control, parts
 from torch_pallas.backends.gpu.execution.card import Card, Tensors
 from torch_pallas.backends.gpu.execution.ownership import Ownership
-from torch_pallas.backends.gpu.execution.steps import Kind, Step, steps_of
+from torch_pallas.backends.gpu.execution.steps import Kind, Step, last_reads, steps_of
 from torch_pallas.backends.gpu.execution.torch_ops import Function
 from torch_pallas.backends.gpu.kernel import Kernel
 from torch_pallas.backends.gpu.repairs import repair
 from torch_pallas.backends.gpu.ttir.text import ALIGNMENT
 from torch_pallas.backends.place import Runner
 from torch_pallas.errors import UnsupportedError
-from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.program import Program
 
 
@@ -33,16 +32,14 @@ class _Instruction(NamedTuple):
 
 
 def runner(program: Program, card: Card) -> Runner:
-    flat = program.retrace(
-        lambda *args: evaluate(program.jaxpr, args, {"*": lambda *_: NotImplemented})
-    ).jaxpr
+    flat = parts.inlined(program).jaxpr
     body = jaxprs.opened(flat)
     steps = list(steps_of(body, card.device))
     ownership = Ownership(body, steps, program.donated)
-    readers = [*(step.inputs for step in steps), body.outvars]
-    last_read = {var: at for at, atoms in enumerate(readers) for var in jaxprs.variables(atoms)}
+    last_read = last_reads(steps, body)
 
-    literals = {id(atom): atom for atoms in readers for atom in atoms if jaxprs.is_literal(atom)}.values()
+    read = [*(atom for step in steps for atom in step.inputs), *body.outvars]
+    literals = {id(atom): atom for atom in read if jaxprs.is_literal(atom)}.values()
     constants = [*zip(body.constvars, jaxprs.constants(flat)), *((atom, atom.val) for atom in literals)]
     made = [var for step in steps for var in step.outputs]
     slots = {id(atom): slot for slot, atom in enumerate([*body.invars, *body.constvars, *literals, *made])}
@@ -50,9 +47,8 @@ def runner(program: Program, card: Card) -> Runner:
 
     code = []
     for at, step in enumerate(steps):
-        dead = [
-            var for var in jaxprs.variables([*step.inputs, *step.outputs]) if last_read.get(var, at) == at
-        ]
+        touched = jaxprs.variables([*step.inputs, *step.outputs])
+        dead = [var for var in touched if last_read.get(var, at) == at]
         places = ([slots[id(atom)] for atom in atoms] for atoms in (step.inputs, step.outputs, dead))
         code.append(_Instruction(_function(program, step, ownership.may_overwrite(at, step), card), *places))
     results = [(slots[id(atom)], *owner) for atom, owner in zip(body.outvars, ownership.results())]
@@ -131,10 +127,8 @@ def _function(program: Program, step: Step, may_overwrite: Sequence[bool], card:
         return _launch(eqn.params["kernel"], may_overwrite, card)
     if in_torch is not None:
         return in_torch if eqn.primitive.multiple_results else lambda *tensors: (in_torch(*tensors),)
-    what, location = (
-        f"{program.name} has a `{eqn.primitive.name}`",
-        jaxprs.location_of(eqn) or program.location,
-    )
+    what = f"{program.name} has a `{eqn.primitive.name}`"
+    location = jaxprs.location_of(eqn) or program.location
     if step.kind is Kind.CONTROL:
         load = lambda jaxpr: runner(parts.of_jaxpr(program, jaxpr), card)
         return control.FUNCTIONS[eqn.primitive.name](eqn, load, card.reader(what, location))

@@ -15,7 +15,7 @@ from torch_pallas.backends.gpu.execution import control
 from torch_pallas.backends.gpu.execution.torch_ops import Function, has_torch_types, torch_function
 from torch_pallas.backends.gpu.kernel import LAUNCH
 
-_SMALL = 4096  # elements, which one program gets through in about the time of a launch
+_SMALL = 4096  # elements: one tile of one program
 _PICKING = ("gather", "slice", "dynamic_slice")
 _MANY_LAUNCHES = ("gather", "scatter-add", "scatter_add", "dynamic_update_slice")  # as torch does them
 
@@ -39,14 +39,18 @@ class Step:
 
 def steps_of(body: Jaxpr, device: torch.device) -> Iterator[Step]:
     steps = [_alone(eqn, device) for eqn in _live(body)]
-    readers = enumerate([*(step.inputs for step in steps), body.outvars])
-    last_read = {var: at for at, atoms in readers for var in variables(atoms)}
-    done = 0
+    last_read, done = last_reads(steps, body), 0
     for span in _spans(steps):
         yield from steps[done : span.start]
         done = span.stop
         yield _joined(steps[span], {var for var, at in last_read.items() if at >= done})
     yield from steps[done:]
+
+
+def last_reads(steps: Sequence[Step], body: Jaxpr) -> dict[Var, int]:
+    """The number of the last step that reads each variable. The results are read after all steps."""
+    readers = enumerate([*(step.inputs for step in steps), body.outvars])
+    return {var: at for at, atoms in readers for var in variables(atoms)}
 
 
 def _live(body: Jaxpr) -> list[Equation]:
@@ -86,15 +90,12 @@ def _is_small(eqn: Equation) -> bool:
 def _spans(steps: Sequence[Step]) -> Iterator[slice]:
     """The runs of steps that become one. Each reaches from an equation that torch lacks to another."""
     lacking = lambda at: steps[at].kind in (Kind.SMALL, Kind.JAX)
-    for _, group in itertools.groupby(
-        range(len(steps)), lambda at: steps[at].kind in (Kind.LAUNCH, Kind.CONTROL)
-    ):
-        runs = [list(group)]
-        if all(steps[at].kind is not Kind.JAX for at in runs[0]):
-            runs = [
-                list(run) for _, run in itertools.groupby(runs[0], lambda at: _is_small(steps[at].eqns[0]))
-            ]
-        for run in runs:
+    launching = lambda at: steps[at].kind in (Kind.LAUNCH, Kind.CONTROL)
+    small = lambda at: _is_small(steps[at].eqns[0])
+    for _, group in itertools.groupby(range(len(steps)), launching):
+        between = list(group)
+        needs_jax = any(steps[at].kind is Kind.JAX for at in between)
+        for run in [between] if needs_jax else (list(run) for _, run in itertools.groupby(between, small)):
             if found := list(filter(lacking, run)):
                 yield slice(found[0], found[-1] + 1)
 

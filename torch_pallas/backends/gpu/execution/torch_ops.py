@@ -82,6 +82,18 @@ def _dot(eqn: Equation, device: torch.device) -> Function | None:
     return lambda a, b: torch.einsum(a, first, b, second, result)
 
 
+def _sort(eqn: Equation, device: torch.device) -> Function | None:
+    axis, dtypes = eqn.params["dimension"], [TO_TORCH[atom.aval.dtype] for atom in eqn.invars]
+    if eqn.params["num_keys"] > 1 or dtypes[0] in _FLOATS or not set(dtypes) <= set(_NUMBERS):
+        return None
+
+    def sort(*operands: torch.Tensor) -> list[torch.Tensor]:
+        order = operands[0].argsort(dim=axis, stable=True)
+        return [x.gather(axis, order) for x in operands]
+
+    return sort
+
+
 def _bitcast(eqn: Equation, device: torch.device) -> Function | None:
     shape, dtype = _result(eqn)
     return (lambda x: x.view(dtype)) if shape == eqn.invars[0].aval.shape else None
@@ -179,6 +191,7 @@ _OTHERS: dict[str, Maker] = {
     "rev": lambda eqn, device: _on(_NUMBERS, lambda x: x.flip(eqn.params["dimensions"]))(eqn, device),
     "pad": _pad,
     "dot_general": _dot,
+    "sort": _sort,
     "dynamic_update_slice": _indexed(indexing.dynamic_update_slice),
     "gather": _indexed(indexing.gather),
     **dict.fromkeys(("scatter-add", "scatter_add"), _indexed(indexing.scatter_add)),
