@@ -88,6 +88,9 @@ def windows(rng):
     def body(data, x, _, out):
         i = pl.program_id(0)
         window = tuple(index(i, data[i]) for index in indices)
+        if any(getattr(index, "stride", 1) > 1 for index in window):
+            # The interpreter of jax 0.7.1 takes no Python int beside a stride.
+            window = tuple(0 * i + index if isinstance(index, int) else index for index in window)
         out[window] = narrowed(marked(x[window], i), out.dtype)
 
     def fn(data, x, old):

@@ -89,6 +89,22 @@ def test_a_copy_and_a_wait_that_do_not_match(wait, message, capsys):
     assert capsys.readouterr().out == ""
 
 
+def test_a_wait_for_a_device_that_has_finished():
+    def body(x, out, ready):
+        pl.when(jax.lax.axis_index("x") == 0)(lambda: pl.semaphore_signal(ready, device_id=(1,)))
+        pl.semaphore_wait(ready)
+        out[...] = x[...]
+
+    @tp.kernel
+    def one_sided(x):
+        call = pl.pallas_call(body, TILE, scratch_shapes=[pltpu.SemaphoreType.REGULAR])
+        mesh, rows = jax.sharding.AbstractMesh((2,), ("x",)), jax.sharding.PartitionSpec("x")
+        return jax.shard_map(call, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False)(x)
+
+    with tp.simulate("v5e"), pytest.raises(tp.KernelError, match="a signal that never comes"):
+        one_sided(X[:16])
+
+
 def test_a_pipeline_may_copy_the_padding_of_its_last_tile():
     def double(x, out):
         out[...] = 2 * x[...]

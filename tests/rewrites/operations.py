@@ -144,6 +144,7 @@ OPERATIONS = {
     "unsigned casts": (lambda x: ((x * 50).astype(jnp.uint8), (x * 1e9).astype(jnp.uint32) / 2), f(8, 128)),
     "scalars": (lambda x: (x[0, 0] ** x[0, 1], nn.sigmoid(x[1, 1]), x[2, 2].view(jnp.int32)), f(8, 128)),
     "linear solves": (solves, f(8, 128)),
+    "selects of constants": (lambda x: jnp.where(x > 0, jnp.bfloat16(1), jnp.bfloat16(0)), f(16, 256)),
     "random keys": (noise, indices(100, 1)),
     "activations": (lambda x: (nn.gelu(x, False), nn.elu(x), jax.checkpoint(jnp.arctan)(x)), f(8, 128)),
 }
@@ -157,6 +158,10 @@ MORE = {
     "backward of scan": (backward(lambda x: lax.scan(decay, x[0], x)[1]), f(6, 64)),
     "ragged product": (grouped, integers(16, 32), integers(3, 32, 24), indices(3, 3)),
     "repeats in a vector": (lambda x: (jnp.repeat(x, 2), jnp.diff(x)), f(300, dtype=BF16)),
+    "masked row sums": (
+        lambda x: jnp.where(x[:, :1] > 0, x.sum(1, keepdims=True), 0),
+        f(16, 256, dtype=BF16),
+    ),
     "attention": (lambda q: nn.dot_product_attention(q, q, q), f(1, 16, 2, 32)),
     "differences of int8": (jnp.diff, integers(24, 130, dtype=torch.int8)),
     "batched while": (batched_while, f(8, 128), indices(4, 8)),

@@ -16,6 +16,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 DEADLOCK = "DEADLOCK DETECTED"
 _PACKAGE = "jax._src.pallas.mosaic.interpret"
+_AROUND_GRID = "_update_clocks_for_device_barrier"  # each device calls it before and after its grid
 _LOCK = threading.RLock()
 
 
@@ -38,18 +39,17 @@ def running(cooperating: bool) -> Iterator[list[str]]:
     """
     importlib.import_module(_PACKAGE)
     modules: list[Any] = [module for name, module in list(sys.modules.items()) if name.startswith(_PACKAGE)]
-    semaphore, memory = (
-        next(getattr(module, name) for module in modules if hasattr(module, name))
-        for name in ("Semaphore", "_get_shared_memory")
-    )
+    home = lambda name: next(module for module in modules if hasattr(module, name))
+    semaphore, memory = home("Semaphore").Semaphore, home("_get_shared_memory")._get_shared_memory
     reports: list[str] = []
-    callbacks = logging.getLogger("jax._src.callback")
-    with _LOCK:
-        silenced, callbacks.disabled = callbacks.disabled, True
-        wait = semaphore.wait
-        semaphore.wait = _giving_up(wait, memory if cooperating else None, reports)
+    with _LOCK, contextlib.ExitStack() as patches:
+        patch = lambda *where: patches.enter_context(_replaced(*where))
+        patch(logging.getLogger("jax._src.callback"), "disabled", True)
+        patch(semaphore, "wait", _giving_up(semaphore.wait, memory if cooperating else None, reports))
+        patch(home(_AROUND_GRID), _AROUND_GRID, _counting(getattr(home(_AROUND_GRID), _AROUND_GRID), memory))
         for module in modules:
             module.print = lambda *parts: reports.append(" ".join(map(str, parts)))
+            patches.callback(delattr, module, "print")
         try:
             yield reports
         except BaseException:
@@ -59,10 +59,30 @@ def running(cooperating: bool) -> Iterator[list[str]]:
             dispatch.runtime_tokens.clear()
             pltpu.reset_tpu_interpret_mode_state()
             raise
-        finally:
-            callbacks.disabled, semaphore.wait = silenced, wait
-            for module in modules:
-                del module.print
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+def _passes(shared: Any) -> list[int]:
+    """The devices that have entered the running kernel's grid, and once more those that have left it."""
+    passes: list[int] = vars(shared).setdefault("torch_pallas_passes", [])
+    return passes
+
+
+def _counting(around_grid: Callable[..., Any], memory: Callable[[], Any]) -> Callable[..., Any]:
+    def counted(*args: Any) -> Any:
+        _passes(memory()).append(int(args[-1]))
+        return around_grid(*args)
+
+    return counted
 
 
 def _giving_up(
@@ -78,10 +98,10 @@ def _giving_up(
         shared = memory()
         with lock:
             blocked = sum(not is_ready() for is_ready in waiting.values())
-            idle = (
-                shared.barrier.n_waiting + shared.clean_up_barrier.n_waiting
-            ) * shared.num_cores_per_device
-            return bool(blocked + idle >= shared.num_cores)
+            passes = list(_passes(shared))
+            # A device that has failed never leaves the grid, but waits to clean up.
+            done = max(len(passes) - len(set(passes)), shared.clean_up_barrier.n_waiting)
+            return bool(blocked + done * shared.num_cores_per_device >= shared.num_cores)
 
     def patient(semaphore: Any, value: int, core: int, **options: Any) -> None:
         is_ready = lambda: bool(semaphore.read(int(core)) >= value)

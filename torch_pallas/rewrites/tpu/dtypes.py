@@ -75,12 +75,20 @@ def _wide_arithmetic(site: Site, *args: Any) -> Any:
     return narrow(result - spare if site.name == "clz" else result, site.out.dtype)
 
 
+def _cases_repeat(site: Site) -> bool:
+    """Whether the cases repeat along a side of the register and the mask does not. libtpu would make it."""
+    sides = zip(*(layout(value).offsets for value in site.inputs))
+    return any(mask is not None and set(cases) == {None} for mask, *cases in sides)
+
+
 def _select_fails(site: Site) -> bool:
     dtype, chip = site.out.dtype, site.chip
     if dtype == jnp.bool_:
         return chip.early and bool(site.out.shape)
     if not is_packed(dtype):
         return False
+    if chip.early and chip.generation >= 5 and _cases_repeat(site):
+        return True
     is_plain_bfloat16 = dtype == jnp.bfloat16 and site.first.shape
     return not site.out.shape or not (chip.masks(dtype) or is_plain_bfloat16 or not chip.early)
 

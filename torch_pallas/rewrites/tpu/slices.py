@@ -95,7 +95,8 @@ def _strided_slice(site: Site, x: Any) -> Any:
             x = lax.concatenate([part(x, axis, i * stride, i * stride + 1) for i in range(count)], axis)
         else:
             x = part(_route(x, axis, count, stride, spread=False), axis, 0, count)
-    return narrow(x, site.out.dtype)
+    # Rotations of a ragged axis leave an offset, which `layout` would lose at the end of a branch.
+    return narrow(settle(x) if site.chip.early else x, site.out.dtype)
 
 
 def _pad_fails(site: Site) -> bool:
