@@ -13,7 +13,8 @@ from torch_pallas.autograd.derived.bounds import within_bounds
 from torch_pallas.autograd.derived.checkpoints import checkpoints, ports_of, recording
 from torch_pallas.autograd.derived.kernel import Kernel
 from torch_pallas.autograd.derived.preparing import prepared
-from torch_pallas.autograd.derived.primal import Primal, read_kernel
+from torch_pallas.autograd.derived.primal import Primal
+from torch_pallas.autograd.derived.reading import read_kernel
 from torch_pallas.autograd.derived.stripes import in_stripes
 from torch_pallas.autograd.derived.tape import changing, sites
 from torch_pallas.autograd.derived.tiling import nbytes, tiled_bytes

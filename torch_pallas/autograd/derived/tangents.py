@@ -13,8 +13,8 @@ from torch_pallas.autograd.body.nodes import WRITES, Block, Op, Ref, Value, refs
 from torch_pallas.autograd.body.reading import builder
 from torch_pallas.autograd.common import Arrays, is_inexact, merge, pick, present, vjp, zeros
 from torch_pallas.autograd.derived.preparing import prepared
-from torch_pallas.autograd.derived.primal import read_kernel
 from torch_pallas.autograd.derived.pulls import differentiable
+from torch_pallas.autograd.derived.reading import read_kernel
 from torch_pallas.autograd.derived.tape import Copy
 from torch_pallas.ir.record import Call
 
