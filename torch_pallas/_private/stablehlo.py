@@ -32,8 +32,8 @@ def lower_for(
 def _forget(jaxpr: Any) -> None:
     """Newer JAX caches a lowering under a weak key that the lowering holds, so its executable would stay."""
     for cache in (getattr(pjit, "_pjit_lower", None), getattr(pxla, "_dce_jaxpr", None)):
-        if hasattr(cache, "evict_weakref"):
-            cache.evict_weakref(jaxpr)
+        if evict := getattr(cache, "evict_weakref", None):
+            evict(jaxpr)
 
 
 def _constants_embedded() -> contextlib.AbstractContextManager[Any]:
