@@ -174,8 +174,11 @@ def test_a_random_kernel_matches_the_interpreter(seed):
     check_random_kernel(seed)
 
 
+WRONG_REFERENCE = pytest.mark.xfail(reason="XLA overwrites a slice that the interpreter's store still reads")
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(10, 300))
+@pytest.mark.parametrize("seed", [*range(10, 66), pytest.param(66, marks=WRONG_REFERENCE), *range(67, 300)])
 def test_many_more_random_kernels(seed):
     check_random_kernel(seed)
 

@@ -40,7 +40,9 @@ def launch_options(body: Block, params: Any, target: GpuTarget) -> tuple[int, in
         warps = 4 if largest <= 2**13 else 8
     else:
         warps = max(min(largest // _PER_THREAD, _MOST_THREADS) // target.warp_size, 4)
-    depths = (3, 2) if target.platform == "cuda" else (2,)
+    # Triton 3.6 aborts when it pipelines a dot that is too thin for AMD's matrix cores.
+    thin = any(min(op.results[0].shape[-2:]) < 16 for op in walk(body) if op.name == "tt.dot")
+    depths = (3, 2) if target.platform == "cuda" else () if thin else (2,)
     stages = next((n for n in depths if _dot_bytes(body, n) + _SLACK <= target.shared_bytes), 1)
     return getattr(params, "num_warps", None) or warps, getattr(params, "num_stages", None) or stages
 
