@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from corpus.random_kernels import random_kernel
 from gpu.operations import f, i
-from gpu.support import assert_close, compiled, interpreted, kernel_of, repaired, simulated
+from gpu.support import assert_close, compiled, interpreted, kernel_of, repaired, seeds, simulated
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
@@ -174,11 +174,8 @@ def test_a_random_kernel_matches_the_interpreter(seed):
     check_random_kernel(seed)
 
 
-WRONG_REFERENCE = pytest.mark.xfail(reason="XLA overwrites a slice that the interpreter's store still reads")
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [*range(10, 66), pytest.param(66, marks=WRONG_REFERENCE), *range(67, 300)])
+@pytest.mark.parametrize("seed", seeds(10, 300))
 def test_many_more_random_kernels(seed):
     check_random_kernel(seed)
 
