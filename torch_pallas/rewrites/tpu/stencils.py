@@ -91,6 +91,10 @@ def _convolve(site: Site, x: Any, weights: Any) -> Any:
             (part(piece, -1, g * width, (g + 1) * width), part(matrix, 1, g * each, (g + 1) * each))
             for g in range(groups)
         ]
+        if each == 1:  # As in a depthwise convolution's gradient, where so many matmuls would fill VMEM.
+            return jnp.concatenate(
+                [jnp.sum(rows * column.T[0], -1, keepdims=True) for rows, column in pairs], -1
+            )
         return jnp.concatenate([jnp.dot(*pair, precision=FULL) for pair in pairs], -1)
 
     strides, dilation = [1, *params["window_strides"], 1], [1, *params["rhs_dilation"], 1]
