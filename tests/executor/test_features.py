@@ -322,3 +322,38 @@ def test_a_block_out_of_range_inside_a_loop_is_named():
         with pytest.raises(tp.KernelError, match=r"(?s)`page`.*out of range.*test_features.py"):
             kernel(torch.tensor(X), wrong)
     np.testing.assert_array_equal(kernel(torch.tensor(X), tables), X[tables])
+
+
+def shift_rows(ref, x):
+    ref[1:, :] = ref[:-1, :] + 1
+
+
+def shift_a_slice_of_the_whole(ref, x):
+    ref[:, 2:6] = (x[...] - ref[...])[:, :4]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+@pytest.mark.parametrize("batch", [(), (1,)])
+@pytest.mark.parametrize("store", [shift_rows, shift_a_slice_of_the_whole])
+def test_a_store_may_overlap_what_its_value_was_read_from(store, batch, dtype, device):
+    def body(x, out):
+        out[...] = x[...] * x[...]
+        store(out, x)
+
+    x = np.arange(32, dtype=dtype).reshape(4, 8)
+    expected = np.empty_like(x)
+    body(x, expected)
+    kernel = tp.kernel(lambda x: pl.pallas_call(body, like(x))(x).reshape(*batch, 4, 8))
+    np.testing.assert_array_equal(kernel(torch.tensor(x).to(device)).cpu().reshape(4, 8), expected)
+
+
+def test_an_update_of_the_elements_that_were_read_needs_no_branch():
+    def body(x, out):
+        out[...] = x[...]
+
+        @pl.loop(1, 8)
+        def _(row):
+            out[row, 2:9] += jnp.where(x[row, :7] > 0, out[row - 1, 2:9], 0)
+
+    kernel = tp.kernel(lambda x: pl.pallas_call(body, like(x))(x))
+    assert "stablehlo.case" not in tp.lower(kernel, (torch.tensor(X),), target="cpu").stablehlo

@@ -2,7 +2,6 @@
 
 import jax
 import numpy as np
-import pytest
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
@@ -41,13 +40,8 @@ def compiled(program, target=SM90):
 
 def interpreted(function, *args):
     program = traced(function, *args).map_calls(lambda call, args: emit(call, args, interpret=True))
-    return jax.jit(program.__call__)(*args)
-
-
-def seeds(start, stop):
-    """Of random kernels. For one of them the interpreter itself differs from NumPy."""
-    wrong = pytest.mark.xfail(reason="XLA overwrites a slice that the interpreter's store still reads")
-    return [pytest.param(seed, marks=[wrong] * (seed == 66)) for seed in range(start, stop)]
+    # Fused, a store may overwrite what its value has yet to read.
+    return jax.jit(program.__call__, compiler_options={"xla_disable_hlo_passes": "fusion"})(*args)
 
 
 def as_kernel(function):

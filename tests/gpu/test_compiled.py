@@ -7,7 +7,7 @@ import pytest
 from corpus.random_kernels import random_kernel
 from gpu import ptx
 from gpu.operations import BF16, OPERATIONS, f
-from gpu.support import as_kernel, assert_close, interpreted, repaired, seeds
+from gpu.support import as_kernel, assert_close, interpreted, repaired
 from jax import lax
 from jax.experimental import pallas as pl
 
@@ -124,7 +124,7 @@ def test_every_operation(name, target, executed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", seeds(0, 100))
+@pytest.mark.parametrize("seed", range(100))
 def test_random_kernels(seed, executed):
     kernel = random_kernel(seed)
     assert_close(executed(kernel.fn, *kernel.args), interpreted(kernel.fn, *kernel.args), tolerance=1e-4)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from corpus.random_kernels import random_kernel
 from gpu.operations import f, i
-from gpu.support import assert_close, compiled, interpreted, kernel_of, repaired, seeds, simulated
+from gpu.support import assert_close, compiled, interpreted, kernel_of, repaired, simulated
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
@@ -175,7 +175,7 @@ def test_a_random_kernel_matches_the_interpreter(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", seeds(10, 300))
+@pytest.mark.parametrize("seed", range(10, 300))
 def test_many_more_random_kernels(seed):
     check_random_kernel(seed)
 

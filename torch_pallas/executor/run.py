@@ -15,6 +15,7 @@ from torch_pallas.executor.dots import with_supported_dots
 from torch_pallas.executor.indices import index, is_static
 from torch_pallas.executor.loops import Nest
 from torch_pallas.executor.machine import Machine, values_of
+from torch_pallas.executor.overlaps import with_updates_finished
 from torch_pallas.executor.storage import Cell, Mode, dense, in_form_of, is_journaled, strong
 from torch_pallas.ir.emit import apply
 from torch_pallas.ir.program import Program
@@ -74,7 +75,9 @@ def translate(
         return jax.tree.leaves([machine.run(program.jaxpr, args), values_of(hidden.values())])
 
     plain = program.retrace(function)
-    return with_supported_dots(plain) if mode.tuned and not mode.differentiable else plain
+    return (
+        with_updates_finished(with_supported_dots(plain)) if mode.tuned and not mode.differentiable else plain
+    )
 
 
 def _run(call: Call, args: Sequence[Any], outer: Machine, codes: dict[int, int]) -> list[Any]:

@@ -73,19 +73,25 @@ class Mode:
         is_small = math.prod(cell.value.shape) <= max(SMALL_ARRAY, FEW_PARTS * math.prod(part.shape))
         if not self.tuned or self.differentiable or is_small or is_journaled(cell.value):
             return part
-        # Older XLA drops an `optimization_barrier` too early, but no version sees through this branch.
         origin = [0] * len(cell.value.shape)
         corner = dense(self.take(cell.value, origin, [1] * len(origin)))
-        always = ((corner == corner) | (corner != corner)).reshape(())
-        part, corner = lax.cond(
-            always, lambda: (part, corner), lambda: (jnp.zeros_like(part), jnp.zeros_like(corner))
-        )
+        part, corner = fenced(part, corner)
         cell.value = self.place(cell.value, corner, origin)
         return part
 
     def kept(self, array: Any) -> Any:
         """Return `array` in the form that a cell is best off holding it in."""
         return packed(array) if self.tuned and not self.differentiable else array
+
+
+def fenced(*arrays: Any) -> tuple[Any, ...]:
+    """Return the arrays, computed in full before anything uses them. The last one must not be empty."""
+    corner = lax.slice(arrays[-1], [0] * arrays[-1].ndim, [1] * arrays[-1].ndim)
+    if jnp.issubdtype(corner.dtype, jnp.integer) or corner.dtype == jnp.bool:
+        corner = corner.astype(np.float32)  # XLA knows that any integer equals itself
+    # Older XLA drops an `optimization_barrier` too early, but no version sees through this branch.
+    always = ((corner == corner) | (corner != corner)).reshape(())
+    return lax.cond(always, lambda: arrays, lambda: tuple(map(jnp.zeros_like, arrays)))
 
 
 def is_journaled(array: Any) -> bool:

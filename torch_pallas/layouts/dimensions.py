@@ -8,17 +8,11 @@ from jax.experimental import pallas as pl
 
 from torch_pallas._private import jaxprs, refs
 from torch_pallas._private.jaxprs import Equation, Jaxpr, Var
+from torch_pallas.ir.primitives import ELEMENTWISE
 
 Axis = tuple[Var, int]
 Group = list[tuple[Any, int]]  # axes that an operation treats as one, element by element
 
-ELEMENTWISE = frozenset(
-    """abs acos acosh add add_any and asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil clamp clz
-    convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt integer_pow
-    is_finite le lgamma log log1p log2 logistic lt max min mul ne neg nextafter not one_minus_square or
-    population_count pow reciprocal reduce_precision rem round rsqrt select_n shift_left
-    shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh xor""".split()  # noqa: SIM905
-)
 _ALONG = {"axis": "cumsum cumprod cummax cummin cumlogsumexp roll split", "dimension": "concatenate sort"}
 
 
