@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 import torch
+from corpus.features import cores
 from corpus.kernels import CASES
 from corpus.processes import run_python
 from corpus.shipped import SHIPPED
@@ -162,14 +163,20 @@ def test_what_is_written_for_a_tpu_gives_what_it_gives_on_the_cpu(function):
 
 
 @pytest.mark.skipif(not hasattr(pl, "kernel"), reason="needs pl.kernel")
-def test_a_mesh_of_tpu_cores_is_refused_or_run_as_plain_jax():
-    def function(x):
-        make = getattr(pltpu, "create_tensorcore_mesh", None) or pltpu.TensorCoreMesh
-        mesh = make(axis_name="core", num_cores=1)
-        return pl.kernel(pltpu.sync_copy, jax.ShapeDtypeStruct(x.shape, x.dtype), mesh=mesh)(x)
+def test_a_mesh_of_tpu_cores_becomes_a_grid_or_else_is_refused_or_run_as_plain_jax():
+    def halves(x, out):
+        rows = pl.ds(4 * lax.axis_index("core"), 4)
+        pltpu.sync_copy(x.at[rows], out.at[rows])
 
-    x = torch.randn(8, 128)
+    def on_cores(x):
+        return pl.kernel(halves, jax.ShapeDtypeStruct(x.shape, x.dtype), mesh=cores(2))(x)
+
+    function, x = jax.custom_jvp(on_cores), torch.randn(8, 128)
+    function.defjvp(lambda primals, tangents: (*primals, *tangents))
+    lowered = tp.lower(tp.kernel(on_cores), (x,), target="sm90")
+    assert len(lowered.compile().kernels) == 1 and "mesh of cores" in lowered.rewrites[0].what
     with tp.simulate("sm90"):
+        assert torch.equal(tp.kernel(on_cores)(x), x)
         with pytest.raises(tp.KernelError, match="over a TPU's cores"):
             tp.kernel(function)(x)
         with pytest.warns(KernelWarning, match="plain JAX"):

@@ -14,6 +14,21 @@ from torch_pallas.executor.machine import Machine
 from torch_pallas.executor.storage import Cell
 
 
+class StateInRef:
+    """The generator's state where the kernel keeps its refs, in place of a `Cell`."""
+
+    def __init__(self, ref: Any) -> None:
+        self._ref = ref
+
+    @property
+    def value(self) -> Any:
+        return self._ref[...]
+
+    @value.setter
+    def value(self, words: Any) -> None:
+        self._ref[...] = words
+
+
 def state_for(body: Jaxpr) -> dict[str, Cell]:
     """Return the hidden state that the generator needs in `body`: none, if it is not used."""
     for eqn in jaxprs.equations(body):

@@ -4,12 +4,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from jax import lax
 
 from torch_pallas._private import torch_state, xla_cpu
-from torch_pallas.backends.dtypes import is_float8
 from torch_pallas.backends.place import Runner
 from torch_pallas.native import NATIVE
 
@@ -50,14 +47,3 @@ def executable_runner(executable: Any) -> Runner:
     to_buffer = torch_state.to_dlpack, packed, xla_cpu.import_buffer
     from_buffer = xla_cpu.export_buffer, torch_state.from_dlpack
     return NATIVE.cpu_runner(executable.execute_sharded, device, *to_buffer, *from_buffer)
-
-
-# Older DLPack has no 8-bit floats, so they cross as bytes.
-
-
-def as_bytes(array: Any) -> Any:
-    return lax.bitcast_convert_type(array, np.uint8) if is_float8(array.dtype) else array
-
-
-def from_bytes(array: Any, dtype: np.dtype) -> Any:
-    return lax.bitcast_convert_type(array, dtype) if is_float8(dtype) else array

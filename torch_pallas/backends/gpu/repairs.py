@@ -11,6 +11,7 @@ from jax import lax
 from torch_pallas import executor
 from torch_pallas._private import gpu, jaxprs
 from torch_pallas._private.jaxprs import Equation
+from torch_pallas.autograd.meshes import on_grids_if_possible
 from torch_pallas.backends.gpu.building import Built, build
 from torch_pallas.backends.gpu.kernel import LAUNCH, Argument
 from torch_pallas.errors import KernelWarning, UnsupportedError
@@ -48,7 +49,7 @@ def repair(program: Program, target: GpuTarget, *, fallback: bool = False) -> Pr
             return executor.execute(call, args, tuned=False)
         return apply(found.call, args, lambda call, args: _launch(found, args))
 
-    program = _for_platform(program, target.platform)
+    program = _with_cores_as_grids(_for_platform(program, target.platform))
     if (refusal := _refusal_of_tpu_cores(program, target)) is not None:
         give_up(program.name, refusal)
         repaired = executor.run_program(program, tuned=False)
@@ -69,10 +70,20 @@ def _for_platform(program: Program, platform: str) -> Program:
     return program.retrace(lambda *args: evaluate(program.jaxpr, args, {"cond": choose}))
 
 
+def _with_cores_as_grids(program: Program) -> Program:
+    made = [
+        Rewrite.at(jaxprs.location_of(eqn), "ran a mesh of cores as a grid", "a GPU has no TensorCores")
+        for eqn in filter(gpu.is_for_tpu_cores, jaxprs.equations(program.jaxpr))
+    ]
+    if not made or (on_grids := on_grids_if_possible(program)) is program:
+        return program
+    return on_grids.replace(rewrites=(*program.rewrites, *made))
+
+
 def _refusal_of_tpu_cores(program: Program, target: GpuTarget) -> UnsupportedError | None:
     for eqn in filter(gpu.is_for_tpu_cores, jaxprs.equations(program.jaxpr)):
         return UnsupportedError(
-            f"{program.name} cannot run on {target}: it maps a kernel over a TPU's cores.",
+            f"{program.name} cannot run on {target}: it maps a kernel over a TPU's cores, in a way that no grid can.",
             location=jaxprs.location_of(eqn) or program.location,
             remedy="Use a pallas_call with a grid, or pass fallback=True to run it as plain JAX.",
         )

@@ -19,21 +19,6 @@ from torch_pallas.ir.interpret import Rules, evaluate
 _OPERATIONS = ("roll", "repeat", "reciprocal", "bitcast", "pack_elementwise", "unpack_elementwise")
 
 
-class _State:
-    """The random generator's state, kept in a ref."""
-
-    def __init__(self, ref: Any) -> None:
-        self._ref = ref
-
-    @property
-    def value(self) -> Any:
-        return self._ref[...]
-
-    @value.setter
-    def value(self, words: Any) -> None:
-        self._ref[...] = words
-
-
 def uses_generator(body: Jaxpr) -> bool:
     return bool(generator.state_for(body))
 
@@ -82,7 +67,7 @@ def rules(checks: Rules, state: Any) -> Rules:
         result = rule(machine, eqn, *args)
         return [] if result is None else result
 
-    machine = types.SimpleNamespace(hidden={"generator": _State(state)}, run=run)
+    machine = types.SimpleNamespace(hidden={"generator": generator.StateInRef(state)}, run=run)
     borrowed = {name: operations.RULES[name] for name in _OPERATIONS} | generator.RULES
     found: Rules = {
         **{name: functools.partial(on_machine, rule) for name, rule in borrowed.items()},

@@ -32,26 +32,11 @@ def without_pipelines(call: Call) -> Call:
     return call.replace(body=lambda *held: evaluate(body, held, _PIPELINES))
 
 
-class _State:
-    """A ref in the role of one of the executor's cells."""
-
-    def __init__(self, ref: Any) -> None:
-        self._ref = ref
-
-    @property
-    def value(self) -> Any:
-        return self._ref[...]
-
-    @value.setter
-    def value(self, words: Any) -> None:
-        self._ref[...] = words
-
-
 class _Generator:
     """As much of the executor's machine as its generator uses."""
 
     def __init__(self, ref: Any) -> None:
-        self.hidden = {"generator": _State(ref)}
+        self.hidden = {"generator": generator.StateInRef(ref)}
 
     def run(self, jaxpr: Jaxpr, args: Sequence[Any]) -> list[Any]:
         return evaluate(jaxpr, args, dict.fromkeys(generator.RULES, self._apply))

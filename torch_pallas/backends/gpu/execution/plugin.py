@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 import torch
+from jax import lax
 
 from torch_pallas._private import jaxprs
-from torch_pallas.backends.cpu.handoff import as_bytes, from_bytes
 from torch_pallas.backends.dtypes import TO_TORCH, is_float8
 from torch_pallas.errors import UnsupportedError
 from torch_pallas.ir.program import Program
@@ -26,10 +27,8 @@ class Exchange:
                 )
 
         def on_bytes(*args: Any) -> list[Any]:
-            return [
-                as_bytes(y)
-                for y in program(*(from_bytes(x, a.dtype) for x, a in zip(args, program.in_avals)))
-            ]
+            results = program(*(_bitcast(x, a.dtype, a.dtype) for x, a in zip(args, program.in_avals)))
+            return [_bitcast(y, y.dtype, np.uint8) for y in results]
 
         self._program, self._device, self._function = program, device, jax.jit(on_bytes)
 
@@ -43,3 +42,8 @@ class Exchange:
         return [
             torch.from_dlpack(y).view(TO_TORCH[a.dtype]) for y, a in zip(results, self._program.out_avals)
         ]
+
+
+def _bitcast(array: Any, declared: Any, dtype: Any) -> Any:
+    """Older DLPack has no 8-bit floats, so an array that is `declared` as one crosses as bytes."""
+    return lax.bitcast_convert_type(array, dtype) if is_float8(declared) else array
