@@ -11,9 +11,9 @@ import torch
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
+from timing import best_times, duration, markdown
 
 import torch_pallas as tp
-from benchmarks.timing import best_times, duration, markdown
 from torch_pallas.comparison import mismatch
 
 BLOCK = 128

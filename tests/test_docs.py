@@ -12,6 +12,7 @@ import types
 from pathlib import Path
 
 import pytest
+from corpus.processes import run_python
 from tools.forked import Running, command
 
 import torch_pallas as tp
@@ -88,3 +89,8 @@ def test_links_lead_somewhere(page):
 def test_the_api_page_has_every_public_name():
     text = (ROOT / "docs" / "api.md").read_text()
     assert [name for name in tp.__all__ if not re.search(rf"`(tp\.)?{name}\b", text)] == []
+
+
+def test_the_benchmarks_start_with_nothing_on_the_path():
+    script = Path(__file__).parent.parent / "benchmarks" / "run.py"
+    assert "first_call" in run_python(script, "--help", PYTHONPATH=None)
