@@ -20,7 +20,7 @@ import torch_pallas as tp
 from torch_pallas._private import mosaic
 from torch_pallas.targets import TARGETS
 
-ROUNDS = 3
+ROUNDS = 5
 
 
 def attention(q, k, v, interpret=False):

@@ -113,10 +113,18 @@ def _stack() -> str:
     for package in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             parts.append(f"{package} {importlib.metadata.version(package)}")
-    root = Path(__file__).parent.parent
-    for source in sorted(root.rglob("*.py")):
-        with contextlib.suppress(OSError):
-            parts.append(hashlib.sha256(source.read_bytes()).hexdigest())
+    parts.append(_hash_of_sources(os.path.dirname(os.path.dirname(__file__))))
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as info:
         parts.append(next((line for line in info if line.startswith(("flags", "Features"))), ""))
     return " ".join(parts)
+
+
+def _hash_of_sources(root: str) -> str:
+    """Every process's first call waits for this, and pathlib would double its time."""
+    digest = hashlib.sha256()
+    for directory, folders, names in os.walk(root):
+        folders[:] = sorted(set(folders) - {"__pycache__"})
+        for name in sorted(name for name in names if name.endswith(".py")):
+            with contextlib.suppress(OSError), open(f"{directory}/{name}", "rb", buffering=0) as source:
+                digest.update(source.read())
+    return digest.hexdigest()
