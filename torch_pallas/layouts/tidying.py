@@ -6,10 +6,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from torch_pallas._private import jaxprs, refs
+from torch_pallas._private import jaxprs, kernels, refs
 from torch_pallas._private.jaxprs import Equation
 from torch_pallas.ir.analysis import analyse
-from torch_pallas.ir.interpret import evaluate
+from torch_pallas.ir.interpret import Rules, evaluate
 from torch_pallas.ir.record import Call
 from torch_pallas.ir.usage import uses_of
 
@@ -73,3 +73,22 @@ def dropping_outputs(call: Call, unused: frozenset[int]) -> Call:
         aliases=tuple((source, kept.index(result)) for source, result in call.aliases),
         body=reordered,
     ).around(after=restored)
+
+
+def _pipeline(eqn: Equation, *args: Any) -> list[Any]:
+    return evaluate(kernels.expand_pipeline(eqn), args, _PIPELINES)
+
+
+def _pipeline_body(eqn: Equation, *args: Any) -> list[Any]:
+    return evaluate(eqn.params["jaxpr"], kernels.pipeline_body_arguments(eqn, args), _PIPELINES)
+
+
+_PIPELINES: Rules = {"emit_pipeline": _pipeline, "pipeline_body": _pipeline_body}
+
+
+def without_pipelines(call: Call) -> Call:
+    """Write each `emit_pipeline` as the loops and copies that it is from the start in older JAX."""
+    body = call.jaxpr
+    if jaxprs.primitives_in(body).isdisjoint(_PIPELINES):
+        return call
+    return call.replace(body=lambda *held: evaluate(body, held, _PIPELINES))

@@ -40,7 +40,7 @@ def build(call: Call, target: GpuTarget, *, in_place: bool) -> Built:
         why = f"the installed JAX does not lower a pallas_call with Mosaic GPU for {target}"
         call = call.noting("lowered a Mosaic GPU kernel with Triton", why)
     unused = mosaic.dropped_results(call.original) if call.original else []
-    call = tpu_features.without_generator(tpu_features.without_pipelines(tidying.without_for_loops(call)))
+    call = tpu_features.without_generator(tidying.without_pipelines(tidying.without_for_loops(call)))
     call = tidying.dropping_outputs(call, frozenset(unused))
     call, watching = buffers.merge_aliases(call, in_place=in_place)
     call = call if watching else sums.in_partial_sums(call)

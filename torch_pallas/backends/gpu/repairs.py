@@ -65,7 +65,7 @@ def _for_platform(program: Program, platform: str) -> Program:
         branch = gpu.platform_branch(eqn, platform)
         return NotImplemented if branch is None else evaluate(branch, args, {"cond": choose})
 
-    if not any(eqn.primitive.name == "platform_index" for eqn in jaxprs.equations(program.jaxpr)):
+    if "platform_index" not in jaxprs.primitives_in(program.jaxpr):
         return program
     return program.retrace(lambda *args: evaluate(program.jaxpr, args, {"cond": choose}))
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 
+from torch_pallas.executor import aliases
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.record import Call, Operand
@@ -53,13 +54,10 @@ def _fills_itself(call: Call, output: int) -> bool:
 
 
 def same_blocks(call: Call, source: int, ref: int) -> bool:
-    a, b = call.operands[source], call.operands[ref]
-    if source < len(call.prefetch) or (a.block, space_of(a)) != (b.block, space_of(b)):
+    """Whether the two get the same block, in the same memory, at every step."""
+    if source < len(call.prefetch) or space_of(call.operands[source]) != space_of(call.operands[ref]):
         return False
-    first, second = (analyse(call).placements[n] for n in (source, ref))
-    if first.known and second.known:
-        return all(np.all(i == j) for i, j in zip(first.indices, second.indices))
-    return str(call.index_map_jaxpr(source)) == str(call.index_map_jaxpr(ref))
+    return aliases.same_blocks(call, source, ref)
 
 
 def _may_see_writes(call: Call, output: int) -> bool:

@@ -1,4 +1,4 @@
-"""What only a TPU has and takes more than one equation to replace: its pipelines and its random generator."""
+"""A TPU's random generator, which takes more than one equation to replace."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,30 +6,10 @@ from typing import Any
 import numpy as np
 from jax.experimental.pallas import tpu as pltpu
 
-from torch_pallas._private import jaxprs, kernels
 from torch_pallas._private.jaxprs import Equation, Jaxpr
 from torch_pallas.executor import generator
-from torch_pallas.ir.interpret import Rules, evaluate
+from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.record import Call
-
-
-def _pipeline(eqn: Equation, *args: Any) -> list[Any]:
-    return evaluate(kernels.expand_pipeline(eqn), args, _PIPELINES)
-
-
-def _pipeline_body(eqn: Equation, *args: Any) -> list[Any]:
-    return evaluate(eqn.params["jaxpr"], kernels.pipeline_body_arguments(eqn, args), _PIPELINES)
-
-
-_PIPELINES: Rules = {"emit_pipeline": _pipeline, "pipeline_body": _pipeline_body}
-
-
-def without_pipelines(call: Call) -> Call:
-    """Write each `emit_pipeline` as the loops and copies that it is from the start in older JAX."""
-    body = call.jaxpr
-    if not any(eqn.primitive.name in _PIPELINES for eqn in jaxprs.equations(body)):
-        return call
-    return call.replace(body=lambda *held: evaluate(body, held, _PIPELINES))
 
 
 class _Generator:

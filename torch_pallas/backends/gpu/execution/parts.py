@@ -23,15 +23,7 @@ def of_jaxpr(program: Program, jaxpr: Jaxpr) -> Program:
 
 
 def of_step(program: Program, step: Step) -> Program:
-    def compute(*args: Any) -> list[Any]:
-        env = dict(zip(step.inputs, args))
-        for eqn in step.eqns:
-            with jaxprs.as_equation(eqn):
-                operands = [atom.val if jaxprs.is_literal(atom) else env[atom] for atom in eqn.invars]
-                env.update(zip(eqn.outvars, jaxprs.bind(eqn, *operands)))
-        return [env[var] for var in step.outputs]
-
-    return program.retrace(compute, [var.aval for var in step.inputs]).replace(donated=())
+    return of_jaxpr(program, jaxprs.part(step.inputs, step.eqns, step.outputs))
 
 
 def as_kernel(program: Program) -> Program:
