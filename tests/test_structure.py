@@ -9,7 +9,7 @@ import torch_pallas
 ROOT = Path(torch_pallas.__file__).parent
 SOURCES = [path for path in ROOT.rglob("*.py") if path.parent != ROOT or not path.name.startswith("__")]
 LAYERS = [
-    *("errors", "environment", "targets", "native", "comparison", "caches", "_private"),
+    *("errors", "environment", "targets", "native", "progress", "comparison", "caches", "_private"),
     *("ir", "costs", "executor", "rewrites", "layouts"),
     *("autograd", "backends", "reports", "bridge", "sharding", "compat", "testing", "cli"),
 ]

@@ -7,7 +7,10 @@ from torch_pallas._private.startup import leave_devices_to_torch as _leave_devic
 _prepare_if_command()
 _leave_devices_to_torch()
 
-from torch_pallas import compat, testing
+import importlib
+from typing import TYPE_CHECKING
+
+from torch_pallas import testing
 from torch_pallas._private import mosaic as _mosaic
 from torch_pallas._private import torch_xla_jax as _torch_xla_jax
 from torch_pallas.backends.family import Payload, Report
@@ -38,6 +41,9 @@ _mosaic.install()
 _torch_xla_jax.install()
 
 __version__ = "0.1.0"
+if TYPE_CHECKING:
+    from torch_pallas import compat
+
 __all__ = [
     "CompileError",
     "CompilerStoppedError",
@@ -68,3 +74,10 @@ __all__ = [
     "testing",
     "tune",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """`tp.compat` is imported on first use, since it registers a dozen ops and loads JAX's own kernels."""
+    if name == "compat":
+        return importlib.import_module(f"{__name__}.compat")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

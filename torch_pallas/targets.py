@@ -1,6 +1,7 @@
 """The chips that kernels can be lowered for."""
 
 import math
+import os
 import re
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -31,8 +32,17 @@ class TpuTarget(Target):
     default_vmem_limit: int  # what a kernel may use unless it sets vmem_limit_bytes
 
     @property
+    def vmem_limit(self) -> int:
+        """The default limit, as libtpu's flag may have changed it for every kernel."""
+        flags = re.findall(
+            r"--xla_tpu_scoped_vmem_limit_kib[= ]\s*(\d+)", os.environ.get("LIBTPU_INIT_ARGS", "")
+        )
+        return min(int(flags[-1]) * KIB, self.vmem_bytes) if flags else self.default_vmem_limit
+
+    @property
     def smem_bytes(self) -> int:
-        return MIB if self.generation >= 4 else 16 * KIB
+        """What a kernel may use. The runtime keeps a little: a table of exactly 1 MiB was 136 bytes too large."""
+        return MIB - 4 * KIB if self.generation >= 4 else 15 * KIB
 
     @property
     def chips(self) -> int:
@@ -88,10 +98,13 @@ TARGETS: dict[str, Target] = {
     )
 }
 CPU = TARGETS["cpu"]
-# Common cards that can be named, but are in no group of targets.
-OTHER_GPUS = {
+# Chips and common cards that can be named, but are in no group of targets.
+OTHER_TARGETS: dict[str, Target] = {
     target.name: target
     for target in (
+        TpuTarget("v7", "tpu", 7, "TPU7", 1, "tpu7:2x2x1", 64 * MIB, 32 * MIB),
+        TpuTarget("v8i", "tpu", 8, "TPU8i", 1, "tpu8i:2x2x1", 192 * MIB, 32 * MIB),
+        TpuTarget("v8t", "tpu", 8, "TPU8t", 1, "tpu8t:2x2x1", 128 * MIB, 32 * MIB),
         GpuTarget("sm75", "gpu", "cuda", 75, 32, 64 * KIB),
         GpuTarget("sm86", "gpu", "cuda", 86, 32, 99 * KIB),
         GpuTarget("sm89", "gpu", "cuda", 89, 32, 99 * KIB),
@@ -106,20 +119,20 @@ def find_target(name: str | Target) -> Target:
     if isinstance(name, Target):
         return name
     chip, _, sides = str(name).lower().partition(":")
-    target = TARGETS.get(chip) or OTHER_GPUS.get(chip)
+    target = TARGETS.get(chip) or OTHER_TARGETS.get(chip)
     if target is not None and not sides:
         return target
     if isinstance(target, TpuTarget) and re.fullmatch(r"[1-9]\d*(x[1-9]\d*){1,2}", sides):
         return replace(target, topology=f"{target.topology.partition(':')[0]}:{sides}")
     raise KernelError(
         f"There is no target called {name!r}.",
-        remedy=f"Use one of {', '.join([*TARGETS, *OTHER_GPUS])}, or a TPU slice such as v5e:16x16.",
+        remedy=f"Use one of {', '.join([*TARGETS, *OTHER_TARGETS])}, or a TPU slice such as v5e:16x16.",
     )
 
 
 def tpu_of_kind(device_kind: str) -> TpuTarget:
     """Return the target for a chip that PJRT calls `device_kind`."""
-    for target in TARGETS.values():
+    for target in (TARGETS | OTHER_TARGETS).values():
         if isinstance(target, TpuTarget) and device_kind in (target.device_kind, f"TPU {target.name}"):
             return target
     raise KernelError(

@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 import torch
 from corpus.case import like
-from corpus.features import ANY, ATOMICS, cores
+from corpus.features import ANY, ATOMICS, cores, masked_load, masked_store
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from jax.experimental.pallas import triton as plt
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
@@ -85,8 +84,8 @@ def test_masked_accesses_may_reach_past_both_ends(with_arrays):
         start = pl.program_id(0) * 16
         at = lambda start: start + jnp.arange(16) if with_arrays else pl.ds(start, 16)
         inside = lambda start: (start + jnp.arange(16) >= 0) & (start + jnp.arange(16) < 37)
-        near = [plt.load(x.at[at(start + d)], mask=inside(start + d), other=0.0) for d in (-1, 0, 1)]
-        plt.store(out.at[at(start)], sum(near), mask=inside(start))
+        near = [masked_load(x.at[at(start + d)], mask=inside(start + d), other=0.0) for d in (-1, 0, 1)]
+        masked_store(out.at[at(start)], sum(near), mask=inside(start))
 
     x = X.reshape(-1)[1:38]
     np.testing.assert_array_equal(run(body, x, grid=(3,)), np.convolve(x, np.ones(3), "same"))
@@ -98,7 +97,9 @@ def test_masked_tiles_picked_by_index_arrays(swapped):
         rows, columns = (pl.program_id(axis) * size + jnp.arange(size) for axis, size in enumerate((3, 5)))
         rows, columns = (rows[None], columns[:, None]) if swapped else (rows[:, None], columns[None])
         inside = (rows < 8) & (columns < 16)
-        plt.store(out.at[rows, columns], plt.load(x.at[1, rows, columns], mask=inside) + rows, mask=inside)
+        masked_store(
+            out.at[rows, columns], masked_load(x.at[1, rows, columns], mask=inside) + rows, mask=inside
+        )
 
     found = run(body, np.stack([X * 0, X]), shape=X.shape, grid=(3, 4))
     np.testing.assert_array_equal(found, X + np.arange(8)[:, None])

@@ -3,7 +3,6 @@
 import jax
 import numpy as np
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as pltriton
 
 from torch_pallas.backends import gpu
 from torch_pallas.backends.gpu.kernel import kernels_in
@@ -12,9 +11,6 @@ from torch_pallas.ir.program import Program
 from torch_pallas.targets import find_target
 
 SM90 = find_target("sm90")
-# JAX moved these between its versions.
-atomics = pltriton if hasattr(pltriton, "atomic_add") else pl
-TritonParams = pltriton.CompilerParams
 
 
 def traced(function, *args):

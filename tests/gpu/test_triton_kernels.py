@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from corpus.features import ATOMICS, TRITON, masked_load, masked_store
 from gpu.operations import f, i
-from gpu.support import TritonParams, assert_close, atomics, compiled, kernel_of, repaired, simulated
+from gpu.support import assert_close, compiled, kernel_of, repaired, simulated
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as pltriton
 
 import torch_pallas as tp
 from torch_pallas.backends.gpu.simulation import run_kernel
@@ -17,7 +17,7 @@ from torch_pallas.backends.gpu.ttir.ops import Block
 
 
 def triton_call(body, out_shape, grid, **options):
-    params = TritonParams(num_warps=2, num_stages=2)
+    params = TRITON.CompilerParams(num_warps=2, num_stages=2)
     return pl.pallas_call(body, out_shape=out_shape, grid=grid, compiler_params=params, **options)
 
 
@@ -25,8 +25,8 @@ def masked_add(x, y):
     def body(x, y, out):
         offsets = pl.program_id(0) * 128 + jnp.arange(128)
         real = offsets < x.shape[0]
-        total = pltriton.load(x.at[offsets], mask=real, other=1.0) + pltriton.load(y.at[offsets], mask=real)
-        pltriton.store(out.at[offsets], total, mask=real)
+        total = masked_load(x.at[offsets], mask=real, other=1.0) + masked_load(y.at[offsets], mask=real)
+        masked_store(out.at[offsets], total, mask=real)
 
     return triton_call(body, x, (pl.cdiv(len(x), 128),))(x, y)
 
@@ -49,7 +49,7 @@ def test_a_masked_kernel_needs_no_repair_and_keeps_its_options():
 def test_atomics_run_in_parallel_on_an_output_that_starts_as_zeros(name, dtype):
     def histogram(bins, x):
         def body(bins, x, out):
-            getattr(atomics, f"atomic_{name}")(out, (bins[...],), x[...], mask=bins[...] != 3)
+            getattr(ATOMICS, f"atomic_{name}")(out, (bins[...],), x[...], mask=bins[...] != 3)
 
         block = pl.BlockSpec((32,), lambda step: (step,))
         return triton_call(body, jax.ShapeDtypeStruct((10,), dtype), (4,), in_specs=[block, block])(bins, x)
@@ -67,10 +67,10 @@ def test_atomics_run_in_parallel_on_an_output_that_starts_as_zeros(name, dtype):
 def test_a_lock_guards_a_shared_total():
     def total(x):
         def body(x, lock, out):
-            jax.lax.while_loop(lambda held: held != 0, lambda _: atomics.atomic_cas(lock, 0, 1), 1)
+            jax.lax.while_loop(lambda held: held != 0, lambda _: ATOMICS.atomic_cas(lock, 0, 1), 1)
             out[...] += x[...]
-            pltriton.debug_barrier()
-            atomics.atomic_xchg(lock, (), 0)
+            TRITON.debug_barrier()
+            ATOMICS.atomic_xchg(lock, (), 0)
 
         shapes = [jax.ShapeDtypeStruct((), np.int32), jax.ShapeDtypeStruct((16,), x.dtype)]
         return triton_call(body, shapes, (4,), in_specs=[pl.BlockSpec((None, 16), lambda step: (step, 0))])(x)
@@ -84,7 +84,7 @@ def test_a_lock_guards_a_shared_total():
 def test_hints_prints_and_assembly_reach_the_compiler(capsys):
     def kernel(starts, x):
         def body(starts, x, out):
-            out[...] = pltriton.approx_tanh(x[pl.ds(pl.multiple_of(starts[0], 16), 16)])
+            out[...] = TRITON.approx_tanh(x[pl.ds(pl.multiple_of(starts[0], 16), 16)])
             pl.debug_print("start", starts[0])
 
         return triton_call(body, jax.ShapeDtypeStruct((16,), x.dtype), ())(starts, x)
@@ -126,7 +126,7 @@ def test_an_unmasked_access_out_of_bounds_is_reported_with_the_line():
 def test_programs_run_in_a_shuffled_order_that_repeats():
     def tickets(x):
         def body(x, counter, out):
-            out[pl.program_id(0)] = atomics.atomic_add(counter, (), 1)
+            out[pl.program_id(0)] = ATOMICS.atomic_add(counter, (), 1)
 
         return triton_call(body, [jax.ShapeDtypeStruct((), x.dtype), x], (len(x),))(x)[1]
 

@@ -1,23 +1,19 @@
 """Kernels that are right under Pallas's interpreter and need a layout repair on some TPU."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from corpus.features import ATOMICS, TRITON, masked_load, masked_store
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from jax.experimental.pallas import triton as plgpu
 
 f32, bf16, i32, i8 = jnp.float32, jnp.bfloat16, jnp.int32, jnp.int8
 like, Spec = jax.ShapeDtypeStruct, pl.BlockSpec
 ANY, SMEM = Spec(memory_space=pl.ANY), Spec(memory_space=pltpu.SMEM)
-masked_load = getattr(plgpu, "load", None) or (lambda ref, **options: pl.load(ref, None, **options))
-masked_store = getattr(plgpu, "store", None) or (lambda ref, x, **options: pl.store(ref, None, x, **options))
-atomic_add = getattr(plgpu, "atomic_add", None) or pl.atomic_add
 
 
 @dataclass(frozen=True)
@@ -485,7 +481,9 @@ def table_that_the_body_clears(order, x):
 
 # Kernels written for Triton.
 
-triton_call = functools.partial(pl.pallas_call, compiler_params=plgpu.CompilerParams(num_warps=4))
+
+def triton_call(*args, **options):
+    return pl.pallas_call(*args, compiler_params=TRITON.CompilerParams(num_warps=4), **options)
 
 
 @kernel("array of indices", normal(1000), normal(1000))
@@ -514,7 +512,7 @@ def masked_tiles(x):
 @kernel("atomic", normal(32, 100), lambda generator: np.zeros(100, np.float32))
 def atomic_column_sums(x, zeros):
     def body(x, _, out):
-        atomic_add(out, (slice(None),), x[...].sum(0))
+        ATOMICS.atomic_add(out, (slice(None),), x[...].sum(0))
 
     specs = [Spec((8, 100), lambda i: (i, 0)), Spec()]
     return triton_call(body, like((100,), f32), grid=(4,), in_specs=specs, input_output_aliases={1: 0})(

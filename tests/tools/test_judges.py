@@ -9,9 +9,9 @@ import textwrap
 import jax
 import pytest
 import torch
+from corpus.features import TRITON
 from corpus.small import apply
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as plt
 from judges import HAS_PASSES, needs_passes
 
 import torch_pallas as tp
@@ -75,7 +75,7 @@ def test_a_payload_has_what_a_launcher_needs():
             body, shape, grid=(5,), in_specs=[spec], out_specs=spec, compiler_params=params
         )(x)
 
-    x, params = torch.ones(40, 128), plt.CompilerParams(num_warps=2, num_stages=1)
+    x, params = torch.ones(40, 128), TRITON.CompilerParams(num_warps=2, num_stages=1)
     (payload,) = tp.lower(tp.kernel(lambda x: rows(x, params)), (x,), target="sm90").payloads
     assert payload.options == {"num_warps": 2, "num_stages": 1, "grid": (5, 1, 1)}
     (payload,) = tp.lower(tp.kernel(rows), (x,), target="v5e").payloads

@@ -6,7 +6,7 @@ import pytest
 from tools.forked import Running
 
 from torch_pallas.cli.supervisor import Died, Stage, supervised
-from torch_pallas.reports.progress import Progress
+from torch_pallas.progress import Progress
 
 
 def ends_by(number):

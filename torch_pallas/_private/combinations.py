@@ -12,6 +12,7 @@ PACKAGES = ("torch", "jax", "jaxlib", "libtpu", "triton", "torch-xla", "torch-tp
 _OTHER_NAMES = ("libtpu-nightly", "triton-rocm", "pytorch-triton", "pytorch-triton-rocm")
 _FAMILIES = {"libtpu": "tpu", "torch-xla": "tpu", "torch-tpu": "tpu", "triton": "gpu"}
 _OLDEST = {"torch": "2.9", "jax": "0.7.1", "libtpu": "0.0.21", "triton": "3.5"}
+FIRST_UNTESTED_JAX = "0.12.3"  # pyproject.toml has the same bound
 # The extras under which torch_xla pins the libtpu and the JAX that it was built with.
 _EXTRAS = ("", "tpu", "pallas")
 
@@ -58,6 +59,17 @@ def problems(packages: Mapping[str, Package]) -> Iterator[Problem]:
             "libtpu and libtpu-nightly overwrite each other's files.",
             "pip uninstall libtpu-nightly libtpu && pip install libtpu",
             "tpu",
+        )
+    for own in (name for name in _OTHER_NAMES if "triton" in name and {name, "triton"} <= versions.keys()):
+        yield Problem(
+            f"triton and {own}, which torch brings, overwrite each other's files.",
+            f'pip uninstall triton {own}, and install "{own}=={versions[own]}" again from where torch came',
+            "gpu",
+        )
+    if "jax" in versions and versions["jax"].release >= Version(FIRST_UNTESTED_JAX).release:
+        yield Problem(
+            f"jax {versions['jax']} is newer than any that is tested.",
+            f'pip install "jax<{FIRST_UNTESTED_JAX}"',
         )
     torch, xla = versions.get("torch"), versions.get("torch-xla")
     if torch and xla and torch.release[:2] != xla.release[:2]:

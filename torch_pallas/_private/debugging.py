@@ -19,7 +19,9 @@ from torch_pallas._private.types import Equation
 
 NANS = "torch_pallas_trace_nans"
 TRACES_NANS = config.bool_state(NANS, False, "Set by tp.debug.")
-WARNS_OF_DROPPED_READS = config.bool_state("torch_pallas_warn_of_dropped_reads", False, "Set by tp.simulate.")
+OUT_OF_BOUNDS = config.enum_state(
+    "torch_pallas_out_of_bounds", ["poison", "warn", "raise"], "poison", "Set by tp.simulate."
+)
 _CHECKS = config.config_states["jax_pallas_enable_debug_checks"]
 
 

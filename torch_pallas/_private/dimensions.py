@@ -1,12 +1,16 @@
 """JAX's symbolic dimensions, as sympy expressions. Importing this imports sympy, which is slow."""
 
 import traceback
-from contextlib import AbstractContextManager
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeAlias
 
 import sympy
 from jax._src import config
 from jax._src.export import shape_poly
+
+from torch_pallas._private import patches
 
 Dimension: TypeAlias = int | shape_poly._DimExpr
 
@@ -37,6 +41,38 @@ def _factor(factor: shape_poly._DimFactor) -> sympy.Expr:
     if factor.var is not None:
         return sympy.Symbol(factor.var)
     return sympy.Function(factor.operation)(*map(as_sympy, factor.operands))
+
+
+class TooMuchReasoning(Exception):
+    """JAX has used up its steps in deciding comparisons of symbolic sizes."""
+
+
+_STEPS_LEFT: ContextVar[list[int] | None] = ContextVar("steps_left", default=None)
+
+
+def _counted(step: Callable[..., Any]) -> Callable[..., Any]:
+    def counting(*args: Any, **options: Any) -> Any:
+        if (left := _STEPS_LEFT.get()) is not None:
+            left[0] -= 1
+            if left[0] < 0:
+                raise TooMuchReasoning
+        return step(*args, **options)
+
+    return counting
+
+
+patches.SYMBOLIC_BOUNDS.wrap(_counted)
+
+
+@contextmanager
+def reasoning_within(steps: int) -> Iterator[Callable[[], bool]]:
+    """Yield a function that says whether any steps are left."""
+    left = [steps]
+    token = _STEPS_LEFT.set(left)
+    try:
+        yield lambda: left[0] >= 0
+    finally:
+        _STEPS_LEFT.reset(token)
 
 
 def whole_tracebacks() -> AbstractContextManager[None]:

@@ -131,6 +131,11 @@ def as_equation(eqn: Equation) -> Iterator[None]:
         yield
 
 
+def scopes_of(eqn: Equation) -> str:
+    """Return the names of the `jax.named_scope`s that the equation was traced in."""
+    return str(_untyped(eqn).source_info.name_stack)
+
+
 def x64(enabled: bool) -> contextlib.AbstractContextManager[Any]:
     """Turn 64-bit types on or off for this thread."""
     return config.enable_x64(enabled)

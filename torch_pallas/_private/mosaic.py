@@ -187,7 +187,8 @@ def has_layout_passes() -> bool:
 
 def read_config(backend_config: str) -> tuple[str, dict[str, Any]]:
     """Split a `tpu_custom_call`'s configuration into the serialized module and all that goes with it."""
-    options = json.loads(backend_config)
+    # jax 0.7 leaves this key of each compiler flag unquoted, which XLA's parser allows.
+    options = json.loads(backend_config.replace('", value: {', '", "value": {'))
     options |= options.pop("custom_call_config")
     return options.pop("body"), options
 

@@ -143,6 +143,13 @@ COST_CHECK = Patch(
     _WHILE_TRACING,
     None,
 )
+SYMBOLIC_BOUNDS = Patch(
+    "jax._src.export.shape_poly_decision",
+    "_DecisionByElimination.combine_term_with_existing",
+    "reasoning about symbolic sizes can take for ever, so its steps are counted",
+    _WHILE_TRACING,
+    "torch.compile may not return where sizes are dynamic",
+)
 COPY_STEPS = [
     Patch(
         "jax._src.pallas.mosaic.primitives",

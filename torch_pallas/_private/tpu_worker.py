@@ -61,13 +61,13 @@ def compile_module(topology: str, stablehlo: str | None = None, partitions: int 
 
 
 def lay_out(body: str, generation: int, wants_text: bool) -> dict[str, Any]:
-    """Run the passes in libtpu's order, with its sizes for the registers and the matrix unit."""
+    """Run the passes in the order of JAX's last public pipeline, with the chip's registers and matrix unit."""
     chip = f"hardware-generation={generation}"
     registers = f"{chip} sublane-count=8 lane-count=128"
     side = 256 if generation >= 6 else 128
     units = f"mxu-contracting-size={side} mxu-noncontracting-size={side} max-sublanes-in-scratch=72"
     passes = (
-        f"tpu-infer-memref-layout{{{registers}}},tpu-canonicalize-mosaic{{{chip}}},canonicalize,cse,"
+        f"tpu-infer-memref-layout{{{registers}}},canonicalize,cse,tpu-canonicalize-mosaic{{{chip}}},"
         f"tpu-infer-vector-layout{{{registers}}},tpu-relayout-insertion{{{registers}}},"
         f"tpu-apply-vector-layout{{{registers} {units}}},canonicalize,cse"
     )

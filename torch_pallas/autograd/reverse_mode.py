@@ -50,7 +50,7 @@ def gradient(
     With `reference`, every kernel gets the reference gradient, whatever rule the user put around it. The kernels
     are shaped for `target`, or with none, suit any.
     """
-    reversible = Reversible(reference, Form.of(target, program.optimize))
+    reversible = Reversible(reference, Form(target))
     inputs, outputs = program.in_avals, program.out_avals
     floating = tuple(map(is_inexact, outputs))
     moving = [like(aval) for aval in pick(wanted, inputs)]

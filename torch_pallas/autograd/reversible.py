@@ -17,12 +17,15 @@ from torch_pallas.autograd.reference import fallback_note, reference_rule
 from torch_pallas.autograd.whiles import reversible_while
 from torch_pallas.errors import KernelError
 from torch_pallas.ir import memory_constraints
+from torch_pallas.ir.emit import emit
 from torch_pallas.ir.interpret import Rules, evaluate
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.read import read
 from torch_pallas.ir.record import Rewrite
 from torch_pallas.ir.regions import callee
+from torch_pallas.layouts.clearing import unfilled_outputs
 from torch_pallas.layouts.meshes import NoGrid, as_pallas_calls, has_outer_refs
+from torch_pallas.layouts.operands import with_zeroed_outputs
 
 
 def _all_gather(eqn: Equation, x: Any) -> Any:
@@ -85,6 +88,11 @@ class Reversible:
         if any(derivatives.varies_across_mesh(var.aval) for var in eqn.outvars):
             eqn = read(eqn).replace().equation  # traced again, for a `shard_map` that no longer checks
         call, alone = read(eqn), functools.partial(jaxprs.bind, eqn)
+
+        if not call.is_derived and (unfilled := unfilled_outputs(call)):
+            # The NaNs that stand for unwritten memory would reach the gradients of whatever uses the output.
+            cleared = with_zeroed_outputs(call, unfilled)
+            return self(jaxprs.trace(lambda *args: emit(cleared, args), [a.aval for a in eqn.invars]), args)
 
         def forward(args: Arrays, moving: Flags) -> tuple[Arrays, Partial]:
             if not any(var.aval.size for var in eqn.outvars):

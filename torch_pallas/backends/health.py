@@ -7,7 +7,7 @@ from torch_pallas._private import combinations, patches
 from torch_pallas._private.combinations import Problem
 from torch_pallas.errors import KernelWarning
 
-_TESTED = 'pip install "jax==0.7.1" with torch_xla 2.9, and else "jax==0.12.1": those are tested'
+_TESTED = 'pip install "jax==0.7.1" with torch_xla 2.9, and else "jax==0.12.2": those are tested'
 
 
 def problems(thorough: bool = False) -> list[Problem]:

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -20,6 +21,12 @@ DEFAULT_TIMEOUT = 300.0
 _SENT = {"SIGKILL", "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGXCPU"}
 
 
+# A launcher sets these for each rank. They would give an offline compiler that rank's chips, peers and port.
+_OF_THE_RANK = re.compile(
+    r"TPU_PROCESS_\w+|TPU_VISIBLE_\w+|TPU_CHIPS_PER_\w+|TPU_HOST_BOUNDS|TPU_WORKER_ID|CLOUD_TPU_TASK_ID"
+)
+
+
 class Worker:
     """Runs `script` on first use and keeps it. Requests and replies are JSON objects, one a line."""
 
@@ -33,7 +40,7 @@ class Worker:
     def request(self, compiler: str, /, **message: Any) -> dict[str, Any]:
         """Return the reply. One with an `error` is a failure, and its `outcome` tells of an abort or a hang.
 
-        Raises `CompilerStoppedError` where the process ended for a reason that is not the kernel's.
+        Raises `CompilerStoppedError` where the process did not start, or ended for a reason that is not the kernel's.
         """
         timeout = environment.positive("TORCH_PALLAS_COMPILE_TIMEOUT", DEFAULT_TIMEOUT)
         with self._lock:
@@ -46,7 +53,7 @@ class Worker:
 
     def _exchange(self, compiler: str, line: bytes, timeout: float) -> dict[str, Any]:
         if self._running is None or self._running[0].poll() is not None:
-            self._running = self._start()
+            self._running = self._start(compiler)
         process, log = self._running
         assert process.stdin is not None and process.stdout is not None
         printed_before, is_late = log.seek(0, os.SEEK_END), threading.Event()
@@ -73,16 +80,24 @@ class Worker:
         log.seek(printed_before)
         return _post_mortem(compiler, status, log.read().decode(errors="replace"))
 
-    def _start(self) -> tuple[subprocess.Popen[bytes], IO[bytes]]:
+    def _start(self, compiler: str) -> tuple[subprocess.Popen[bytes], IO[bytes]]:
         self.stop()
-        log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
-        process = subprocess.Popen(
-            [sys.executable, "-P", self._script],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=log,
-            env={**os.environ, **self._variables},
-        )
+        inherited = {name: value for name, value in os.environ.items() if not _OF_THE_RANK.fullmatch(name)}
+        try:
+            log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+            process = subprocess.Popen(
+                [sys.executable, "-P", self._script],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env={**inherited, **self._variables},
+            )
+        except OSError as error:
+            raise CompilerStoppedError(
+                f"The process for {compiler} could not start, so there is no verdict on the kernel.",
+                details=[str(error)],
+                remedy="Run `torch-pallas doctor`.",
+            ) from error
         return process, log
 
     def stop(self) -> None:

@@ -19,6 +19,7 @@ from torch_pallas.backends.place import Job, Runner, family_of
 from torch_pallas.backends.stored import stored
 from torch_pallas.errors import UnsupportedError
 from torch_pallas.ir.program import Program
+from torch_pallas.layouts.tpu.optimize.search import UNJUDGED
 from torch_pallas.targets import CPU, Target, tpu_of_kind
 
 # Each program is in a function with such a name, by which `tp.lower_step` finds it in the graph.
@@ -41,12 +42,13 @@ def load(job: Job) -> Runner:
     key = key and key + placement
     marker = "torch_pallas_" + hashlib.sha256((job.identity() + placement).encode()).hexdigest()[:16]
 
-    def build() -> tuple[bytes, Callable[[], bytes]]:
+    def build() -> tuple[bytes, Callable[[], bytes] | None]:
         with meshes.as_gspmd():
             module = family_of(job.target).lower(_marked(job.repaired(), job.target, marker), job.target)
             _refuse_host_routines(module)
             proto = torch_xla_api.hlo_proto(spmd.fit(module, devices))
-        return proto, lambda: proto
+        is_unjudged = any((rewrite.what, rewrite.why) == UNJUDGED for rewrite in module.program.rewrites)
+        return proto, None if is_unjudged else lambda: proto  # the next process asks the judge again
 
     proto = stored(dataclasses.replace(job, cache_key=lambda: key), build, bytes)
     call = torch_xla_api.computation_caller(marker, proto)

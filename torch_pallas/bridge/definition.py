@@ -4,16 +4,18 @@ import functools
 import inspect
 import keyword
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
 
+from torch_pallas.bridge.keys.globals import Watch
 from torch_pallas.bridge.tuning.space import Space, checked_space
 from torch_pallas.errors import KernelError, Location
 
-NAMESPACE = "torch_pallas"
+NAMESPACE, OWN_NAMESPACE = "torch_pallas", "torch_pallas_compat"
+Mutates = Sequence[str] | Mapping[str, int | str | None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,14 +28,33 @@ class Definition:
     fallback: bool = False
     rule: Callable[..., Any] | None = None  # from @kernel.backward
     autocast: bool | torch.dtype = False  # True stands for the ambient dtype
-    optimize: bool = False
+    optimize: bool | None = None  # None: only repairs and derived kernels take faster forms
     tune: Space = ()
+    new_values: tuple[
+        int | str | None, ...
+    ] = ()  # for each name in `mutates`, the result that the user named
+    # Whether it comes from a file of format 1, in which new values with no alias are the first results.
+    is_from_format_1: bool = False
+    validate: Callable[..., None] | None = None  # takes the call's own arguments, where they are CPU tensors
 
     @property
-    def later_options(self) -> dict[str, object]:
-        """The options that come after `rule` and are set. Pickles and handles hold these by name."""
-        later = [field for field in fields(self)[5:] if getattr(self, field.name) != field.default]
-        return {field.name: getattr(self, field.name) for field in later}
+    def options(self) -> dict[str, object]:
+        """The fields that differ from their defaults. Pickles hold these by name."""
+        return {f.name: getattr(self, f.name) for f in fields(self)[2:] if getattr(self, f.name) != f.default}
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether it is one of compat's kernels."""
+        return self.op_name.startswith(f"{OWN_NAMESPACE}::")
+
+    @functools.cached_property
+    def watch(self) -> Watch:
+        """The globals and closure values that its traces have read."""
+        return Watch()
+
+    def wrapped_in(self, function: Callable[..., Any]) -> "Definition":
+        """Return the kernel of a function that calls this one, with its backward, and gives the new values first."""
+        return replace(self, function=function, rule=None, new_values=tuple(range(len(self.mutates))))
 
     @property
     def name(self) -> str:
@@ -59,8 +80,8 @@ class Definition:
 def define(
     function: Callable[..., Any],
     name: str | None,
-    mutates: Sequence[str],
-    fallback: bool,
+    mutates: Mutates = (),
+    fallback: bool = False,
     tune: object = None,
     **later: Any,
 ) -> Definition:
@@ -82,9 +103,15 @@ def define(
             location=location_of(function),
             remedy='Use two identifiers, as in name="mylib::rms_norm".',
         )
-    definition = Definition(
-        function, op_name, (mutates,) if isinstance(mutates, str) else tuple(mutates), fallback, **later
-    )
+    names = (mutates,) if isinstance(mutates, str) else tuple(mutates)
+    new_values = tuple(mutates.values()) if isinstance(mutates, Mapping) else ()
+    definition = Definition(function, op_name, names, fallback, new_values=new_values, **later)
+    for argument, key in zip(names, new_values):
+        if isinstance(key, bool) or not isinstance(key, int | str | None):
+            raise KernelError(
+                f"mutates gives {key!r} for {argument!r}, which is not the index or the key of a result.",
+                location=definition.location,
+            )
     cast = definition.autocast
     if not isinstance(cast, bool) and not (isinstance(cast, torch.dtype) and cast.is_floating_point):
         raise KernelError(
@@ -92,9 +119,9 @@ def define(
             location=definition.location,
             remedy="Use autocast=torch.bfloat16, or autocast=True for the dtype of the torch.autocast block.",
         )
-    if not isinstance(definition.optimize, bool):
+    if not isinstance(definition.optimize, bool | None):
         raise KernelError(
-            f"optimize={definition.optimize!r} is not True or False.", location=definition.location
+            f"optimize={definition.optimize!r} is not True, False or None.", location=definition.location
         )
     for position, argument in enumerate(definition.mutates):
         if argument not in definition.signature.parameters or argument in definition.mutates[:position]:

@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from torch_pallas._private import torch_state
 from torch_pallas._private.torch_state import is_any_autocast_on
 from torch_pallas.bridge.calls import autocast, calling
-from torch_pallas.bridge.definition import Definition, define
+from torch_pallas.bridge.definition import Definition, Mutates, define
 from torch_pallas.bridge.graphs import encoding, ops
 from torch_pallas.bridge.keys.signature import caller
 from torch_pallas.errors import KernelError
@@ -35,9 +35,11 @@ class Kernel(Generic[P]):
             from torch_pallas.bridge.graphs import capture
 
             return capture.call(self.definition, args, kwargs)
-        if is_any_autocast_on() and autocast.is_asked_for(self.definition):
-            return calling.call(self.definition, *autocast.cast(self.definition, args, kwargs))
-        return calling.call(self.definition, args, kwargs)
+        definition = self.definition
+        definition.watch.current()
+        if is_any_autocast_on() and autocast.is_asked_for(definition):
+            return calling.call(definition, *autocast.cast(definition, args, kwargs))
+        return calling.call(definition, args, kwargs)
 
     def backward(self, rule: Rule) -> Rule:
         """Give the kernel a backward of your own, in place of the derived one.
@@ -70,15 +72,12 @@ class Kernel(Generic[P]):
         name = getattr(self, "__qualname__", "")
         if encoding.find(self.__module__, name) is self:
             return name
-        definition = self.definition
-        return _remade, (
-            definition.function,
-            definition.op_name,
-            definition.mutates,
-            definition.fallback,
-            definition.rule,
-            *([later] if (later := definition.later_options) else []),
-        )
+        return _restored, (self.definition.function, self.definition.op_name, self.definition.options)
+
+
+def _restored(function: Callable[..., Any], op_name: str, options: Mapping[str, Any]) -> Kernel[Any]:
+    """Pickles of format 2 name this function, so it keeps its place and its parameters."""
+    return Kernel(Definition(function, op_name, **options))
 
 
 def _remade(
@@ -89,16 +88,17 @@ def _remade(
     rule: Callable[..., Any] | None,
     later_options: Mapping[str, Any] | None = None,
 ) -> Kernel[Any]:
-    """Pickles name this function, so it keeps its place and its parameters."""
-    return Kernel(Definition(function, op_name, mutates, fallback, rule, **(later_options or {})))
+    """Pickles of format 1 name this function."""
+    options = {"mutates": mutates, "fallback": fallback, "rule": rule, **(later_options or {})}
+    return _restored(function, op_name, options | {"is_from_format_1": True})
 
 
 class Options(TypedDict, total=False):
     name: str | None
-    mutates: Sequence[str]
+    mutates: Mutates
     fallback: bool
     autocast: bool | torch.dtype
-    optimize: bool
+    optimize: bool | None
     tune: Mapping[str, Sequence[Any]] | None
 
 
@@ -111,10 +111,10 @@ def kernel(  # type: ignore[misc]
     /,
     *,
     name: str | None = None,
-    mutates: Sequence[str] = (),
+    mutates: Mutates = (),
     fallback: bool = False,
     autocast: bool | torch.dtype = False,
-    optimize: bool = False,
+    optimize: bool | None = None,
     tune: Mapping[str, Sequence[Any]] | None = None,
 ) -> Any:
     """Make a JAX function, with any number of `pallas_call`s in it, callable on torch tensors.
@@ -130,12 +130,14 @@ def kernel(  # type: ignore[misc]
 
     Args:
         name: the custom op's name, such as `"mylib::double"`.
-        mutates: arguments to update in place. The function returns their new values: first, in this order,
-            or wherever an alias shows which they are. The caller gets the other results.
+        mutates: arguments to update in place. The function returns their new values, and the caller gets the other
+            results. Where neither an alias nor the shapes show which result is the new value, give its index or
+            key, as in `{"state": 1}`.
         fallback: run a call that cannot be repaired for the target as plain XLA, with a warning.
         autocast: under `torch.autocast`, cast floating tensors to this dtype, or to the ambient one if True.
-        optimize: on a TPU, use faster forms of the kernel and its backward, even if it compiles as written.
-            Results stay the same, but for the order of float sums.
+        optimize: on a TPU, repaired kernels and derived backwards take their fastest forms by default. True does
+            the same for a kernel that compiles as written, and allows a cheaper `erf`. False asks for the plainest
+            forms, with no search.
         tune: values for static arguments, as in `{"block": (128, 256)}`. A call that leaves such an argument out
             gets the best for its shapes and device, as `tp.tune` would choose it.
     """

@@ -19,8 +19,9 @@ from torch_pallas.backends import health
 from torch_pallas.backends.dtypes import FOUR_BITS, TO_TORCH
 from torch_pallas.backends.family import Module
 from torch_pallas.backends.place import Job, Runner, family_of, runtime_of
-from torch_pallas.bridge.calls import first_nan, forks, four_bits, narrowing, new_values
+from torch_pallas.bridge.calls import first_nan, forks, four_bits, new_values, wide_types
 from torch_pallas.bridge.keys import trees
+from torch_pallas.bridge.keys.globals import code_of
 from torch_pallas.bridge.keys.signature import Signature, Spec
 from torch_pallas.bridge.traces.backward_rule import with_rule
 from torch_pallas.bridge.traces.mistakes import explained
@@ -30,7 +31,8 @@ from torch_pallas.errors import GradientError, KernelError, KernelWarning, Unsup
 from torch_pallas.ir import validate
 from torch_pallas.ir.fingerprint import Fingerprint, fingerprint
 from torch_pallas.ir.program import Program
-from torch_pallas.targets import CPU, Target
+from torch_pallas.layouts.wide import floats, integers
+from torch_pallas.targets import CPU, TARGETS, Target
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -53,6 +55,12 @@ class Plan:
     @staticmethod
     def traced_for(signature: Signature) -> "Plan":
         health.warn_once(signature.target.family)
+        forks.check_xla_can_run(signature.definition.name, "be traced")
+        _refuse_if_outdated(signature, "the graph that calls it was made")
+        definition = signature.definition
+        # A static's own state is in the signature, and the globals that its code reads are not.
+        passed = [code_of(static.value) for static in trees.statics_in(signature.tree)]
+        definition.watch.add([definition.function, definition.rule, *passed])
         with _tracing(signature, signature.settings.x64), torch_state.unobserved():
             return Plan(signature, new_values.arranged(signature, trace(signature)))
 
@@ -85,10 +93,16 @@ class Plan:
         if self.parent is None:
             return self.traced.program
         name, *arguments = self.steps[-1]
+        # A backward of the user's own is traced only now.
+        if "custom_vjp_call" in jaxprs.primitives_in(self.root.ruled_program.jaxpr):
+            _refuse_if_outdated(self.signature, "its forward ran")
         with self.tracing(), self._explained(name):
             program = _DERIVATIONS[name](self.parent, *arguments)
             if name == "backward":
                 validate.check_index_maps(program)
+                program = program.replace(
+                    long_inputs=self.parent.long_among_saved(arguments[0], *arguments[2:])
+                )
         return program
 
     def _explained(self, doing: str) -> contextlib.AbstractContextManager[None]:
@@ -117,16 +131,33 @@ class Plan:
 
         return self.part(("gradient", wanted, reference), make)
 
+    def long_among_saved(self, wanted: Mask, reference: bool = False) -> tuple[int, ...]:
+        """Which of the values that are saved for the backward are int64 tensors, in a trace of 32 bits."""
+        if not self.program.long_inputs:
+            return ()
+        forward = self.derived("forward", wanted, *[True] * reference)
+        is_long = [position in self.program.long_inputs for position in range(len(wanted))]
+        is_long += [spec.dtype == torch.int64 for spec in forward.outputs]
+        return tuple(n for n, index in enumerate(self.gradient(wanted, reference).saved) if is_long[index])
+
     @property
     def outputs(self) -> list[Spec]:
         """The shape and dtype of each result. Those of gradients are known even where deriving them fails."""
         if self.parent is not None and self.steps[-1][0] in ("backward", "pullback"):
             avals = [aval for aval, wanted in zip(self.parent.program.in_avals, self.steps[-1][1]) if wanted]
-            return [Spec(aval.shape, TO_TORCH[aval.dtype]) for aval in avals]
-        dtypes = list(self.traced.dtypes) if self._takes_users_tensors else []
-        avals = self.program.out_avals
-        dtypes += [TO_TORCH[aval.dtype] for aval in avals[len(dtypes) :]]
-        return [Spec(tuple(aval.shape), dtype) for aval, dtype in zip(avals, dtypes)]
+            return [Spec(aval.shape, self._dtype_of(aval)) for aval in avals]
+        own = list(self.traced.dtypes) if self._takes_users_tensors else []
+        dtypes = self.part("dtypes", lambda: [*own, *self._dtypes_of(self.program)[len(own) :]])
+        return [Spec(tuple(aval.shape), dtype) for aval, dtype in zip(self.program.out_avals, dtypes)]
+
+    def _dtype_of(self, aval: Any) -> torch.dtype:
+        return TO_TORCH[
+            floats.SINGLES.get(aval.dtype, aval.dtype) if self.traced.program.in_float32 else aval.dtype
+        ]
+
+    def _dtypes_of(self, program: Program) -> list[torch.dtype]:
+        pairs = zip(program.out_avals, integers.long_results(program))
+        return [torch.int64 if is_long else self._dtype_of(aval) for aval, is_long in pairs]
 
     @property
     def follows_operands(self) -> bool:
@@ -147,13 +178,32 @@ class Plan:
         return self.part("fingerprint", lambda: fingerprint(self.program.jaxpr))
 
     @property
+    def runnable(self) -> Program:
+        """The program in the types that the target computes in."""
+        return self.part("runnable", lambda: self.with_target_types(self.program))
+
+    def with_target_types(self, program: Program) -> Program:
+        is_own = program.jaxpr is self.program.jaxpr
+        dtypes = [spec.dtype for spec in self.outputs] if is_own else self._dtypes_of(program)
+        doing = f"Preparing {program.name} for {self.signature.target}"
+        with self.tracing(), explained(doing, program.location, kind=UnsupportedError):
+            return wide_types.for_target(program, self.signature.target, dtypes)
+
+    def running(self) -> contextlib.AbstractContextManager[None]:
+        """The context in which a program with the target's types is repaired, lowered and estimated."""
+        x64 = self.traced.program.x64 and self.signature.target.family != "tpu"
+        return _tracing(self.signature, x64, self.traced.stand_in)
+
+    @property
     def repaired(self) -> Program:
-        return self.part("repaired", lambda: self.repair(self.program))
+        return self.part("repaired", lambda: self.repair(self.runnable))
 
     def repair(self, program: Program) -> Program:
+        """`program` has the target's types."""
         target = self.signature.target
+        forks.check_xla_can_run(program.name, "be lowered")
         with (
-            self.tracing(),
+            self.running(),
             explained(f"Preparing {program.name} for {target}", program.location, kind=UnsupportedError),
         ):
             repaired = family_of(target).repair(program, target, fallback=self.signature.definition.fallback)
@@ -162,10 +212,34 @@ class Plan:
         return repaired
 
     @property
+    def op(self) -> torch_state.Op:
+        """The overload of the kernel's op that stands for it in a graph."""
+        op, target = self.signature.definition.op, self.signature.target
+        if self.signature.device.type != "cuda" or torch.compiler.is_exporting():
+            return op.default
+
+        def waits() -> bool:
+            # Fake CUDA tensors on a machine with no card are traced for the CPU.
+            card = target if target.family == "gpu" else TARGETS["sm90"]
+            plan = (
+                self
+                if card is target
+                else Plan.traced_for(replace(self.signature, target=card)).following(self.steps)
+            )
+            repaired = plan.repaired
+            with plan.running():
+                return family_of(card).waits_on_host(repaired)  # type: ignore[attr-defined, no-any-return]
+
+        try:
+            return op.waiting if self.part("waits", waits) else op.default
+        except KernelError:  # it is raised again when the plan runs
+            return op.default
+
+    @property
     def runner(self) -> Runner:
         """Computes the program on the signature's device."""
         if self._is_on_cpu:
-            forks.check_xla_can_run(self.traced.program.name)
+            forks.check_xla_can_run(self.traced.program.name, "run on CPU tensors")
         return self.part("runner", self._load)
 
     def _load(self) -> Runner:
@@ -178,7 +252,7 @@ class Plan:
                 torch.empty(s.shape, dtype=s.dtype, device=signature.device) for s in outputs
             ]
         job = Job(
-            program,
+            self.runnable,
             signature.target,
             signature.device,
             lambda: self.repaired,
@@ -188,7 +262,7 @@ class Plan:
         )
         doing = f"Compiling {program.name} for {signature.target}"
         with (
-            self.tracing(),
+            self.running(),
             explained(doing, program.location, kind=UnsupportedError),
             torch_state.unobserved(),
         ):
@@ -198,11 +272,10 @@ class Plan:
             run = first_nan.watching(run, self._watched())
         if any(spec.dtype in FOUR_BITS for spec in (*signature.specs, *outputs, *self.root.outputs)):
             run = four_bits.adapt(run, [spec.dtype for spec in outputs])
-        limits = self.traced.integer_limits
-        if limits is None:
-            return run
-        dtypes = [spec.dtype for spec in outputs]
-        return narrowing.adapt(run, signature, dtypes, limits if self._takes_users_tensors else {})
+        if wide_types.needs_words(program, signature.target):
+            run = wide_types.on_words(run, [spec.dtype for spec in outputs])
+        takes_the_call = all(step[0] in ("forward", "in_place", "pushforward") for step in self.steps)
+        return _validating(run, signature) if self._is_on_cpu and takes_the_call else run
 
     def _watched(self) -> first_nan.Watched:
         signature, title = self.signature, self.traced.program.name
@@ -218,14 +291,17 @@ class Plan:
                     f"the gradient of {name}" for name, wanted in zip(inputs, self.steps[0][1]) if wanted
                 ]
             inputs = inputs if self.is_pullback else []
+        program = self.runnable  # which may have more operands and results: the high words of 64-bit integers
+        inputs += ["a 64-bit integer"] * (len(program.in_avals) - len(inputs)) * bool(inputs)
+        results += ["a 64-bit integer"] * (len(program.out_avals) - len(results))
         on_cpu = functools.partial(
-            _tracing, replace(signature, target=CPU), self.traced.program.x64, self.traced.stand_in
+            _tracing, replace(signature, target=CPU), program.x64, self.traced.stand_in
         )
-        return first_nan.Watched(self.program, title, str(signature.target), inputs, results, on_cpu)
+        return first_nan.Watched(program, title, str(signature.target), inputs, results, on_cpu)
 
     def _lower_for(self, target: Target) -> Module:
         plan = Plan.traced_for(replace(self.signature, target=target)).following(self.steps)
-        with plan.tracing():
+        with plan.running():
             return family_of(target).lower(plan.repaired, target)
 
     def cache_key(self) -> str | None:
@@ -247,9 +323,8 @@ class Plan:
             signature.settings,
             jax_config.of_equations(program.jaxpr),
         )
-        return (
-            f"{self.fingerprint.digest} {names} {place!r} {program.x64} {program.donated} {program.optimize}"
-        )
+        options = program.x64, program.in_float32, program.long_inputs, program.donated, program.optimize
+        return f"{self.fingerprint.digest} {names} {place!r} {options} {self.outputs}"
 
     def failure_of_gradient(self, wanted: Mask) -> KernelError | None:
         try:
@@ -259,10 +334,33 @@ class Plan:
         return None
 
 
+def _validating(run: Runner, signature: Signature) -> Runner:
+    if (validate := signature.definition.validate) is None:
+        return run
+
+    def validated(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        args, kwargs = trees.rebuild(signature.tree, iter(tensors))
+        validate(*args, **kwargs)
+        return run(tensors)
+
+    return validated
+
+
+def _refuse_if_outdated(signature: Signature, since: str) -> None:
+    definition = signature.definition
+    if signature.is_outdated:
+        raise KernelError(
+            f"{definition.name} reads `{definition.watch.changed}`, which has changed since {since}.",
+            location=definition.location,
+            remedy="Pass the value as an argument, or change it only between steps.",
+        )
+
+
 @contextlib.contextmanager
 def _tracing(signature: Signature, x64: bool, stand_in: Target | None = None) -> Iterator[None]:
     target = stand_in or signature.target
-    with signature.settings.applied(), family_of(target).tracing(target), jaxprs.x64(x64):
+    watch = signature.definition.watch
+    with watch.tracing(), signature.settings.applied(), family_of(target).tracing(target), jaxprs.x64(x64):
         yield
 
 

@@ -72,6 +72,14 @@ def _warn_of_changing_statics(signature: Signature) -> None:
             p: history.changes.get(p, 0) + 1 for p, v in statics.items() if history.last.get(p, v) != v
         }
     history.last, history.shapes = dict(statics), signature.specs
+    if signature.version == _CHANGES_BEFORE_WARNING and "" not in history.warned:
+        history.warned.add("")
+        warnings.warn(
+            f"{caller()}: {signature.definition.name} reads `{signature.definition.watch.changed}`, which keeps "
+            "changing, and each new value compiles the kernel again. Pass it as a tensor instead.",
+            KernelWarning,
+            stacklevel=2,
+        )
     for path, count in history.changes.items():
         if count >= _CHANGES_BEFORE_WARNING and path not in history.warned:
             history.warned.add(path)

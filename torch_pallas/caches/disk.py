@@ -106,7 +106,7 @@ def _limit() -> float:
 
 def _path(key: str) -> Path | None:
     directory = folder()
-    flags = os.environ.get("XLA_FLAGS", "")
+    flags = [os.environ.get(name, "") for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
     return directory and directory / f"{hashlib.sha256(f'{_stack()} {flags} {key}'.encode()).hexdigest()}.bin"
 
 

@@ -11,7 +11,7 @@ from torch_pallas.cli.arguments import Invocation, invocation
 from torch_pallas.cli.request import WrongCall
 from torch_pallas.cli.supervisor import Died, Note, Stage, supervised, text_of
 from torch_pallas.cli.terminal import print_json, print_text
-from torch_pallas.reports.progress import Progress
+from torch_pallas.progress import Progress
 
 T = TypeVar("T")
 # Yields each stage as it starts, and returns what it found for the target.

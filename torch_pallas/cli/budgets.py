@@ -113,6 +113,6 @@ def _buffer_bytes(lowered: Lowered) -> int | None:
         return 0
     if not isinstance(lowered.target, TpuTarget) or not lowered.module.program.calls:
         return None
-    with lowered.plan.tracing():
+    with lowered.plan.running():
         tiling = Tiling(lowered.target.generation, mosaic.is_lenient())
         return max(vmem.total(vmem.buffers(call), tiling) for call in lowered.module.program.calls)

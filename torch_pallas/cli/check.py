@@ -13,7 +13,7 @@ from torch_pallas.cli.rows import REFERENCE, TRACING, WITHOUT_VALUES, Row, Setup
 from torch_pallas.cli.supervisor import Died, Note, Stage, supervised
 from torch_pallas.cli.terminal import print_json, print_text, verdict
 from torch_pallas.layouts.tpu.vmem import size_text
-from torch_pallas.reports.progress import Progress
+from torch_pallas.progress import Progress
 from torch_pallas.reports.text import table
 
 _HEADINGS = ("target", "compiles", "values match", "repairs", "on-chip", "temporary", "time")

@@ -21,7 +21,7 @@ import torch
 from torch_pallas._private import offline
 from torch_pallas.cli.request import WrongCall
 from torch_pallas.errors import KernelError, KernelWarning
-from torch_pallas.reports.progress import Progress
+from torch_pallas.progress import Progress
 
 _TICK = 0.125
 _START = 120.0  # seconds for imports, however short the timeout

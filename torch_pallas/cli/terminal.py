@@ -5,7 +5,7 @@ import os
 import sys
 from typing import Any
 
-from torch_pallas.reports.progress import is_terminal
+from torch_pallas.progress import is_terminal
 
 
 def print_json(value: Any) -> None:

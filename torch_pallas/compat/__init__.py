@@ -1,7 +1,12 @@
 """torch_xla's Pallas helpers and kernels, with the same signatures, so that changing one import is enough."""
 
-import importlib
-from typing import TYPE_CHECKING
+from torch_pallas.compat.flash import flash_attention
+from torch_pallas.compat.grouped import GMM, gmm, gmm_backward, tgmm
+from torch_pallas.compat.huggingface import register_with_transformers
+from torch_pallas.compat.paged import multi_queries_paged_attention, paged_attention
+from torch_pallas.compat.quantized import quantized_matmul_int8
+from torch_pallas.compat.ragged import ragged_paged_attention
+from torch_pallas.compat.splash import SplashAttentionConfig, splash_attention
 
 # Kernels that were stored with cloudpickle look for `_as_declared` and `_call` here.
 from torch_pallas.compat.wrapping import (  # noqa: F401
@@ -10,15 +15,6 @@ from torch_pallas.compat.wrapping import (  # noqa: F401
     jax_import_guard,
     make_kernel_from_pallas,
 )
-
-if TYPE_CHECKING:
-    from torch_pallas.compat.flash import flash_attention
-    from torch_pallas.compat.grouped import GMM, gmm, gmm_backward, tgmm
-    from torch_pallas.compat.huggingface import register_with_transformers
-    from torch_pallas.compat.paged import multi_queries_paged_attention, paged_attention
-    from torch_pallas.compat.quantized import quantized_matmul_int8
-    from torch_pallas.compat.ragged import ragged_paged_attention
-    from torch_pallas.compat.splash import SplashAttentionConfig, splash_attention
 
 __all__ = [
     "GMM",
@@ -36,26 +32,3 @@ __all__ = [
     "splash_attention",
     "tgmm",
 ]
-
-# Each is imported when it is first asked for, so that `import torch_pallas` pays for none of them.
-_MODULES = {
-    "flash": ("flash_attention",),
-    "grouped": ("GMM", "gmm", "gmm_backward", "tgmm"),
-    "huggingface": ("register_with_transformers",),
-    "paged": ("multi_queries_paged_attention", "paged_attention"),
-    "quantized": ("quantized_matmul_int8",),
-    "ragged": ("ragged_paged_attention",),
-    "splash": ("SplashAttentionConfig", "splash_attention"),
-}
-
-
-def __getattr__(name: str) -> object:
-    for module, names in _MODULES.items():
-        if name in names:
-            globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
-            return globals()[name]
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})

@@ -22,7 +22,7 @@ def tpu() -> TpuTarget | None:
 def vmem_limit() -> int:
     """Return what a kernel may use without asking for more. The CPU takes a v5e's blocks."""
     chip = tpu()
-    return chip.default_vmem_limit if chip else 16 * MIB
+    return chip.vmem_limit if chip else 16 * MIB
 
 
 def round_up(size: int, unit: int) -> int:

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 
 from torch_pallas.backends.dtypes import TO_TORCH
 from torch_pallas.bridge.keys.signature import caller
-from torch_pallas.compat import blocks
 from torch_pallas.errors import KernelError
 
 FLOATS = ("float32", "bfloat16", "float16")
@@ -51,12 +50,10 @@ class Check:
         return value
 
     def indices(self, name: str, value: object, dimensions: str) -> jax.Array:
-        indices = self.tensor(name, value, dimensions, INDICES).astype(jnp.int32)
-        if not blocks.tpu():
-            return indices
-        # A TPU's program gets int64 as int32, and arithmetic on it that could wrap is refused. Here 32 bits are
-        # what is meant, which taking the bits says. XLA drops the pair.
-        return indices.view(jnp.float32).view(jnp.int32)
+        indices = self.tensor(name, value, dimensions, INDICES)
+        return (indices if indices.dtype == jnp.int32 else jnp.clip(indices, -(2**31), 2**31 - 1)).astype(
+            jnp.int32
+        )
 
     def not_empty(self, *dimensions: str) -> None:
         for dimension in dimensions:

@@ -10,16 +10,38 @@ import torch
 from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm as shipped_gmm
 from jax.experimental.pallas.ops.tpu.megablox.gmm import tgmm as shipped_tgmm
 
-from torch_pallas.bridge.kernel import kernel
-from torch_pallas.compat import blocks
+from torch_pallas.compat import blocks, values
 from torch_pallas.compat.blocks import LANES, ROWS, even_block, padded, round_up
 from torch_pallas.compat.checks import FLOATS, Check
+from torch_pallas.compat.defining import own_kernel
 
 Tiling = tuple[int, int, int]
 _CUBE = (512, 512, 512)
 
 
-@kernel(name="torch_pallas_compat::gmm")
+def _gmm_shape(
+    lhs: jax.Array,
+    rhs: jax.Array,
+    group_sizes: object,
+    tiling: object = None,
+    group_offset: object = None,
+    transpose_rhs: bool = False,
+) -> Sequence[Any]:
+    return lhs.shape[0], rhs.shape[1 if transpose_rhs else 2]
+
+
+def _tgmm_shape(
+    lhs: jax.Array,
+    rhs: jax.Array,
+    group_sizes: jax.Array,
+    tiling: object = None,
+    group_offset: object = None,
+    num_actual_groups: int | None = None,
+) -> Sequence[Any]:
+    return num_actual_groups or group_sizes.shape[0], lhs.shape[0], rhs.shape[1]
+
+
+@own_kernel(_gmm_shape, values.of_gmm)
 def gmm(
     lhs: jax.Array,
     rhs: jax.Array,
@@ -47,7 +69,7 @@ def gmm(
     return _gmm(_tiling(check, tiling), transpose_rhs, lhs.dtype, lhs, rhs, *groups)
 
 
-@kernel(name="torch_pallas_compat::tgmm")
+@own_kernel(_tgmm_shape, values.of_tgmm)
 def tgmm(
     lhs: jax.Array,
     rhs: jax.Array,
@@ -118,7 +140,7 @@ def _groups(
         first = jnp.int32(least)
     if not 0 < count <= len(sizes) - least:
         check.fail(f"{whose} {count} groups from group {least} on, but `group_sizes` has {len(sizes)}")
-    # Values cannot be checked without waiting for the device, and must not send the kernel out of bounds.
+    # A device's values are not checked, and must not send the kernel out of bounds.
     ends = jnp.minimum(jnp.cumsum(jnp.maximum(sizes, 0), dtype=jnp.int32), check.sizes["m"])
     return ends - jnp.pad(ends[:-1], (1, 0)), jnp.clip(first, 0, len(sizes) - count)
 

@@ -40,6 +40,8 @@ class Scoring:
         if self.soft_cap is not None:
             scores = self.soft_cap * jnp.tanh(scores / self.soft_cap)
         hidden = keys > at if self.window is None else (keys > at) | (keys <= at - self.window)
+        if self.mask_value == MASK_VALUE:
+            return jnp.where(hidden | (keys >= length), -jnp.inf, scores)
         return jnp.where(keys < length, jnp.where(hidden, scores + self.mask_value, scores), -jnp.inf)
 
     def mix(self, weights: jax.Array, v: jax.Array, dtype: jnp.dtype) -> jax.Array:
@@ -51,9 +53,9 @@ def _dequantized(x: jax.Array, scale: float | None, dtype: jnp.dtype) -> jax.Arr
     return (x if scale is None else x.astype(jnp.float32) * scale).astype(dtype)
 
 
-def _written(x: jax.Array, count: jax.Array) -> jax.Array:
-    """Clear all but the first `count` rows. The rest of a page may hold anything, NaN included."""
-    return jnp.where(jax.lax.broadcasted_iota(jnp.int32, x.shape, x.ndim - 2) < count, x, 0)
+def _faults(x: jax.Array) -> jax.Array:
+    """Say of each row whether it is not finite. Unused and freed pages may hold anything, and zero times NaN is NaN."""
+    return jnp.where(jnp.isfinite(x), 0.0, 1.0).astype(jnp.float32).max(-1, keepdims=True) > 0
 
 
 @dataclass(frozen=True)
@@ -154,9 +156,11 @@ def _step(
 
     @pl.when((offset < end_ref[tile]) & (offset + shape[1] > start_ref[tile]))
     def _() -> None:
+        k, v = (jnp.concatenate([ref[...].astype(jnp.float32) for ref in each]) for each in (k_refs, v_refs))
+        # A value that is not finite spoils its key, and so only the queries that see it.
         k, v = (
-            jnp.concatenate([ref[...].astype(jnp.float32) for ref in each]).astype(scoring.page_dtype)
-            for each in (k_refs, v_refs)
+            jnp.where(_faults(v), filler, x).astype(scoring.page_dtype)
+            for x, filler in ((k, jnp.nan), (v, 0))
         )
         at = first_ref[tile] + jax.lax.div(jax.lax.broadcasted_iota(jnp.int32, shape, 0), np.int32(group))
         keys = offset + jax.lax.broadcasted_iota(jnp.int32, shape, 1)
@@ -165,7 +169,6 @@ def _step(
         weights, decay = jnp.exp(scores - top), jnp.exp(top_ref[...] - top)
         top_ref[...] = top
         sum_ref[...] = decay * sum_ref[...] + weights.sum(1, keepdims=True)
-        v = _written(v, end_ref[tile] - offset)
         mix_ref[...] = decay * mix_ref[...] + scoring.mix(weights, v, q_ref.dtype)
 
     @pl.when(step == pl.num_programs(2) - 1)
@@ -178,13 +181,16 @@ def attend_plainly(
 ) -> jax.Array:
     """One sequence: `q` is [queries, heads, head_dim], and `k` and `v` are [kv_heads, keys, head_dim]."""
     (queries, heads, head_dim), (kv_heads, keys, _) = q.shape, k.shape
-    k, v = (_written(x.astype(jnp.float32), length) for x in (k, v))
+    faults = _faults(k.astype(jnp.float32)) | _faults(v.astype(jnp.float32))
+    k, v = (jnp.where(faults, 0, x.astype(jnp.float32)) for x in (k, v))
     group = heads // kv_heads
     rows = q.reshape(queries, kv_heads, group, head_dim).swapaxes(0, 1).reshape(kv_heads, -1, head_dim)
     at = first + np.arange(queries, dtype=np.int32).repeat(group)[:, None]
     scores = scoring.scores(rows, k, at, np.arange(keys, dtype=np.int32), length)
-    weights = jax.nn.softmax(jnp.maximum(scores, _LOWEST))
-    out = scoring.mix(weights, v, q.dtype).astype(q.dtype)
+    is_seen = scores != -jnp.inf
+    weights = jnp.where(is_seen, jax.nn.softmax(jnp.maximum(scores, _LOWEST)), 0)
+    spoiled = jnp.where((is_seen & faults.mT).any(-1, keepdims=True), jnp.nan, 0)
+    out = (scoring.mix(weights, v, q.dtype) + spoiled).astype(q.dtype)
     return out.reshape(kv_heads, queries, group, head_dim).swapaxes(0, 1).reshape(q.shape)
 
 

@@ -5,12 +5,11 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jax.experimental.pallas.ops.tpu.paged_attention import paged_attention as shipped
 
-from torch_pallas.bridge.kernel import kernel
-from torch_pallas.compat import blocks
+from torch_pallas.compat import blocks, values
 from torch_pallas.compat.blocks import padded, round_up
 from torch_pallas.compat.checks import FLOATS, PAGES, Check
+from torch_pallas.compat.defining import like_q, own_kernel
 from torch_pallas.compat.derivatives import differentiated_as
 from torch_pallas.compat.page_kernel import (
     Cache,
@@ -22,7 +21,7 @@ from torch_pallas.compat.page_kernel import (
 )
 
 
-@kernel(name="torch_pallas_compat::paged_attention")
+@own_kernel(like_q, values.of_paged)
 def paged_attention(
     q: jax.Array,
     k_pages: jax.Array,
@@ -42,7 +41,7 @@ def paged_attention(
         k_pages, v_pages: [kv_heads, pages, page_size, head_dim], where `kv_heads` divides `heads`.
         lengths: how many keys each sequence has. One with none gives zeros.
         page_indices: [batch, pages_per_sequence].
-        megacore_mode: "kv_head" or "batch" shares that dimension between the cores of a chip that has two.
+        megacore_mode: has no effect. A chip with two cores always shares out the sequences and heads.
     """
     check = Check("paged_attention")
     check.tensor("q", q, "batch heads head_dim", FLOATS)
@@ -50,24 +49,16 @@ def paged_attention(
     pages = min(check.count("pages_per_compute_block", pages_per_compute_block), table.shape[1])
     if megacore_mode not in ("kv_head", "batch", None):
         check.fail(f'`megacore_mode` must be "kv_head", "batch" or None, but is {megacore_mode!r}')
-    # JAX's kernel rounds the pages, so ours does too, and every device gives one result.
     scoring = Scoring(
         soft_cap=check.factor("attn_logits_soft_cap", attn_logits_soft_cap), page_dtype="bfloat16"
     )
     if not q.size:
         return q
-    if blocks.is_gpu():
-        fast = functools.partial(_in_tiles, scoring, pages, 1)
-    else:
-        chip, shared = blocks.tpu(), len(q if megacore_mode == "batch" else k_pages)
-        # On one core, the kernel's second half would wait for a copy that nothing starts.
-        mode = megacore_mode if chip and chip.cores == 2 and shared % 2 == 0 else None
-        fast = functools.partial(_decode, scoring, pages, mode)
-    plain = functools.partial(_plainly, scoring)
+    plain, fast = functools.partial(_plainly, scoring), functools.partial(_in_tiles, scoring, pages, 1)
     return differentiated_as(plain, fast, q[:, None], k_pages, v_pages, table, lengths - 1, lengths)[:, 0]
 
 
-@kernel(name="torch_pallas_compat::multi_queries_paged_attention")
+@own_kernel(like_q, values.of_multi_queries)
 def multi_queries_paged_attention(
     q: jax.Array,
     k_pages: jax.Array,
@@ -113,20 +104,6 @@ def _tables(
     check.grouped_heads()
     check.not_empty("pages", "page_size", "pages_per_sequence")
     return usable_tables(table, lengths, *k_pages.shape[1:3])
-
-
-def _decode(scoring: Scoring, pages: int, megacore_mode: str | None, *arrays: jax.Array) -> jax.Array:
-    q, k_pages, v_pages, table, _, lengths = arrays
-    return shipped(
-        q[:, 0],
-        k_pages,
-        v_pages,
-        lengths,
-        jnp.pad(table, ((0, 0), (0, -table.shape[1] % pages)), mode="edge"),
-        pages_per_compute_block=pages,
-        megacore_mode=megacore_mode,
-        attn_logits_soft_cap=scoring.soft_cap,
-    )[:, None]
 
 
 def _in_tiles(scoring: Scoring, pages: int, queries: int, *arrays: jax.Array) -> jax.Array:

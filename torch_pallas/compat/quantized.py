@@ -8,16 +8,16 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from torch_pallas._private.types import Ref
-from torch_pallas.bridge.kernel import kernel
 from torch_pallas.compat import blocks
 from torch_pallas.compat.blocks import even_block, padded, round_up
 from torch_pallas.compat.checks import FLOATS, Check
+from torch_pallas.compat.defining import own_kernel
 from torch_pallas.compat.derivatives import differentiated_as
 
 _BY_ROWS = (((1,), (1,)), ((), ()))
 
 
-@kernel(name="torch_pallas_compat::quantized_matmul_int8")
+@own_kernel(lambda x, w, *_, **__: (x.shape[0], w.shape[0]))
 def quantized_matmul_int8(
     x: jax.Array,
     w: jax.Array,
@@ -62,7 +62,7 @@ def quantized_matmul_int8(
 
 def _vmem_limit() -> int | None:
     chip = blocks.tpu()
-    return chip.vmem_bytes * 3 // 4 if chip and chip.vmem_bytes > chip.default_vmem_limit else None
+    return chip.vmem_bytes * 3 // 4 if chip and chip.vmem_bytes > chip.vmem_limit else None
 
 
 def _blocks(m: int, n: int, k: int, itemsize: int) -> tuple[int, int, int]:

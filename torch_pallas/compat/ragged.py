@@ -10,10 +10,10 @@ from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention.kernel import get_min_heads_per_blk
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention.tuned_block_sizes import get_tuned_block_sizes
 
-from torch_pallas.bridge.definition import define
 from torch_pallas.bridge.kernel import Kernel
-from torch_pallas.compat import blocks
+from torch_pallas.compat import blocks, values
 from torch_pallas.compat.checks import FLOATS, PAGES, Check
+from torch_pallas.compat.defining import like_q, own_kernel
 from torch_pallas.compat.derivatives import differentiated_as
 from torch_pallas.compat.page_kernel import (
     MASK_VALUE,
@@ -124,8 +124,13 @@ def _suits_shipped(chip: TpuTarget, scoring: Scoring, q: jax.Array, kv_pages: ja
 def _with_shipped(scoring: Scoring, chip: TpuTarget, tuning: dict[str, int], *arrays: jax.Array) -> jax.Array:
     q, kv_pages, table, lengths, starts = arrays
     pages, queries = _shipped_blocks(chip, q, kv_pages, table.shape[1])
+    q_lens, page_size = jnp.diff(starts), kv_pages.shape[1]
+    if scoring.window is not None and scoring.mask_value == MASK_VALUE:
+        # The kernel multiplies hidden values by zero, and pages behind the window may have been freed.
+        first = jnp.clip((lengths - q_lens - scoring.window + 1) // page_size, 0, table.shape[1] - 1)[:, None]
+        table = jnp.take_along_axis(table, jnp.maximum(jnp.arange(table.shape[1], dtype=jnp.int32), first), 1)
     # The kernel prefetches for the next sequence, and loses its place at one that is empty. Those go last.
-    is_empty = jnp.diff(starts) == 0
+    is_empty = q_lens == 0
     order = jnp.argsort(is_empty, stable=True)
     out = shipped(
         q,
@@ -144,7 +149,9 @@ def _with_shipped(scoring: Scoring, chip: TpuTarget, tuning: dict[str, int], *ar
         num_queries_per_block=tuning.get("num_queries_per_block", queries),
         vmem_limit_bytes=tuning.get("vmem_limit_bytes", chip.vmem_bytes * 15 // 16),
     )
-    return _real_rows(out, starts)
+    token = jnp.arange(len(q), dtype=jnp.int32)
+    has_keys = token + (lengths - starts[1:])[_run_of(token, starts)] >= 0
+    return _real_rows(jnp.where(has_keys[:, None, None], out, 0), starts)
 
 
 def _shipped_blocks(chip: TpuTarget, q: jax.Array, kv_pages: jax.Array, width: int) -> tuple[int, int]:
@@ -225,6 +232,6 @@ class _RaggedPagedAttention(Kernel[Any]):
 
 
 _ragged_paged_attention.__name__ = _ragged_paged_attention.__qualname__ = _NAME
-ragged_paged_attention = _RaggedPagedAttention(
-    define(_ragged_paged_attention, f"torch_pallas_compat::{_NAME}", (), False)
+ragged_paged_attention = own_kernel(like_q, values.of_ragged, kind=_RaggedPagedAttention)(
+    _ragged_paged_attention
 )

@@ -1,4 +1,4 @@
-"""`splash_attention`: JAX's block-sparse attention, configured as in torch_xla."""
+"""`splash_attention`: causal, full or sliding-window attention, configured as in torch_xla."""
 
 import dataclasses
 import json
@@ -6,17 +6,18 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.pallas.ops.tpu import splash_attention as shipped
 
 from torch_pallas.bridge.definition import define
-from torch_pallas.bridge.kernel import kernel
-from torch_pallas.compat import blocks, meshes
-from torch_pallas.compat.blocks import LANES, dividing_block, even_block, padded, round_up
+from torch_pallas.compat import attention, blocks, meshes
+from torch_pallas.compat.attention import Extras, Pattern
+from torch_pallas.compat.blocks import LANES, round_up
 from torch_pallas.compat.checks import FLOATS, Check
+from torch_pallas.compat.defining import like_attention, own_kernel
 from torch_pallas.sharding.mapped import mapped_function
 from torch_pallas.sharding.specs import Specs
 
 _NAME = "splash_attention"
+_LAYOUTS = "HEAD_DIM_MINOR", "SEQ_MINOR"
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ def _frozen(value: object) -> object:
     return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
-@kernel(name=f"torch_pallas_compat::{_NAME}")
+@own_kernel(like_attention)
 def splash_attention(
     q: jax.Array,
     k: jax.Array,
@@ -100,7 +101,7 @@ def splash_attention(
     spec = meshes.attention_spec(check, "qkv_partition_spec", options.qkv_partition_spec, 4, axes)
     # Each shard needs the ids of its own rows of `q`, wherever `segment_ids_partition_spec` says they start.
     specs = Specs(axes, (spec, spec, spec, (spec[0], None)), spec)
-    return mapped_function(define(attend, _NAME, (), False), specs)(q, k, v, ids)
+    return mapped_function(define(attend, _NAME), specs)(q, k, v, ids)
 
 
 def _attend(
@@ -113,47 +114,13 @@ def _attend(
     causal: bool,
     soft_cap: float | None,
 ) -> jax.Array:
-    batch, heads, length, _ = q.shape
-    size, block_sizes = _block_sizes(check, config, length)
-    if config.attentiontype_local_sliding:
-        window = check.count("slide_window_size", config.slide_window_size, least=0)
-        mask = shipped.LocalMask((size, size), (window, 0 if causal else window), 0)
-    else:
-        mask = shipped.CausalMask((size, size)) if causal else shipped.FullMask((size, size))
-    if ids is None and size > length and not causal:
-        ids = jnp.zeros((batch, length), jnp.int32)
-    segments = None if ids is None else shipped.SegmentIds(*blocks.padded_segments(ids, ids, size, size))
-    attention = shipped.make_splash_mha(
-        shipped.MultiHeadMask([mask] * heads),
-        block_sizes=block_sizes,
-        head_shards=1,
-        q_seq_shards=1,
-        attn_logits_soft_cap=soft_cap,
-    )
-    return jax.vmap(attention)(*(padded(x, {2: size}) for x in (q, k, v)), segments)[:, :, :length]
-
-
-def _block_sizes(check: Check, config: SplashAttentionConfig, length: int) -> tuple[int, shipped.BlockSizes]:
-    """Return the padded length, and blocks that divide it."""
-    # The config's blocks are for a TPU's memory.
-    limit = round_up(length, LANES) if blocks.tpu() else LANES if blocks.is_gpu() else 512
-    most = {
-        name.removeprefix("sa_"): min(round_up(check.count(name, value), LANES), limit)
-        for name, value in vars(config).items()
-        if name.startswith("sa_block_")
-    }
-    size = round_up(length, even_block(length, min(most.values())))
-    sizes: dict[str, int] = {}
-    for name, block in most.items():
-        sizes[name] = dividing_block(sizes.get(name.removesuffix("_compute"), size), block)
-    # The fused backward stores a gradient of `q` for each block of keys, which only a TPU's large blocks afford.
-    is_fused = bool(config.sa_use_fused_bwd_kernel) and blocks.tpu() is not None
-    if is_fused:
-        del sizes["block_q_dq"], sizes["block_kv_dq"]
-    layouts = {}
-    for name in ("q_layout", "k_layout", "v_layout"):
-        layout = getattr(config, f"sa_{name}")
-        if layout not in shipped.QKVLayout.__members__:
-            check.fail(f"`sa_{name}` must be {' or '.join(shipped.QKVLayout.__members__)}, but is {layout!r}")
-        layouts[name] = shipped.QKVLayout[layout]
-    return size, shipped.BlockSizes(**sizes, **layouts, use_fused_bwd_kernel=is_fused)
+    for name, value in vars(config).items():
+        if name.startswith("sa_block_"):
+            check.count(name, value)
+        elif name.endswith("_layout") and value not in _LAYOUTS:
+            check.fail(f"`{name}` must be {' or '.join(_LAYOUTS)}, but is {value!r}")
+    is_local = config.attentiontype_local_sliding
+    window = check.count("slide_window_size", config.slide_window_size, least=0) if is_local else None
+    pattern = Pattern(behind=window, ahead=0 if causal else window, soft_cap=soft_cap)
+    most = round_up(config.sa_block_q, LANES), round_up(config.sa_block_kv, LANES)
+    return attention.attend(q, k, v, pattern, Extras(q_ids=ids, kv_ids=ids), most)

@@ -112,7 +112,7 @@ def _fits(findings: Findings, factors: Sequence[int]) -> bool:
     growth = max((_bytes(findings, ref, factors) / _bytes(findings, ref, ones) for ref in outputs), default=1)
     scratch = growth * sum(plain_bytes(ref.shape, ref.dtype) for ref in call.scratch)
     buffers = sum(stream.buffers * _bytes(findings, ref, factors) for ref, stream in findings.streams.items())
-    limit = getattr(call.compiler_params, "vmem_limit_bytes", None) or findings.target.default_vmem_limit
+    limit = getattr(call.compiler_params, "vmem_limit_bytes", None) or findings.target.vmem_limit
     return bool(buffers + scratch <= _ROOM * limit)
 
 

@@ -112,7 +112,7 @@ def _gpu(
     )
 
 
-# A v3 and a v7x show each of their two cores as a device, so these are half of the chip.
+# A v3, v7, v7x and v8i show each of their two cores as a device, so these are half of the chip.
 CHIPS = {
     "v3": _tpu("TPU v3", 1, 70e12, 412.5e9, 17.2e9, _TPU_PASSES, matrix_units=2, alus=2),
     "v4": _tpu("TPU v4", 2, 275e12, 1230e9, 34.4e9, _TPU_PASSES, alus=2),
@@ -120,6 +120,9 @@ CHIPS = {
     "v5p": _tpu("TPU v5p", 2, 459e12, 2460e9, 103e9, _V5_PASSES),
     "v6e": _tpu("TPU v6e", 1, 920e12, 1640e9, 34.4e9, _V5_PASSES, matrix_units=2, side=256),
     "v7x": _tpu("TPU7x", 1, 1155e12, 3700e9, 103e9, {**_TPU_PASSES, "fp8": 1 / 2}, matrix_units=2, side=256),
+    "v7": _tpu("TPU7", 1, 1155e12, 3700e9, 103e9, {**_TPU_PASSES, "fp8": 1 / 2}, matrix_units=2, side=256),
+    "v8i": _tpu("TPU8i", 1, 550e12, 4300e9, 154e9, {**_TPU_PASSES, "fp8": 1 / 8}, matrix_units=2, side=256),
+    "v8t": _tpu("TPU8t", 1, 996e12, 6400e9, 231e9, {**_TPU_PASSES, "fp8": 1 / 6}, matrix_units=2, side=256),
     "sm80": _gpu("A100 80GB", 108, 1.41e9, 312e12, 2000e9, 80e9, 40 * MIB, alus=64),
     "sm90": _gpu("H100 SXM", 132, 1.98e9, 990e12, 3350e9, 80e9, 50 * MIB),
     "sm100": _gpu("B200", 148, 1.86e9, 2250e12, 8000e9, 192e9, 126 * MIB),

@@ -19,7 +19,7 @@ from torch_pallas.executor.machine import STATUS, Machine
 from torch_pallas.executor.memory.storage import Cell
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.program import Program
-from torch_pallas.ir.record import Call, Operand, describe
+from torch_pallas.ir.record import Call, Operand, describe, is_tiled
 
 
 def checked_operands(program: Program) -> list[tuple[Call, int]]:
@@ -126,4 +126,5 @@ def check(call: Call, codes: dict[int, int], machine: Machine, scalars: Sequence
 def _is_outside(operand: Operand, dim: int, position: Any) -> Any:
     if isinstance(operand.block[dim], pl.BoundedSlice):
         return (position.start < 0) | (position.start + position.size > operand.shape[dim])
-    return (position < 0) | (position >= operand.index_limit(dim))
+    limit = operand.index_limit(dim)  # a block's number may count from the end
+    return (position < (-limit if is_tiled(operand.block[dim]) else 0)) | (position >= limit)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -15,6 +16,8 @@ def index(value: Any) -> Index:
         return int(value) if np.ndim(value) == 0 else np.asarray(value, np.int32)
     if not hasattr(value, "aval") and np.shape(value) == ():
         return int(np.asarray(value))
+    if value.dtype.itemsize == 8:  # an index that is far out of range must not wrap back into it
+        value = jnp.clip(value, 0 if value.dtype == np.uint64 else -(2**31), 2**31 - 1)
     return lax.convert_element_type(value, np.int32)
 
 

@@ -11,7 +11,7 @@ from jax import lax
 from torch_pallas._private import debugging, jaxprs, kernels
 from torch_pallas._private.types import Equation
 from torch_pallas.errors import KernelWarning
-from torch_pallas.executor.indices import index, typed
+from torch_pallas.executor.indices import clamp, index, typed
 from torch_pallas.executor.machine import Machine
 from torch_pallas.executor.memory.views import bitcast
 
@@ -42,6 +42,14 @@ def _reciprocal(machine: Machine, eqn: Equation, x: Any) -> Any:
     if eqn.params["approx"]:
         return jnp.reciprocal(jnp.asarray(x, jnp.bfloat16)).astype(eqn.outvars[0].aval.dtype)
     return jnp.reciprocal(x)
+
+
+def _dynamic_slice(machine: Machine, eqn: Equation, x: Any, *starts: Any) -> Any:
+    """XLA joins a slice of a slice into one, and would then clamp only to the outer array."""
+    limits = np.subtract(x.shape, eqn.params["slice_sizes"])
+    return jaxprs.bind(
+        eqn, x, *(typed(clamp(index(start), int(limit))) for start, limit in zip(starts, limits))
+    )[0]
 
 
 def _unsigned(bits: int) -> Any:
@@ -100,6 +108,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "program_id": lambda machine, eqn: typed(machine.ids[eqn.params["axis"]]),
     "num_programs": lambda machine, eqn: typed(machine.sizes[eqn.params["axis"]]),
     "axis_index": _axis_index,
+    "dynamic_slice": _dynamic_slice,
     "roll": _roll,
     "repeat": _repeat,
     "reciprocal": _reciprocal,

@@ -163,13 +163,13 @@ class Analysis:
         carried = frozenset().union(*(self.carried_axes(ref) for ref in range(len(self.usages))))
         return tuple(axis for axis in range(len(self._call.grid)) if axis not in carried)
 
-    def blocks_filled(self, ref: int, *, in_part: bool = False) -> int | None:
-        """How many of the ref's blocks are surely written, in full unless `in_part`, before they are read.
+    def blocks_filled(self, ref: int) -> int | None:
+        """How many of the ref's blocks are surely written, in full, before they are read.
 
         None if some block may be read first, or if that is not known.
         """
         met, usage = self.visits(ref), self.usages[ref]
-        deciding = usage.reads_old | (usage.writes if in_part else usage.overwrites)
+        deciding = usage.reads_old | usage.overwrites
         if met is None or met.at(usage.reads_old)[met.firsts(deciding)].any():
             return None
         return met.count(deciding)

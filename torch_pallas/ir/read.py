@@ -8,7 +8,7 @@ from jax.experimental import pallas as pl
 from torch_pallas._private import jaxprs, pallas, refs
 from torch_pallas._private.types import Equation, Ref
 from torch_pallas.ir.interpret import Rules, evaluate
-from torch_pallas.ir.record import Call, Operand
+from torch_pallas.ir.record import DERIVED, Call, Operand
 
 T = TypeVar("T")
 
@@ -39,6 +39,7 @@ def read(eqn: Equation) -> Call:
         compiler_params=_with_batch_semantics(pallas.compiler_params_of(eqn), mapping),
         options=pallas.options_of(eqn),
         original=None if closure else eqn,
+        is_derived=DERIVED in jaxprs.scopes_of(eqn),
         interface=([atom.aval for atom in arguments(eqn, eqn.invars)], [var.aval for var in eqn.outvars]),
     )
 

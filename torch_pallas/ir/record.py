@@ -19,6 +19,7 @@ from torch_pallas.ir.interpret import Rules, evaluate
 
 BlockDim: TypeAlias = pl.Blocked | pl.Squeezed | pl.Element | pl.BoundedSlice
 Arrays = Callable[..., Sequence[Any]]
+DERIVED = "derived_by_torch_pallas"  # the name scope of the kernels that we write for a derivative
 
 
 @dataclass(frozen=True)
@@ -141,6 +142,8 @@ class Call:
     rewrites: tuple[Rewrite, ...] = ()
     original: Equation | None = None  # the user's own equation, for as long as nothing has changed
     interface: tuple[Sequence[Aval], Sequence[Aval]] | None = None  # of the user's arguments and results
+    is_derived: bool = False  # whether we wrote it, and not the user
+    guards: frozenset[Rewrite] = frozenset()  # the rewrites without which it would compile too
 
     @property
     def operands(self) -> tuple[Operand, ...]:
@@ -187,6 +190,11 @@ class Call:
         """List a repair. `more` sets the `argument` and `cost` of the `Rewrite`."""
         rewrite = Rewrite.at(location or self.location, what, why, **more)
         return self if rewrite in self.rewrites else self._keeping_trace(rewrites=(*self.rewrites, rewrite))
+
+    def guarding(self, what: str, why: str, location: Location | None = None, **more: Any) -> "Call":
+        """List a repair that only keeps the kernel safe, and is no reason to look for a faster form of it."""
+        noted = self.noting(what, why, location, **more)
+        return noted._keeping_trace(guards=self.guards.union(noted.rewrites[len(self.rewrites) :]))
 
     def _keeping_trace(self, **changes: Any) -> "Call":
         changed = dataclasses.replace(self, **changes)

@@ -50,6 +50,9 @@ class Domain(Generic[T]):
         """Any other construct, such as a kernel or a pipeline. By default it is one opaque operation."""
         return self.transfer(visit)
 
+    def entered(self, visit: "Visit[T]", region: Region, facts: Mapping[Var, T]) -> None:
+        """See the facts of a region that has just been walked."""
+
     def unknowns(self, visit: "Visit[T]") -> list[T]:
         return [self.unknown(var) for var in visit.eqn.outvars]
 
@@ -119,7 +122,9 @@ class Visit(Generic[T]):
         known = {var: outer[atom] for var, atom in region.fixed.items()}
         known.update([*zip((var for var, _ in region.carries), carry), *zip(region.rows, rows)])
         origins = {var: outer.origin(atom) for var, atom in region.operands.items() if refs.is_ref(atom.aval)}
-        return _run(Facts(jaxprs.opened(region.jaxpr), outer.domain, known, origins))
+        facts = _run(Facts(jaxprs.opened(region.jaxpr), outer.domain, known, origins))
+        outer.domain.entered(self, region, facts.known)
+        return facts
 
 
 def walk(jaxpr: Jaxpr, domain: Domain[T], given: Mapping[Var, T] | None = None) -> Facts[T]:

@@ -12,25 +12,15 @@ from jax import lax
 
 from torch_pallas._private import jaxprs, refs
 from torch_pallas._private.types import Array, Equation
-from torch_pallas.ir.emit import emit
+from torch_pallas.ir.primitives import MOVES
 from torch_pallas.ir.program import Program
-from torch_pallas.ir.read import arguments, read
-from torch_pallas.ir.record import Operand, Rewrite
+from torch_pallas.ir.record import Rewrite
 from torch_pallas.layouts.stand_in_types import StandIn, bind, retyped
-from torch_pallas.layouts.tidying import without_pipelines
-from torch_pallas.rewrites.engine import with_traced_body
 
 INT4, UINT4, FLOAT4 = map(np.dtype, (jnp.int4, jnp.uint4, jnp.float4_e2m1fn))
 _HOLDERS = {INT4: np.dtype(np.int8), UINT4: np.dtype(np.uint8), FLOAT4: np.dtype(jnp.bfloat16)}
 # These give only their operands' elements.
-_MOVES = (
-    refs.READS
-    | refs.WRITES
-    | set(
-        """broadcast_in_dim concatenate copy dynamic_slice dynamic_update_slice gather max min pad reduce_max reduce_min
-    repeat reshape rev roll select_n slice sort split squeeze stack tile transpose unstack""".split()  # noqa: SIM905
-    )
-)
+_MOVES = refs.READS | refs.WRITES | MOVES | {"max", "min", "reduce_max", "reduce_min", "sort"}
 _TIED_TO_THE_WIDTH = {
     "bitcast",
     "clz",
@@ -101,7 +91,7 @@ class _Bytes(StandIn):
     def compute(self, eqn: Equation, *args: Any) -> list[Any]:
         name, outs = eqn.primitive.name, [var.aval for var in eqn.outvars]
         if name == "pallas_call":
-            return self._kernel(eqn, args)
+            return self.kernel(eqn, args)
         is_recast = not all(isinstance(transform, refs.Indexer) for transform in refs.transforms_of(eqn))
         if name in _TIED_TO_THE_WIDTH or is_recast or any(map(self.first_use, jaxprs.subjaxprs(eqn))):
             raise self.refusal(eqn, "such type")
@@ -115,22 +105,6 @@ class _Bytes(StandIn):
             _in_range(x, out.dtype) if self.is_in(out) and name not in _MOVES else x
             for x, out in zip(results, outs)
         ]
-
-    def _kernel(self, eqn: Equation, args: Any) -> list[Any]:
-        call = without_pipelines(read(eqn))
-
-        def held(operands: tuple[Operand, ...]) -> tuple[Operand, ...]:
-            return tuple(o.replace(dtype=self._holders[o.dtype]) if self.is_in(o) else o for o in operands)
-
-        body = call.jaxpr
-        scratch = tuple(self.allocation(var.aval) for var in body.invars[len(call.operands) :])
-        changed = call.replace(
-            prefetch=held(call.prefetch),
-            inputs=held(call.inputs),
-            outputs=held(call.outputs),
-            scratch=scratch,
-        )
-        return emit(with_traced_body(changed, lambda *given: self.replay(body, given)), arguments(eqn, args))
 
 
 def without_four_bits(

@@ -9,7 +9,9 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
+from torch_pallas._private import jaxprs, pallas
 from torch_pallas.ir.analysis import analyse
+from torch_pallas.ir.effects import needed
 from torch_pallas.ir.interpret import INLINE, Rules, evaluate
 from torch_pallas.ir.record import Call, Operand
 
@@ -77,6 +79,59 @@ def with_donor(call: Call, output: int) -> Call:
         body=body,
         compiler_params=without_input_fusion(call.compiler_params),
     ).around(before=lambda *args: [*args, args[call.dynamic_sizes + source]])
+
+
+def with_zeroed_outputs(call: Call, outputs: Sequence[int]) -> Call:
+    """Alias each of these outputs to an array of zeros, which the body never uses."""
+    if not outputs:
+        return call
+    jaxpr, last = call.jaxpr, call.first_output
+    donors = [Operand.whole(call.outputs[n].name, call.outputs[n], pl.ANY) for n in outputs]
+    return call.replace(
+        inputs=(*call.inputs, *donors),
+        aliases=(*call.aliases, *enumerate(outputs, last)),
+        body=lambda *refs: evaluate(jaxpr, [*refs[:last], *refs[last + len(donors) :]]),
+        compiler_params=without_input_fusion(call.compiler_params),
+    ).around(before=lambda *args: [*args, *(jnp.zeros(donor.shape, donor.dtype) for donor in donors)])
+
+
+def without_inputs(call: Call, candidates: Sequence[int]) -> Call:
+    """Drop those of these inputs and scalar prefetch arrays that neither the body nor an index map uses."""
+    jaxpr, rank, scalars = call.jaxpr, len(call.grid), len(call.prefetch)
+    maps = {ref: call.index_map_jaxpr(ref) for ref in call.blocked}
+    live = {ref: needed(m.eqns, jaxprs.opened(m).outvars, lambda eqn: False) for ref, m in maps.items()}
+    used = jaxprs.used_by([*jaxpr.eqns, *(eqn for eqns in live.values() for eqn in eqns)])
+    places = lambda ref: [
+        jaxpr.invars[ref],
+        *(jaxprs.opened(m).invars[rank + ref] for m in maps.values() if ref < scalars),
+    ]
+    dropped = {ref for ref in candidates if used.isdisjoint(places(ref))}
+    if not dropped:
+        return call
+
+    def filled(given: Sequence[Any], count: int) -> list[Any]:
+        rest = iter(given)
+        return [None if ref in dropped else next(rest) for ref in range(count)]
+
+    def remapped(ref: int) -> Operand:
+        old, structure = pallas.index_map_of(
+            call.equation.params["grid_mapping"].block_mappings[ref - scalars]
+        )
+        part = jaxprs.part(jaxprs.parameters(old), live[ref], jaxprs.opened(old).outvars)
+        mapped = lambda *step: evaluate(
+            part, [*jaxprs.constants(old), *step[:rank], *filled(step[rank:], scalars)]
+        )
+        return call.operands[ref].replace(index_map=lambda *step: structure(mapped(*step)))
+
+    kept = [ref for ref in range(call.first_output) if ref not in dropped]
+    return call.replace(
+        prefetch=tuple(call.operands[ref] for ref in kept if ref < scalars),
+        inputs=tuple(remapped(ref) for ref in kept if ref >= scalars),
+        outputs=tuple(map(remapped, range(call.first_output, len(call.operands)))),
+        aliases=tuple((kept.index(source), result) for source, result in call.aliases),
+        body=lambda *refs: evaluate(jaxpr, filled(refs, len(jaxpr.invars))),
+        compiler_params=without_input_fusion(call.compiler_params),
+    ).around(before=lambda *args: [x for n, x in enumerate(args, -call.dynamic_sizes) if n not in dropped])
 
 
 def without_input_fusion(params: Any) -> Any:

@@ -9,9 +9,13 @@ from jax.experimental import pallas as pl
 from torch_pallas._private import jaxprs, refs
 from torch_pallas._private.types import Atom, Aval, Equation, Jaxpr
 from torch_pallas.errors import UnsupportedError
+from torch_pallas.ir.emit import emit
 from torch_pallas.ir.interpret import evaluate
-from torch_pallas.ir.record import describe
+from torch_pallas.ir.read import arguments, read
+from torch_pallas.ir.record import Operand, describe
 from torch_pallas.ir.regions import TRANSPARENT, Kind, kind_of, rebuild
+from torch_pallas.layouts.tidying import without_for_loops, without_pipelines
+from torch_pallas.rewrites.engine import with_traced_body
 
 
 class StandIn:
@@ -50,6 +54,24 @@ class StandIn:
             return refs.Allocation(aval)
         shape, dtype = self.memory(aval.shape, aval.dtype)
         return refs.Allocation(aval.update(inner_aval=aval.inner_aval.update(shape=shape, dtype=dtype)))
+
+    def kernel(self, eqn: Equation, args: Sequence[Any]) -> list[Any]:
+        """Apply a `pallas_call`, for a stand-in of the same shape."""
+        call = without_pipelines(without_for_loops(read(eqn)))
+
+        def held(operands: tuple[Operand, ...]) -> tuple[Operand, ...]:
+            return tuple(
+                o.replace(dtype=self.memory(o.shape, o.dtype)[1]) if self.is_in(o) else o for o in operands
+            )
+
+        body = call.jaxpr
+        changed = call.replace(
+            prefetch=held(call.prefetch),
+            inputs=held(call.inputs),
+            outputs=held(call.outputs),
+            scratch=tuple(self.allocation(var.aval) for var in body.invars[len(call.operands) :]),
+        )
+        return emit(with_traced_body(changed, lambda *given: self.replay(body, given)), arguments(eqn, args))
 
     def refusal(self, eqn: Equation, kind: str) -> UnsupportedError:
         aval = next(atom.aval for atom in (*eqn.invars, *eqn.outvars) if self.is_in(atom.aval))

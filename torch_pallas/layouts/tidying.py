@@ -1,5 +1,6 @@
 """Bring a call into the form that the analysis and every back end understand best."""
 
+import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.effects import uses_of
 from torch_pallas.ir.interpret import INLINE, Rules, evaluate
 from torch_pallas.ir.record import Call
+from torch_pallas.ir.regions import Loop
 from torch_pallas.ir.window import has_no_stride
 
 
@@ -38,6 +40,40 @@ def _for_loop(eqn: Equation, *args: Any) -> list[Any]:
 
     ends = dict(zip(values, pl.run_scoped(loop, *(refs.Allocation(body.invars[1 + n].aval) for n in values))))
     return [ends.get(position, arg) for position, arg in enumerate(args)]
+
+
+def with_state_in_each_while(call: Call) -> Call:
+    """Give a counter to each `while_loop` that carries nothing, since older JAX lowers none."""
+    is_bare = lambda eqn: eqn.primitive.name == "while" and not eqn.outvars
+
+    def loop(eqn: Equation, *args: Any) -> Any:
+        if not is_bare(eqn):
+            return NotImplemented
+        old, rules = Loop(eqn), {"while": loop}
+        tested, fixed, _, _ = old.split(args)
+        test = lambda _: evaluate(old.test.jaxpr, tested, rules)[0]
+        lax.while_loop(test, lambda n: (evaluate(old.body.jaxpr, fixed, rules), n + 1)[1], jnp.int32(0))
+        return []
+
+    return call.replaying({"while": loop}) if any(map(is_bare, jaxprs.equations(call.jaxpr))) else call
+
+
+def with_whole_masks(call: Call) -> Call:
+    """Broadcast each access's mask to the shape of its value."""
+
+    def is_short(eqn: Equation) -> bool:
+        mask = refs.decode_access(eqn, eqn.invars).mask if eqn.primitive.name.startswith("masked_") else None
+        return mask is not None and mask.aval.shape != eqn.outvars[0].aval.shape
+
+    def access(eqn: Equation, *args: Any) -> Any:
+        if not is_short(eqn):
+            return NotImplemented
+        old = refs.decode_access(eqn, args)
+        mask = jnp.broadcast_to(old.mask, eqn.outvars[0].aval.shape)
+        return refs.bind_access(eqn, dataclasses.replace(old, mask=mask))[0]
+
+    rules = dict.fromkeys(("masked_load", "masked_swap"), access)
+    return call.replaying(rules) if any(map(is_short, jaxprs.equations(call.jaxpr))) else call
 
 
 def without_zero_strides(call: Call) -> Call:

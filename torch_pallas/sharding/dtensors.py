@@ -1,6 +1,5 @@
 """A call on DTensors: each process runs the kernel on its own shards. Dynamo traces `run`."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,7 +29,7 @@ class OnDeviceMesh:
     def __init__(self, definition: Definition, specs: Specs, mesh: Any) -> None:
         coordinate = dict(zip(specs.axes.names, mesh.get_coordinate() or [0] * mesh.ndim))
         function = local_function(definition, specs, coordinate)
-        self.kernel: Kernel[Any] = Kernel(dataclasses.replace(definition, function=function, rule=None))
+        self.kernel: Kernel[Any] = Kernel(definition.wrapped_in(function))
         self.specs, self.mesh = specs, mesh
         self._layouts: Memo[Layout] = Memo(256)
 

@@ -22,7 +22,7 @@ class ShardedKernel(Kernel[P]):
 
     def __init__(self, kernel: Kernel[P], mesh: Any, specs: Specs) -> None:
         inner = dataclasses.replace(kernel.definition, op_name=f"{kernel.definition.op_name}_sharded")
-        super().__init__(dataclasses.replace(inner, function=mapped_function(inner, specs), rule=None))
+        super().__init__(inner.wrapped_in(mapped_function(inner, specs)))
         self._made_of = kernel, mesh, specs.inputs, specs.outputs
         self._on_dtensors = None
         # On xla, a DeviceMesh is another way to write an SPMD mesh.

@@ -5,14 +5,19 @@ Every version of the maximum has an amount of its own:
     new = max(old, x.max(1))        old + c0 and new + c1
     fade = exp(old - new)           times exp(c0 - c1)
     mass * fade                     times exp(-c1), if `mass` was times exp(-c0)
+
+Rates are exact fractions, so nothing cancels by being small. A value behind `stop_gradient` changes with the maximum
+while its derivative does not, so it cancels only against others that are detached too.
 """
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import TypeAlias
 
 import jax.numpy as jnp
+import numpy as np
 
 from torch_pallas.autograd.body.nodes import Op
 
@@ -26,9 +31,12 @@ class Law:
     """The value gains `sum(rate * c)`, or if it `scales`, is multiplied by the exponential of that."""
 
     scales: bool
-    rates: Mapping[Hashable, float]  # for each version of the maximum
+    rates: Mapping[Hashable, Fraction]  # for each version of the maximum
     dims: tuple[int, ...]  # of the value, along which the maximum's rows lie
     bare: bool = False  # it is made of those versions and nothing else
+    detached: bool | None = (
+        False  # no gradient flows from it to the maximum. None for the constant that it starts at
+    )
 
     @property
     def version(self) -> Hashable | None:
@@ -39,9 +47,9 @@ class Law:
     @property
     def is_one_once_settled(self) -> bool:
         """Whether the value is 1 where all versions are equal."""
-        return self.bare and self.scales and not _rounded(sum(self.rates.values()))
+        return self.bare and self.scales and not sum(self.rates.values())
 
-    def times(self, factor: float) -> "Law":
+    def times(self, factor: Fraction | int) -> "Law":
         return replace(self, rates={version: rate * factor for version, rate in self.rates.items()})
 
 
@@ -49,14 +57,14 @@ class Law:
 Fact: TypeAlias = Law | float | None
 
 
-def _rounded(rate: float) -> float:
-    """Constants such as log2(e) are rounded to float32, so their products only nearly cancel."""
-    return rate if abs(rate) > 1e-6 else 0.0
+ONE, _LOG_2 = Fraction(1), Fraction(math.log(2))
 
 
-def _alike(a: Law, b: Law) -> bool:
-    apart = (_rounded(a.rates.get(v, 0) - b.rates.get(v, 0)) for v in {*a.rates, *b.rates})
-    return (a.scales, a.dims) == (b.scales, b.dims) and not any(apart)
+def _detached(laws: Sequence[Law]) -> bool | None:
+    kinds = {law.detached for law in laws} - {None}
+    if len(kinds) > 1:
+        raise NoLaw
+    return next(iter(kinds), None)
 
 
 def joined(a: Fact, b: Fact) -> Fact:
@@ -65,8 +73,8 @@ def joined(a: Fact, b: Fact) -> Fact:
         a, b = b, a
     if not isinstance(a, Law):
         return a if a == b else None
-    if isinstance(b, Law) and _alike(a, b):
-        return replace(a, bare=a.bare and b.bare)
+    if isinstance(b, Law) and (a.scales, a.dims, a.rates) == (b.scales, b.dims, b.rates):
+        return replace(a, bare=a.bare and b.bare, detached=_detached([a, b]))
     if isinstance(b, float) and (b == 0 if a.scales else math.isinf(b)):
         return replace(a, bare=False)
     raise NoLaw
@@ -77,9 +85,9 @@ def _combined(scales: bool, a: Fact, b: Fact, sign: int) -> Fact:
     laws = [fact.times(n) for fact, n in ((a, 1), (b, sign)) if isinstance(fact, Law)]
     if any((law.scales, law.dims) != (scales, laws[0].dims) for law in laws):
         raise NoLaw
-    totals = {v: _rounded(sum(law.rates.get(v, 0) for law in laws)) for law in laws for v in law.rates}
-    rates = {version: rate for version, rate in totals.items() if rate}
-    return Law(scales, rates, laws[0].dims, sum(law.bare for law in laws) == 2) if rates else None
+    totals = {v: Fraction(sum(law.rates.get(v, 0) for law in laws)) for law in laws for v in law.rates}
+    rates, detached = {version: rate for version, rate in totals.items() if rate}, _detached(laws)
+    return Law(scales, rates, laws[0].dims, sum(law.bare for law in laws) == 2, detached) if rates else None
 
 
 def _sum(op: Op, a: Fact, b: Fact) -> Fact:
@@ -96,14 +104,14 @@ def _product(op: Op, a: Fact, b: Fact) -> Fact:
     if (b if power == 1 else a) == 0:
         return 0.0
     if isinstance(a, Law) and not a.scales and isinstance(b, float) and b and math.isfinite(b):
-        return a.times(b**power)
+        return a.times(Fraction(b) ** power)
     return _combined(True, a, b, power)
 
 
 def _exponential(op: Op, x: Law) -> Fact:
     if x.scales != (op.primitive == "log"):
         raise NoLaw
-    return replace(x.times(math.log(2) if op.primitive == "exp2" else 1), scales=not x.scales)
+    return replace(x.times(_LOG_2 if op.primitive == "exp2" else 1), scales=not x.scales)
 
 
 def _negative(op: Op, x: Law) -> Fact:
@@ -186,7 +194,8 @@ _RULES: dict[str | None, Callable[..., Fact]] = {
     **dict.fromkeys(("exp", "exp2", "log"), _exponential),
     **dict.fromkeys(("integer_pow", "reciprocal"), _power),
     **dict.fromkeys(("reduce_sum", "reduce_max", "reduce_min"), _reduced),
-    **dict.fromkeys((*_LAYOUTS, "stop_gradient"), _laid_out),
+    **dict.fromkeys(_LAYOUTS, _laid_out),
+    "stop_gradient": lambda op, x: replace(x, detached=True),
     "neg": _negative,
     "convert_element_type": _converted,
     "select_n": _selected,
@@ -212,5 +221,7 @@ def fact_of(op: Op, operands: Sequence[Fact]) -> Fact:
         and None not in operands
         and jnp.issubdtype(op.outs[0].dtype, jnp.floating)
     ):
-        return _ON_NUMBERS[op.primitive](*operands)
+        number = _ON_NUMBERS[op.primitive](*operands)
+        with np.errstate(over="ignore"):  # as the kernel rounds it
+            return None if number is None else float(np.asarray(number).astype(op.outs[0].dtype))
     return None

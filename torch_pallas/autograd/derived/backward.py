@@ -58,9 +58,7 @@ def backward_of(
     """`kept` has a checkpoint for every site of the primal's steps."""
     forward, b = primal.kernel, builder()
     wanted = [*wanted, *(out for out, source in forward.aliases.items() if source in wanted)]
-    active = dependence.active(
-        forward.ops, wanted, filter(is_inexact, used), cancelling(primal) if forward.form.lean else ()
-    )
+    active = dependence.active(forward.ops, wanted, filter(is_inexact, used), cancelling(primal))
     cot_refs = [
         cotangent_ref_of(primal, ref, ref in used, ref in wanted) for ref in primal.tilings if ref in active
     ]

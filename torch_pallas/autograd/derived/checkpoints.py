@@ -60,7 +60,7 @@ def checkpoints(kernel: Kernel, sites: Iterable[Site], carried: Collection[int])
             slots = np.stack([np.zeros_like(version), *(indices[other][runs] for other in fewer)], -1)
             if len(np.unique(slots, axis=0)) == len(np.unique(np.column_stack([slots, version]), axis=0)):
                 axes = fewer
-        is_value = kernel.form.lean and not site.ref and site.op.kind == "load"
+        is_value = not site.ref and site.op.kind == "load"
         kept = Value(site.value.shape, narrowest(kernel.ops, site.value)) if is_value else site.value
         ref = slot_for(kept, as_row=bool(kernel.form.tpu))
         operand = Operand(

@@ -159,7 +159,7 @@ def attach(kernel: Kernel, cot_ref: CotangentRef, read_only: bool) -> Kernel:
             inputs[cot_ref.given] = cot_ref.operand
         first = None if read_only else route.at_end(before, kernel.ids, axes, last=False)
         before.when(first, lambda: before.store(ref, _initial(before, kernel, cot_ref)))
-    apart = cot_ref.tiling.separating if axes is None and kernel.form.lean and not ref.staged else axes or ()
+    apart = cot_ref.tiling.separating if axes is None and not ref.staged else axes or ()
     return kernel.replace(
         ops=[*before.ops, *kernel.ops, *after.ops],
         inputs=inputs,

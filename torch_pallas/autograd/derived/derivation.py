@@ -5,9 +5,8 @@ from typing import Any
 
 from jax.tree_util import Partial
 
-from torch_pallas._private import jaxprs
 from torch_pallas.autograd.body.nodes import Block, Op, Ref, Value, constant, refs_in
-from torch_pallas.autograd.common import Arrays, Flags, holds, is_inexact, pick, present
+from torch_pallas.autograd.common import Arrays, Flags, is_inexact, pick, present
 from torch_pallas.autograd.custom import Rule
 from torch_pallas.autograd.derived.backward import Backward, backward_of
 from torch_pallas.autograd.derived.block_places import tiled_bytes
@@ -32,26 +31,18 @@ _MOST_CHECKPOINTS = 8  # each is one more operand of both kernels
 def derive(call: Call, moving: Flags, form: Form) -> Rule:
     """Return the reverse rule for the moving arguments of `call`, or raise `Underivable`."""
     call = prepared(call)
-    if not form.lean and _draws_in_a_loop(call):
-        form = form.as_lean()
     static = functools.partial(_on_static_grid, form=form)
     return within_bounds(call, moving, static) if call.dynamic_sizes else static(call, moving)
-
-
-def _draws_in_a_loop(call: Call) -> bool:
-    """Only a lean backward can draw these again, and none can save them."""
-    loops = (eqn for eqn in jaxprs.equations(call.jaxpr) if eqn.primitive.name in ("scan", "while"))
-    return any(holds(body, "prng_random_bits") for loop in loops for body in jaxprs.subjaxprs(loop))
 
 
 def _on_static_grid(
     call: Call, moving: Flags, *, form: Form, padded: bool = False, budget: int | None = None
 ) -> Rule:
     """Checkpoints should fit in `budget` bytes, which is by default the size of the operands."""
-    kernel = read_kernel(with_groups_apart(call, moving) if form.lean else call, form)
+    kernel = read_kernel(with_groups_apart(call, moving), form)
     primal = Primal(kernel, padded=padded)
     budget = budget or max(primal.nbytes, _SMALL)
-    if form.lean and (plain := settled(primal)):
+    if plain := settled(primal):
         best = _Derivation(call, Primal(plain.plain, padded=primal.padded), moving, plain)
         # Final values are as large as the outputs, but in float32.
         if plain.unsettled.isdisjoint(best.kept) and best.saved_bytes <= 2 * budget:
@@ -67,8 +58,6 @@ def _on_static_grid(
         again = functools.partial(_on_static_grid, form=form, padded=best.primal.padded, budget=budget)
         excess = sum(map(tiled_bytes, ports_of(best.kept).values())) / budget
         rule = in_stripes(best.primal, moving, excess, again)
-    if rule is None and not form.lean and best.held_on_tpu > form.main_memory:
-        return _on_static_grid(call, moving, form=form.as_lean(), padded=padded)
     return rule or best.traced()
 
 
@@ -103,14 +92,6 @@ class _Derivation:
             results = set(pick(used, self.primal.kernel.outputs))
             self._backwards[used] = backward_of(self.primal, self._possible, self._wanted, results)
         return self._backwards[used]
-
-    @property
-    def held_on_tpu(self) -> int:
-        """The bytes of the checkpoints, and of what one backward kernel writes for the next."""
-        backward = self._backward(tuple(map(is_inexact, self.primal.kernel.outputs)))
-        made = {ref: operand for kernel in backward.kernels for ref, operand in kernel.outputs.items()}
-        passed = [operand for ref, operand in made.items() if ref in backward.inputs]
-        return sum(map(tiled_bytes, [*ports_of(self.kept).values(), *passed]))
 
     def traced(self) -> "_Derivation":
         """Whatever cannot be traced fails here, while the reference gradient can still stand in."""

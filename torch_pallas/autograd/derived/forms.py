@@ -1,37 +1,21 @@
-"""Which forms a derived backward may take on a target."""
+"""What the shape of a derived backward takes from its target."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
 from torch_pallas.autograd.derived.block_places import nbytes, tiled_bytes
-from torch_pallas.costs.chips import chip_of
 from torch_pallas.targets import Target, TpuTarget
 
 
 @dataclass(frozen=True)
 class Form:
-    """A lean backward saves, repeats and fetches the least that it can. The other is what libtpu has compiled."""
+    """With no target, the backward suits any."""
 
     target: Target | None = None
-    lean: bool = False
-
-    @staticmethod
-    def of(target: Target | None, optimize: bool) -> "Form":
-        return Form(target, optimize or target is not None and target.family != "tpu")
-
-    def as_lean(self) -> "Form":
-        return Form(self.target, lean=True)
-
-    @property
-    def main_memory(self) -> float:
-        """The bytes beyond which a backward cannot run at all."""
-        return chip_of(self.target).hbm_bytes if isinstance(self.target, TpuTarget) else math.inf
 
     @property
     def tpu(self) -> TpuTarget | None:
-        """The chip that a lean backward is shaped for, if it is a TPU."""
-        return self.target if self.lean and isinstance(self.target, TpuTarget) else None
+        return self.target if isinstance(self.target, TpuTarget) else None
 
     @property
     def is_for_cpu(self) -> bool:

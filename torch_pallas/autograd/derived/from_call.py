@@ -38,8 +38,7 @@ def read_kernel(call: Call, form: Form) -> Kernel:
     ops = with_sums(simplify(b.ops, outputs, opaque=carried))
     ops = with_direct_slices(ops, set(refs).difference(refs_in(ops, *WRITES)))
     # An epilogue reads a carried ref again: handed the value, it would make every step recompute that.
-    if form.lean:
-        ops = list(with_seeded_draws(with_state_read_again(ops, carried)))
+    ops = list(with_seeded_draws(with_state_read_again(ops, carried)))
     ops = sunk(simplify(ops, outputs, local=carried))
     return Kernel(
         call=call,

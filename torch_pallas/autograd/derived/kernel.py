@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
@@ -19,7 +20,7 @@ from torch_pallas.autograd.body.simplify import simplify
 from torch_pallas.autograd.body.to_jaxpr import Env, allocation, run
 from torch_pallas.autograd.derived.forms import Form
 from torch_pallas.ir.emit import emit
-from torch_pallas.ir.record import Call, Operand
+from torch_pallas.ir.record import DERIVED, Call, Operand
 from torch_pallas.layouts.tpu.pipeline.dimension_semantics import parallel_axes
 
 Ports = Mapping[Ref, Operand]
@@ -107,7 +108,8 @@ class Kernel:
     def __call__(self, arrays: Mapping[Ref, Any]) -> dict[Ref, Any]:
         """Run as a `pallas_call` on the arrays of the inputs, and return those of the outputs."""
         args = [jnp.asarray(arrays[ref]) for ref in (*self.prefetch, *self.inputs)]
-        return dict(zip(self.outputs, emit(self.record, args)))
+        with jax.named_scope(DERIVED):
+            return dict(zip(self.outputs, emit(self.record, args)))
 
     @functools.cached_property
     def record(self) -> Call:
@@ -130,7 +132,7 @@ class Kernel:
         body.__signature__ = _signature([*names, *(self.names.get(ref, "scratch") for ref in self.scratch)])  # type: ignore[attr-defined]
         if getattr(params, "dimension_semantics", None) is not None:
             asked = params.dimension_semantics
-            if self.form.lean and self.is_reordered and self.declared_parallel:
+            if self.is_reordered and self.declared_parallel:
                 asked = ["parallel"] * len(asked)  # an axis that only summed in the forward may be so here
             semantics = tuple(asked[axis] if axis in self.parallel else "arbitrary" for axis in route.axes)
             params = params.replace(dimension_semantics=semantics)

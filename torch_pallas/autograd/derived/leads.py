@@ -87,7 +87,7 @@ class Lead:
 
     def moved(self, b: Builder, value: Value, law: Law, spread: Callable[[Any], Any]) -> Value:
         """Return `value`, with the derivative that it has with respect to the maximum."""
-        (rate,) = law.rates.values()
+        (rate,) = map(float, law.rates.values())
         # To first order, which is all that the value zero leaves of the exponential.
         step = lambda x, lead: x + spread(lead * rate) * (x if law.scales else 1)
         return b.value(step, value, b.load(self.total))

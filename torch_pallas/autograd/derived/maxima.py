@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from torch_pallas.autograd.body.nodes import WRITES, Block, Op, Ref, Span, Value, refs_in, walk, window_shape
-from torch_pallas.autograd.body.shifts import Fact, Law, NoLaw, fact_of, joined, moved
+from torch_pallas.autograd.body.shifts import ONE, Fact, Law, NoLaw, fact_of, joined, moved
 from torch_pallas.autograd.derived.primal import Primal
 from torch_pallas.ir.grid.per_step import ALWAYS, PerStep, static_indices
 from torch_pallas.ir.grid.visits import visits
@@ -34,7 +34,8 @@ class Maximum:
         default_factory=dict
     )  # each `max`, and what it compares the maximum with
     finals: frozenset[Value] = frozenset()  # with these, the body may do anything
-    exits: dict[Value, Law] = field(default_factory=dict)  # those of them that change with the maximum
+    exits: dict[Value, Law] = field(default_factory=dict)  # those of them that give the maximum a gradient
+    is_cut: bool = False  # whether `stop_gradient` lies between two versions
     _facts: dict[Value, Fact] = field(default_factory=dict)
     _steps: PerStep = ALWAYS  # that are being followed
     _may_start: bool = True
@@ -124,8 +125,8 @@ class Maximum:
     def _start(self, initial: Fact, state: State) -> Law:
         if not self._may_start or not isinstance(initial, float) or state.get(_LATEST):
             raise NoLaw
-        state[_LATEST] = law = Law(False, {"start": 1.0}, self.dims, bare=True)
-        return law
+        state[_LATEST] = law = Law(False, {"start": ONE}, self.dims, bare=True)
+        return replace(law, detached=None)
 
     def _compute(self, op: Op, state: State) -> None:
         facts = [self[value] for value in op.ins]
@@ -133,11 +134,12 @@ class Maximum:
             if isinstance(old, Law) and old.version and old.version == _version(state.get(_LATEST)):
                 if isinstance(new, Law) or not self._varying(other) <= set(old.dims):
                     raise NoLaw
-                self.updates[op], law = other, replace(old, rates={op: 1.0})
+                self.updates[op], law = other, replace(old, rates={op: ONE}, detached=False)
+                self.is_cut |= bool(old.detached)
                 state[_LATEST] = replace(law, dims=self.dims)
                 self._note(op.outs[0], law)
                 return
-        fact = Law(False, {op: 1.0}, self.dims) if self.home in op.outs else fact_of(op, facts)
+        fact = Law(False, {op: ONE}, self.dims) if self.home in op.outs else fact_of(op, facts)
         for out in op.outs:
             self._note(out, fact)
 
@@ -229,7 +231,9 @@ class Maximum:
         if value in self.finals and isinstance(fact, Law):
             if list(fact.rates) != [_version(state.get(_LATEST))]:
                 raise NoLaw
-            self.exits[value], self._facts[value] = fact, None
+            self._facts[value] = None
+            if not fact.detached:
+                self.exits[value] = fact
 
 
 class Order:
@@ -285,6 +289,8 @@ def _with_free_epilogue(tried: Maximum) -> Maximum:
     )
     if maximum.updates != tried.updates or not all(alike) or tried.home.dtype.itemsize > 4 or not tried.dims:
         raise NoLaw
+    if maximum.exits and maximum.is_cut:
+        raise NoLaw  # the gradient would reach only the last block
     return maximum
 
 
@@ -346,7 +352,7 @@ def _renamed(state: State, name: Hashable) -> State:
     def renamed(fact: Fact) -> Fact:
         if isinstance(fact, Law) and list(fact.rates) != [latest]:
             raise NoLaw
-        return replace(fact, rates={name: round(fact.rates[latest], 9)}) if isinstance(fact, Law) else fact
+        return replace(fact, rates={name: fact.rates[latest]}) if isinstance(fact, Law) else fact
 
     return {key: renamed(fact) for key, fact in state.items()}
 

@@ -50,7 +50,7 @@ class Primal:
     def gradient_tiling(self, ref: Ref) -> Tiling:
         tiling, kernel = self.tilings[ref], self.kernel
         is_only_read = ref in kernel.inputs and ref not in (*self.written, *kernel.aliases.values())
-        if not kernel.form.lean or not is_only_read or tiling.is_regular:
+        if not is_only_read or tiling.is_regular:
             return tiling
         return tiling.where_used(analyse(kernel.call).usages[list(self.tilings).index(ref)].reads)
 

@@ -28,8 +28,8 @@ _CHEAP = {
 def kernels_for(primal: Primal, kernel: Kernel, sums: Sequence[CotangentRef]) -> list[Kernel]:
     """Return the kernels that do what `kernel` does and add up the gradients `sums`."""
     form, apart = kernel.form, _split(primal, kernel, sums)
-    if not apart or not form.lean:
-        return apart or [_with_sums(kernel, sums)]
+    if not apart:
+        return [_with_sums(kernel, sums)]
     together = _in_bands(kernel, sums) if form.tpu else _with_sums(kernel, sums) if form.is_for_cpu else None
     if (
         together
@@ -69,7 +69,7 @@ def _split(primal: Primal, kernel: Kernel, sums: Sequence[CotangentRef]) -> list
     is cheap where these seldom change, as for an accumulator that is only added to. Otherwise return nothing.
     """
     # A table that chooses a gradient's blocks puts steps in order, and the other gradients need not wait for it.
-    alone = [s for s in sums if kernel.form.lean and s.axes is None and s.tiling.axes and len(sums) > 1]
+    alone = [s for s in sums if s.axes is None and s.tiling.axes and len(sums) > 1]
     if kernel.outputs or not alone and all(s.axes is None or kernel.route.stays(s.axes) for s in sums):
         return []
     gradients = {cot_ref.ref for cot_ref in sums}
@@ -80,7 +80,7 @@ def _split(primal: Primal, kernel: Kernel, sums: Sequence[CotangentRef]) -> list
     b = builder()
     Restore(b, {}, set(gradients), False, tape_of(kept), kernel.scratch).run(Block((), list(kernel.ops)))
     free = kernel.replace(
-        ops=without_round_trips(b.ops) if kernel.form.lean else b.ops,
+        ops=without_round_trips(b.ops),
         inputs={**kernel.inputs, **ports_of(kept)},
         scratch=(),
         is_reordered=True,
@@ -118,7 +118,7 @@ def _first_kernel(primal: Primal, kernel: Kernel, kept: Mapping[Site, Checkpoint
     once = Route(route.grid, tuple(a for a in route.axes if a not in primal.carried), route.flipped)
     if all(done_at_once(site.op, checkpoint) for site, checkpoint in kept.items()):
         route = once
-    elif kernel.form.lean and all(_is_set_at_first(primal, kernel, steps, site) for site in kept):
+    elif all(_is_set_at_first(primal, kernel, steps, site) for site in kept):
         b = builder()
         for site in kept:
             tape_of(kept).write(b, site, b.load(site.op.ref, site.op.window))

@@ -29,9 +29,7 @@ def in_stripes(
     primal: Primal, moving: Flags, excess: float, derive: Callable[[Call, Flags], Rule]
 ) -> Rule | None:
     """Return a rule whose checkpoints are about `excess` times smaller, or None where no axis can be cut."""
-    call, tilings = primal.kernel.call, list(primal.tilings.values())
-    if primal.kernel.form.lean:
-        tilings = [tiling.where_used(ALWAYS) for tiling in tilings]
+    call, tilings = primal.kernel.call, [tiling.where_used(ALWAYS) for tiling in primal.tilings.values()]
     outputs = tilings[call.first_output :]
     axes = [
         a for a in primal.independent if primal.grid[a] > 1 and all(_dim(t, a) is not None for t in outputs)
@@ -47,7 +45,7 @@ def in_stripes(
     shared = lambda a: sum(
         nbytes(t.operand) for t in pick(moving, tilings[: len(moving)]) if _dim(t, a) is None
     )
-    axis = max(reversed(axes), key=lambda a: (-shared(a) * primal.kernel.form.lean, primal.grid[a]))
+    axis = max(reversed(axes), key=lambda a: (-shared(a), primal.grid[a]))
     size, dims = primal.grid[axis], [_dim(tiling, axis) for tiling in tilings]
     width = max(n for n in range(1, size) if size % n == 0 and (n == 1 or n * excess <= size))
     stripe = _stripe(call, axis, width, dims)

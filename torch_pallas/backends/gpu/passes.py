@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass, field
 
-from torch_pallas._private import gpu
+from torch_pallas._private import gpu, refs
 from torch_pallas.executor.generator import without_generator
 from torch_pallas.ir.passes import Pass
 from torch_pallas.ir.record import Call
 from torch_pallas.layouts import tidying
 from torch_pallas.layouts.complex_numbers import without_complex_numbers
 from torch_pallas.layouts.gpu import blocks, buffers, owners, recasts, sums
+from torch_pallas.layouts.written_tables import repair_written_tables
 from torch_pallas.targets import GpuTarget
 
 
@@ -39,8 +40,10 @@ PASSES: list[Pass[Lowering]] = [
     Pass("Mosaic GPU", _as_triton),
     # Triton has loops, loads and stores, and none of a TPU's pipelines or its generator.
     Pass("for loops", lambda call, to: tidying.without_for_loops(call)),
+    Pass("new semaphores", lambda call, to: tidying.with_new_refs_as_scratch(call, refs.EMPTY)),
     Pass("pipelines", lambda call, to: tidying.without_pipelines(call)),
     Pass("random bits", lambda call, to: without_generator(call)),
+    Pass("written tables", lambda call, to: repair_written_tables(call)),
     Pass("bitcast refs", lambda call, to: recasts.without_bitcast_refs(call)),
     Pass("complex numbers", lambda call, to: without_complex_numbers(call, str(to.target))),
     # Every program sees the same global memory, so what one writes there orders it with the others.

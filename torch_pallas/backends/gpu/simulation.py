@@ -20,6 +20,17 @@ from torch_pallas.ir.regions import KERNELS
 from torch_pallas.targets import GpuTarget
 
 
+def _unchanged(eqn: Equation, *operands: Any) -> Any:
+    results = [jnp.reshape(x, var.aval.shape) for x, var in zip(operands, eqn.outvars)]
+    return results if eqn.primitive.multiple_results else results[0]
+
+
+_COLLECTIVES = (
+    "psum psum_invariant pmax pmin pvary ppermute all_gather all_gather_invariant all_to_all reduce_scatter"
+)
+_ALONE = {**dict.fromkeys(_COLLECTIVES.split(), _unchanged), "axis_index": lambda eqn: np.int32(0)}
+
+
 def run_kernel(kernel: Kernel, arrays: Sequence[np.ndarray], seed: int = 0) -> None:
     """Do what a launch does, given a contiguous array for each operand and result."""
     pairs = zip((*kernel.operands, *kernel.results), arrays, strict=True)
@@ -55,20 +66,25 @@ def simulate(repaired: Program, target: GpuTarget) -> Callable[..., Sequence[Any
 
         def launch(eqn: Equation, *operands: Any) -> list[Any]:
             kernel = eqn.params["kernel"]
-            if any(isinstance(operand, jax.core.Tracer) for operand in operands):
-                raise KernelError(
-                    f"{kernel.name} cannot be simulated for {target} under a JAX transformation.",
-                    location=kernel.location,
-                    remedy="Simulate the kernel on one shard, outside shard_map.",
-                )
             given = [np.asarray(operand, a.dtype, order="C") for operand, a in zip(operands, kernel.operands)]
             pairs = zip(kernel.results, kernel.starts)
             results = [_uninitialised(a) if start is None else given[start].copy() for a, start in pairs]
             run_kernel(kernel, [*given, *results], next(seeds))
             return [jnp.asarray(result) for result in results]
 
+        def on_one_device(eqn: Equation, *operands: Any) -> Any:
+            """On a mesh of one, a shard is the whole array and a collective changes nothing."""
+            if eqn.params["mesh"].size > 1:
+                raise KernelError(
+                    f"{repaired.name} cannot be simulated for {target} on a mesh of several devices.",
+                    location=jaxprs.location_of(eqn),
+                    remedy="Simulate the kernel on one shard, outside shard_map.",
+                )
+            return evaluate(eqn.params["jaxpr"], operands, rules | _ALONE)
+
+        rules = {LAUNCH.name: launch, "shard_map": on_one_device}
         # Without jit, loops and branches around a launch run in Python.
         with jaxprs.x64(repaired.x64), jax.disable_jit():
-            return evaluate(repaired.jaxpr, args, {LAUNCH.name: launch})
+            return evaluate(repaired.jaxpr, args, rules)
 
     return run

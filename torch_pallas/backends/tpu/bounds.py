@@ -21,8 +21,7 @@ from torch_pallas.layouts.tpu.blocks.reshaping import reach_of
 from torch_pallas.layouts.tpu.tiling import LANES, SUBLANES, packing
 
 Report = Callable[[str, Location | None, str], None]  # what went wrong, where, and the remedy
-OUT_OF_BOUNDS = "A TPU neither clamps nor wraps an index. Keep it within its ref."
-DROPPED = ' If the value is dropped, tp.simulate(..., out_of_bounds="warn") goes on.'
+OUT_OF_BOUNDS = "Keep the index within its ref."
 UNSORTED = "Sort the table that the index map reads, or drop dimension_semantics to have this repaired."
 
 
@@ -32,23 +31,24 @@ def checked(index: Array, limit: Any, what: str, location: Location | None, repo
         return index
 
     def tell(index: Array, limit: Any) -> None:
+        worst = index.max() if index.max() > limit else index.min()
         report(
-            f"{what} is out of bounds: it starts at {index}, and only 0 to {limit} fit",
+            f"{what} is out of bounds: it starts at {worst}, and only 0 to {limit} fit",
             location,
-            OUT_OF_BOUNDS + DROPPED * (what == "a read"),
+            OUT_OF_BOUNDS,
         )
 
     index, limit = jnp.asarray(index, jnp.int32), jnp.asarray(limit, jnp.int32)
-    lax.cond((index < 0) | (index > limit), lambda: jax.debug.callback(tell, index, limit), lambda: None)
+    lax.cond(
+        ((index < 0) | (index > limit)).any(), lambda: jax.debug.callback(tell, index, limit), lambda: None
+    )
     return jnp.clip(index, 0, limit)
 
 
-def rules(report: Report, strays: dropped_reads.StrayReads | None = None) -> Rules:
-    """With `strays`, a load that is out of bounds is noted there, and the run goes on."""
+def rules(report: Report, strays: dropped_reads.Strays | None, location: Location | None = None) -> Rules:
+    """With `strays`, an index that the kernel itself moves into range is noted there, and the run goes on."""
 
-    def inside(
-        transforms: Sequence[Any], what: str, eqn: Equation, report: Report = report
-    ) -> tuple[Any, ...]:
+    def inside(transforms: Sequence[Any], what: str, eqn: Equation) -> tuple[Any, ...]:
         def place(index: Array, size: int) -> Any:
             if not isinstance(index, pl.Slice):
                 return checked(index, size - 1, what, jaxprs.location_of(eqn), report)
@@ -66,11 +66,6 @@ def rules(report: Report, strays: dropped_reads.StrayReads | None = None) -> Rul
     def access(eqn: Equation, *args: Any) -> Any:
         old = refs.decode_access(eqn, args)
         what = "a read" if eqn.primitive.name in refs.READS else "a write"
-        if strays is not None and eqn.primitive.name in refs.READS and dropped_reads.can_stray(old):
-            *outer, last = old.transforms
-            placed = dataclasses.replace(old, transforms=(*inside(outer, what, eqn), last))
-            (window,) = inside([last], what, eqn, strays.note)
-            return dropped_reads.load(eqn, placed, window, strays.spoils)
         new = dataclasses.replace(old, transforms=inside(old.transforms, what, eqn))
         return refs.bind_access(eqn, new)[0]
 
@@ -84,7 +79,11 @@ def rules(report: Report, strays: dropped_reads.StrayReads | None = None) -> Rul
         return refs.bind_copy(eqn, dataclasses.replace(old, **ends))
 
     def within(eqn: Equation, index: Array) -> Any:
-        return checked(index, eqn.params["limit"], "a read or write", jaxprs.location_of(eqn), report)
+        seen = strays and {"read": strays.reads, "store": strays.stores}.get(eqn.params["kind"])
+        tell: Report = report if seen is None else lambda what, line, _: seen.setdefault(line, what)  # type: ignore[assignment]
+        return checked(
+            index, eqn.params["limit"], eqn.params["what"], jaxprs.location_of(eqn) or location, tell
+        )
 
     def check(eqn: Equation, *args: Any) -> list[Any]:
         if debugging.is_active_check(eqn):

@@ -43,8 +43,8 @@ def starts(target: TpuTarget) -> bool:
         reply = {"outcome": "was stopped", "error": str(error)}
     if "error" in reply:
         warnings.warn(
-            f"libtpu does not start for {target} with no device, so repairs go by estimates and not by trial "
-            f"compilations. It {reply.get('outcome', 'said')}: {reply['error'][:300]}",
+            f"libtpu does not start for {target} with no device, so kernels go to the chip with no trial "
+            f"compilation. It {reply.get('outcome', 'said')}: {reply['error'][:300]}",
             KernelWarning,
             stacklevel=2,
         )

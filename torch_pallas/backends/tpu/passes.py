@@ -5,13 +5,14 @@ from dataclasses import dataclass, field, replace
 
 from torch_pallas._private import refs
 from torch_pallas.backends.tpu import trial
+from torch_pallas.ir.analyses.ranges import Range
 from torch_pallas.ir.passes import Pass, run_passes, until_stable
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.record import Call
+from torch_pallas.layouts import tidying
 from torch_pallas.layouts.complex_numbers import without_complex_numbers
-from torch_pallas.layouts.tidying import with_new_refs_as_scratch, without_for_loops
 from torch_pallas.layouts.tpu import fitting
-from torch_pallas.layouts.tpu.accesses import copies, hbm, index_arrays, loads_and_stores, negative_indices
+from torch_pallas.layouts.tpu.accesses import copies, guards, hbm, index_arrays, loads_and_stores
 from torch_pallas.layouts.tpu.blocks import cheapest, enclosing_tiles, low_rank, unsqueezing
 from torch_pallas.layouts.tpu.optimize import search
 from torch_pallas.layouts.tpu.pipeline import (
@@ -21,8 +22,10 @@ from torch_pallas.layouts.tpu.pipeline import (
     prefetch_tables,
     revisits,
     shared_pairs,
+    stale_memory,
 )
 from torch_pallas.layouts.tpu.tiling import Tiling
+from torch_pallas.layouts.written_tables import repair_written_tables
 from torch_pallas.rewrites.registry import rewrite_for_tpu
 from torch_pallas.rewrites.tpu.choices import Choices
 from torch_pallas.targets import TpuTarget
@@ -34,8 +37,9 @@ class Lowering:
     target: TpuTarget
     tiling: Tiling
     unused: Sequence[int]  # the outputs that the program drops
+    operands: Sequence[Range]  # what the user's scalar prefetch arrays and inputs may hold
     spill: bool = False  # whether to leave large arrays in HBM
-    choices: Choices = field(default_factory=Choices)  # the ways that `optimize=True` is trying
+    choices: Choices = field(default_factory=Choices)  # the ways that the search is trying
 
 
 def _fit(call: Call, to: Lowering) -> Call:
@@ -52,7 +56,7 @@ def _repair_copied_blocks(call: Call, to: Lowering) -> Call:
 def _optimize(call: Call, to: Lowering) -> Call:
     finish = lambda call, choices: _repair_copied_blocks(_fit(call, replace(to, choices=choices)), to)
     check = lambda call: trial.check(call, to.program.name, to.target)
-    return search.fastest(call, search.Bench(to.target, to.tiling, finish, check))
+    return search.fastest(call, search.Bench(to.target, to.tiling, finish, check, bool(to.program.optimize)))
 
 
 def _serve_from_hbm(call: Call, to: Lowering) -> Call:
@@ -68,19 +72,23 @@ _PARALLEL_AXES = Pass[Lowering](
 PASSES: list[Pass[Lowering]] = [
     # A block is written back when the next step's differs, so a table must not lead back to it.
     Pass("unsorted schedules", lambda call, to: prefetch_tables.repair_schedules(call, to.program)),
-    # Index maps read SMEM a step ahead of the body.
-    Pass("written tables", lambda call, to: prefetch_tables.repair_written_tables(call)),
     Pass("foreign parameters", lambda call, to: dimension_semantics.repair_parameters(call)),
-    Pass("for loops", lambda call, to: without_for_loops(call)),
-    Pass("new refs", lambda call, to: with_new_refs_as_scratch(call, refs.FILLED)),
+    Pass("for loops", lambda call, to: tidying.without_for_loops(call)),
+    Pass("new refs", lambda call, to: tidying.with_new_refs_as_scratch(call, refs.FILLED)),
+    Pass("bare loops", lambda call, to: tidying.with_state_in_each_while(call)),
+    Pass("masks", lambda call, to: tidying.with_whole_masks(call)),
+    # An address is added as it is: nothing counts it from the end or keeps it in range.
+    Pass("indices", lambda call, to: guards.guard_indices(call, to.operands)),
+    # Index maps read SMEM a step ahead of the body.
+    Pass("written tables", lambda call, to: repair_written_tables(call)),
+    Pass("stale memory", lambda call, to: stale_memory.clear_stale_memory(call, to.unused, to.target.cores)),
     Pass("complex numbers", lambda call, to: without_complex_numbers(call, str(to.target))),
     # Scalars are loaded only from SMEM, which holds 1 MiB at most.
     Pass("large tables", lambda call, to: large_tables.repair_large_tables(call, to.target)),
     # The DMA engine moves whole tiles, with no strides.
     Pass("copies", lambda call, to: copies.repair_copies(call, to.tiling)),
-    # An address is one scalar, added as it is: there are no gathers, atomics or indices from the end.
+    # An address is one scalar: there are no gathers or atomics.
     Pass("index arrays", lambda call, to: index_arrays.repair_indexing(call)),
-    Pass("negative indices", lambda call, to: negative_indices.repair_negative_indices(call)),
     # An aliased input and its output each get a buffer in VMEM.
     Pass("shared pairs", lambda call, to: shared_pairs.repair_shared_pairs(call, to.tiling)),
     _PARALLEL_AXES,
@@ -88,7 +96,7 @@ PASSES: list[Pass[Lowering]] = [
     Pass("small arrays in HBM", lambda call, to: hbm.repair_direct_use(call, to.tiling)),
     # A block stays in VMEM only while consecutive steps use it.
     Pass("order of axes", lambda call, to: revisits.repair_order(call)),
-    Pass("fit in VMEM", lambda call, to: (_optimize if to.program.optimize else _fit)(call, to)),
+    Pass("fit in VMEM", lambda call, to: (_fit if to.program.optimize is False else _optimize)(call, to)),
     Pass("copied blocks", _repair_copied_blocks),
 ]
 

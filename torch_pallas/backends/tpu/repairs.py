@@ -1,7 +1,8 @@
 """Repair each call of a program for a TPU, or with `fallback` run it as plain XLA."""
 
+import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch_pallas import executor
@@ -9,6 +10,7 @@ from torch_pallas._private import mosaic, mosaic_rules
 from torch_pallas.backends.tpu import trial
 from torch_pallas.backends.tpu.passes import PASSES, Lowering
 from torch_pallas.errors import KernelWarning, UnsupportedError
+from torch_pallas.ir.analyses.ranges import Range, Ranges, range_of_type
 from torch_pallas.ir.emit import emit
 from torch_pallas.ir.passes import run_passes
 from torch_pallas.ir.program import Program
@@ -16,6 +18,7 @@ from torch_pallas.ir.record import Call
 from torch_pallas.ir.validate import check_addressable
 from torch_pallas.layouts import four_bits
 from torch_pallas.layouts.meshes import on_grids_if_possible
+from torch_pallas.layouts.tpu.optimize.search import UNJUDGED
 from torch_pallas.layouts.tpu.tiling import Tiling
 from torch_pallas.targets import TpuTarget
 
@@ -25,9 +28,9 @@ def repair(program: Program, target: TpuTarget, *, fallback: bool = False) -> Pr
 
     def repair_or_refuse(call: Call) -> Call:
         try:
-            repaired = _repair_call(call, program, target)
-            if fallback:
-                trial.check(repaired, program.name, target)
+            repaired = _repair_call(call, program, target, _operand_ranges(call, ranges))
+            if fallback and not trial.check(repaired, program.name, target):
+                return repaired.guarding(*UNJUDGED)
             return repaired
         except UnsupportedError as error:
             error.location = error.location or call.location
@@ -44,7 +47,9 @@ def repair(program: Program, target: TpuTarget, *, fallback: bool = False) -> Pr
     with mosaic.on_chip(target):
         program = _with_known_types(program, target, fallback)
         on_grids = on_grids_if_possible(program, for_tpu=True)
+        ranges = functools.cache(lambda: Ranges(on_grids.jaxpr))
         repaired = on_grids.repair_calls(repair_or_refuse, place)
+    repaired = repaired.replace(unrepaired=program)
     # A mesh of cores that needs nothing reaches the compiler as the user wrote it.
     return program if on_grids is not program and repaired.rewrites == program.rewrites else repaired
 
@@ -61,12 +66,22 @@ def _with_known_types(program: Program, target: TpuTarget, fallback: bool) -> Pr
         return program
 
 
-def _repair_call(call: Call, program: Program, target: TpuTarget) -> Call:
+def _operand_ranges(call: Call, ranges: Callable[[], Ranges]) -> list[Range]:
+    """Bound what each scalar prefetch array and input holds, from the code that makes it."""
+    given = call.operands[: call.first_output]
+    if call.original is None or not any(operand.dtype.kind in "iu" for operand in given):
+        return [range_of_type(operand.dtype) for operand in given]
+    return [ranges()[atom] for atom in call.original.invars[call.dynamic_sizes :]]
+
+
+def _repair_call(call: Call, program: Program, target: TpuTarget, operands: Sequence[Range]) -> Call:
     if call.original is not None and not mosaic.is_tensor_core_call(call.original):
         return call
     unused = mosaic.dropped_results(call.original) if call.original is not None else []
     repaired = run_passes(
-        PASSES, call, Lowering(program, target, Tiling(target.generation, mosaic.is_lenient()), unused)
+        PASSES,
+        call,
+        Lowering(program, target, Tiling(target.generation, mosaic.is_lenient()), unused, operands),
     )
     if repaired.original is None:
         check_addressable(call, f"be repaired for {target}")

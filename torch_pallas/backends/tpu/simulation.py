@@ -46,13 +46,13 @@ _FINDINGS = (
 
 
 def simulate(repaired: Program, target: TpuTarget) -> Callable[..., Sequence[Any]]:
-    if not debugging.WARNS_OF_DROPPED_READS.value:
-        return _simulation(repaired, target, None)
-    return dropped_reads.judged(functools.partial(_simulation, repaired, target), repaired.name, str(target))
+    if debugging.OUT_OF_BOUNDS.value == "raise":
+        return _simulation(target, repaired, None)
+    return dropped_reads.judged(functools.partial(_simulation, target), repaired, target)
 
 
 def _simulation(
-    repaired: Program, target: TpuTarget, strays: dropped_reads.StrayReads | None
+    target: TpuTarget, repaired: Program, strays: dropped_reads.Strays | None
 ) -> Callable[..., Sequence[Any]]:
     with mosaic.on_chip(target):
         repaired = on_grids_if_possible(without_memory_constraints(repaired), for_tpu=True, sparse=True)
@@ -122,7 +122,7 @@ def _interpreted(
     target: TpuTarget,
     report: bounds.Report,
     alone: bool,
-    strays: dropped_reads.StrayReads | None,
+    strays: dropped_reads.Strays | None,
 ) -> Sequence[Any]:
     if call.outputs and all(0 in output.shape for output in call.outputs):
         return [np.zeros(output.shape, output.dtype) for output in call.outputs]
@@ -181,7 +181,7 @@ def _with_plain_aliases(call: Call) -> Call:
 
 
 def _checked(
-    call: Call, watched: Sequence[int], report: bounds.Report, strays: dropped_reads.StrayReads | None
+    call: Call, watched: Sequence[int], report: bounds.Report, strays: dropped_reads.Strays | None
 ) -> Call:
     jaxpr, count = call.jaxpr, len(call.jaxpr.invars)
     limits = [bounds.limits(call, ref) for ref in range(len(call.operands))]
@@ -193,8 +193,9 @@ def _checked(
     state = (pltpu.SMEM((2,), np.uint32),) if stand_ins.uses_generator(jaxpr) else ()
 
     def body(*body_refs: Ref) -> None:
-        for operand, greatest in zip(call.operands, limits):
-            indices = operand.index_map(*step_of(call, body_refs)) if greatest else ()
+        for ref, (operand, greatest) in enumerate(zip(call.operands, limits)):
+            step, rules = step_of(call, body_refs), bounds.rules(report, strays, call.location)
+            indices = evaluate(call.index_map_jaxpr(ref), step, rules) if greatest else ()
             for axis, limit in greatest.items():
                 what = f"dimension {axis} of the block of `{operand.name}`"
                 bounds.checked(indices[axis], limit, what, call.location, report)

@@ -1,13 +1,16 @@
 """Try one call on its own, to learn what only lowering or the real compiler can tell."""
 
+import warnings
+
 import jax
 import numpy as np
 
 from torch_pallas._private import jaxprs
+from torch_pallas.backends.remedies import MORE_TIME
 from torch_pallas.backends.tpu import compiler, layout_passes
 from torch_pallas.backends.tpu.lowering import lower
 from torch_pallas.backends.tpu.refusals import OutOfVmemError
-from torch_pallas.errors import UnsupportedError
+from torch_pallas.errors import CompileError, CompilerStoppedError, KernelWarning, UnsupportedError
 from torch_pallas.ir.emit import emit
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.record import Call
@@ -26,16 +29,27 @@ def _alone(call: Call, name: str) -> Program | None:
     return Program.trace(lambda *args: emit(bare, args), avals, name).replace(location=call.location)
 
 
-def check(call: Call, name: str, target: TpuTarget) -> None:
-    """Raise `UnsupportedError` if lowering refuses the call, or the best judge that is here does."""
+def check(call: Call, name: str, target: TpuTarget) -> bool:
+    """Raise `UnsupportedError` if lowering refuses the call, or the best judge that is here does.
+
+    Return False if that judge gave no answer. The caller then goes on as if it had accepted, so that a host
+    whose judge was killed or late builds the same program as its peers.
+    """
     program = _alone(call, name)
     if program is None:
-        return
+        return True
     module = lower(program, target)
-    if compiler.starts(target):
-        compiler.compile(module, target)
-    elif layout_passes.unavailable(target) is None:
-        layout_passes.check(module, target)
+    try:
+        if compiler.unavailable(target) is None:
+            return compiler.starts(target) and compiler.compile(module, target) is not None
+        if layout_passes.unavailable(target) is None:
+            layout_passes.check(module, target)
+    except (CompilerStoppedError, CompileError) as error:
+        if isinstance(error, CompileError) and error.remedy != MORE_TIME:
+            raise
+        warnings.warn(f"{error.summary} {name} goes on unjudged.", KernelWarning, stacklevel=1)
+        return False
+    return True
 
 
 def lowers(call: Call, name: str, target: TpuTarget) -> bool:
@@ -48,13 +62,11 @@ def lowers(call: Call, name: str, target: TpuTarget) -> bool:
 
 
 def overflows(call: Call, name: str, target: TpuTarget) -> bool | None:
-    """Whether the compiler runs out of VMEM for the call. None where it cannot say."""
-    if not compiler.starts(target) or _alone(call, name) is None:
+    """Whether the compiler is seen to run out of VMEM for the call. None where there is none to ask."""
+    if compiler.unavailable(target) is not None or _alone(call, name) is None:
         return None
     try:
         check(call, name, target)
-    except OutOfVmemError:
-        return True
-    except UnsupportedError:
-        return None
+    except UnsupportedError as error:
+        return isinstance(error, OutOfVmemError) or None
     return False

@@ -15,6 +15,7 @@ from torch_pallas.bridge.calls import differentiable, in_place, nesting
 from torch_pallas.bridge.calls.launch import is_unobserved, through_op
 from torch_pallas.bridge.definition import Definition
 from torch_pallas.bridge.keys import trees
+from torch_pallas.bridge.keys.globals import ON_CHANGE
 from torch_pallas.bridge.keys.signature import split
 from torch_pallas.bridge.offline.simulation import SIMULATION
 from torch_pallas.bridge.plan import Plan
@@ -36,6 +37,7 @@ _WARM: dict[Hashable, Entry] = {}
 _WARM_LOCK = threading.Lock()
 memory.on_clear(_WARM.clear)
 environment.after_fork(_WARM.clear)  # a cold call checks that it can run there
+ON_CHANGE.append(_WARM.clear)
 
 
 def _call_in_python(definition: Definition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -77,7 +79,7 @@ def _call_cold(definition: Definition, args: tuple[Any, ...], kwargs: dict[str, 
             else plan
         )
         run = _with_stores(plan, direct.runner)
-    if key is not None:
+    if key is not None and not plan.signature.is_outdated:
         with _WARM_LOCK:
             _WARM[key] = run, finish
             if len(_WARM) > CAPACITY:

@@ -83,7 +83,7 @@ def for_symbolic_sizes(recording: Recording, tensors: Sequence[torch.Tensor]) ->
     """Residuals tie a graph to the present sizes. A backward that starts from the inputs serves every size."""
     plan, inputs = recording.plan, len(tensors)
     if any(position >= inputs for position in recording.saved):
-        if symbolic.can_specialise(tensors):
+        if symbolic.can_specialise(tensors) and not plan.signature.definition.is_ours:
             symbolic.specialise(tensors)
             return recording
         logger.info(

@@ -16,10 +16,11 @@ def _note_fork() -> None:
 environment.after_fork(_note_fork)
 
 
-def check_xla_can_run(name: str) -> None:
+def check_xla_can_run(name: str, doing: str) -> None:
+    """Tracing and lowering run small computations on the CPU too."""
     if _has_lost_threads:
         raise KernelError(
-            f"{name} would hang on CPU tensors here: this process was forked after JAX had started.",
+            f"{name} cannot {doing} here, where it would hang: this process was forked after JAX had started.",
             location=caller(),
             remedy='Start workers with "spawn", as in DataLoader(..., multiprocessing_context="spawn").',
         )

@@ -56,8 +56,8 @@ def check_results(signature: Signature, traced: Traced) -> None:
             f"{definition.name} must return the new values of {', '.join(definition.mutates)} first, in that order.",
             location=definition.location,
             details=faults,
-            remedy="Each new value has its argument's structure, shape and dtype. It may come later if it is "
-            "aliased to the argument, or is the only such result that depends on it.",
+            remedy="Each new value has its argument's structure, shape and dtype. It may come later if it is aliased "
+            'to the argument, is the only result of that shape, or is named, as in mutates={"state": 1}.',
         )
 
 

@@ -25,7 +25,7 @@ def launch(plan: Plan, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 def through_op(plan: Plan, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     captured = torch.compiler.is_compiling() or torch_state.is_recording_graph()
     op, handle, device = (
-        plan.signature.definition.op.default,
+        plan.op,
         handle_of(plan, captured=captured),
         plan.signature.device,
     )

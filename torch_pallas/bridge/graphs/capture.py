@@ -130,13 +130,17 @@ def _route(
     specs = tuple(spec._replace(dtype=dtype) for spec, dtype in zip(signature.specs, dtypes))
     _refuse_pending_changes(context, tree)
     plan = plan_of(dataclasses.replace(signature, specs=specs))
+    for name, owner in definition.watch.places:
+        if dynamo.has_assigned(context, name) if owner is None else dynamo.has_changed(context, owner):
+            raise KernelError(f"{definition.name} reads `{name}`, which the compiled code changes.")
     signature, exporting = plan.signature, torch.compiler.is_exporting()
     if signature.device.type in ("xla", "tpu") and debugging.TRACES_NANS.value:
         raise KernelError(
             f"tp.debug reads the results of {definition.name}, which a device's graph cannot do."
         )
     is_functional = any(wanted) or exporting or torch_state.in_func_transform()
-    route, op = "op", definition.op.default
+    route, op = "op", plan.op
+    is_functional |= op is not definition.op.default
     if torch_state.in_forward_ad():
         route = "tangents"
     elif signature.mutated and not is_functional and signature.device.type in ("cpu", "cuda"):
@@ -185,11 +189,12 @@ def _guard(context: dynamo.Context, definition: Definition, tree: trees.Tree, de
         jax_config.current(),
         functools.partial(torch_state.autocast_rule, definition.op.default, device.type),
     )
-    is_casting, first_rule = autocast.is_on(device), rule()
+    is_casting, first_rule, version = autocast.is_on(device), rule(), definition.watch.current()
     dynamo.guard_on(
         context,
         lambda: (
             jax_config.current() == settings
+            and definition.watch.current() == version
             and (not is_casting or rule() is first_rule)
             and all(static.is_current() for static in statics)
         ),

@@ -36,6 +36,9 @@ _OPERATIONS: dict[type, Callable[[Size, Size], Size]] = {
 # A kernel often asserts, or reshapes as if, a size is a whole number of blocks.
 _MULTIPLES = tuple(2**power for power in range(11))
 _MOST_CONDITIONS = 16
+_MOST_STEPS = (
+    20_000  # of JAX's reasoning for each symbol, which take about a second. Past them its size is fixed
+)
 
 
 @dataclass(frozen=True)
@@ -68,13 +71,14 @@ def formulas_of(plan: Plan, pattern: Pattern) -> Formulas:
     }
     kept = Formulas([tuple(map(sympy.Integer, shape)) for shape in expected], {})
     for name, size in sizes.items():
-        for multiple in (multiple for multiple in _MULTIPLES if size % multiple == 0):
-            multiples = {**kept.multiples, name: multiple}
-            values = {symbol: sizes[symbol] // unit for symbol, unit in multiples.items()}
-            followed = _following(plan, pattern, replace(kept, multiples=multiples), values)
-            if followed is not None and followed.shapes_at(values) == expected:
-                kept = followed
-                break
+        with dimensions.reasoning_within(_MOST_STEPS) as has_steps:
+            for multiple in (multiple for multiple in _MULTIPLES if size % multiple == 0 and has_steps()):
+                multiples = {**kept.multiples, name: multiple}
+                values = {symbol: sizes[symbol] // unit for symbol, unit in multiples.items()}
+                followed = _following(plan, pattern, replace(kept, multiples=multiples), values)
+                if followed is not None and followed.shapes_at(values) == expected:
+                    kept = followed
+                    break
     return kept
 
 
@@ -106,7 +110,7 @@ def _traced_shapes(plan: Plan, pattern: Pattern, trial: Formulas) -> list[tuple[
                 export.symbolic_shape(spelled, constraints=[c.constraint for c in trial.conditions]),
             )
         )
-    except ValueError as error:
+    except (ValueError, dimensions.TooMuchReasoning) as error:
         raise _Untraceable(error) from error
     avals = [
         jax.ShapeDtypeStruct(

@@ -27,7 +27,7 @@ from torch_pallas.bridge.planning import plan_of
 from torch_pallas.errors import KernelError, KernelWarning
 from torch_pallas.targets import CPU, find_target
 
-FORMAT = 1
+FORMAT = 2
 _DEFINITIONS: dict[str, list[weakref.ref[Definition]]] = {}
 _KNOWN: weakref.WeakValueDictionary[str, Plan] = weakref.WeakValueDictionary()
 # Compiled and exported graphs hold only the string, so their plans are kept here.
@@ -82,7 +82,7 @@ def _describe(plan: Plan, wanted: Mask) -> dict[str, Any]:
             *map(_salt, hashed),
             root.part("rule", lambda: source_hash(definition.rule)),
             definition.fallback,
-            repr(definition.later_options),
+            repr({name: value for name, value in definition.options.items() if not callable(value)}),
             hashlib.sha256(repr(signature.settings).encode()).hexdigest()[:16],
         ],
     }
@@ -128,6 +128,10 @@ def resolve(handle: str, tensors: Sequence[torch.Tensor]) -> Plan:
     # A static may have changed since, and the new trace must not be kept under its old key.
     tree = signature.callers_tree if plan.is_pullback else trees.refreshed(signature.callers_tree)
     wanted = replace(signature_of(signature.definition, tree, own, simulated), settings=signature.settings)
+    if signature.is_outdated and plan_of(replace(signature, version=-1)).fingerprint != plan.root.fingerprint:
+        wanted = replace(
+            wanted, version=signature.version
+        )  # which runs if it was traced, and else is refused
     return plan_of(wanted, own).following(plan.steps)
 
 
@@ -147,6 +151,8 @@ def _find(stored: dict[str, Any], tensors: Sequence[torch.Tensor]) -> Plan:
         ) from None
     specs = tuple(Spec(tuple(shape), getattr(torch, dtype)) for dtype, *shape in stored["example"])
     definitions = [alive for ref in _DEFINITIONS.get(name, ()) if (alive := ref()) is not None]
+    if stored["format"] == 1:
+        definitions = [replace(each, is_from_format_1=True) if each.mutates else each for each in definitions]
     kept = dict(zip((jax_config.X64, jax_config.MATMUL_PRECISION), stored["settings"]))
     settings = jax_config.current().updated(kept | stored.get("random", {}))
     tuned_for, *tuned = stored.get("tuned", [None])
@@ -170,6 +176,8 @@ def _find(stored: dict[str, Any], tensors: Sequence[torch.Tensor]) -> Plan:
 
 
 def _is_unchanged(example: Signature, stored: dict[str, Any]) -> bool:
+    if example.definition.is_ours:
+        return True  # these keep their meaning from release to release, and not their code
     if stored["jax"] != jax.__version__:
         return bool(source_hash(example.definition.function) == stored["source"])
     try:

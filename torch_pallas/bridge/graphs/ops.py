@@ -34,14 +34,16 @@ def register(definition: Definition) -> None:
 
 def _define(namespace: str, name: str) -> torch.library.Library:
     library, tags = torch.library.Library(namespace, "FRAGMENT"), (torch.Tag.pt2_compliant_tag,)
-    library.define(f"{name}(Tensor[] operands, str handle) -> Tensor[]", tags=tags)
+    # Tags belong to an overload, and only the traced call shows whether the host will wait for the card.
+    for overload, more in (("", ()), (".waiting", (torch.Tag.cudagraph_unsafe,))):
+        library.define(f"{name}{overload}(Tensor[] operands, str handle) -> Tensor[]", tags=(*tags, *more))
+        op = getattr(getattr(getattr(torch.ops, namespace), name), overload[1:] or "default")
+        library.impl(name + overload, _run, "CompositeExplicitAutograd")
+        library.impl(name + overload, functools.partial(_record, op), "Autograd")
+        library.impl(name + overload, _transform, torch_state.TRANSFORMS_KEY)
+        torch.library.register_fake(f"{namespace}::{name}{overload}", _fake, lib=library)
     library.define(f"{name}.in_place(Tensor(a!)[] written, Tensor[] operands, str handle) -> ()", tags=tags)
-    op = getattr(getattr(torch.ops, namespace), name).default
-    library.impl(name, _run, "CompositeExplicitAutograd")
-    library.impl(name, functools.partial(_record, op), "Autograd")
-    library.impl(name, _transform, torch_state.TRANSFORMS_KEY)
     library.impl(f"{name}.in_place", _run_in_place, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"{namespace}::{name}", _fake, lib=library)
     torch.library.register_fake(
         f"{namespace}::{name}.in_place", lambda written, operands, handle: None, lib=library
     )
@@ -76,7 +78,8 @@ def _record(op: torch_state.Op, operands: list[torch.Tensor], handle: str) -> li
             recording = differentiable.for_symbolic_sizes(recording, operands)
         return list(recording.apply(operands))
     with torch_state.below_autograd():
-        return op(operands, handle)
+        is_on_card = operands and operands[0].device.type == "cuda"
+        return (handles.resolve(handle, operands).op if is_on_card else op)(operands, handle)
 
 
 def _plan_of(*arguments: Any) -> Plan:

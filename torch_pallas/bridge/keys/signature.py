@@ -33,9 +33,17 @@ class Signature:
     device: torch.device
     target: Target
     settings: jax_config.Settings
-    tuned: tuple[
-        str, ...
-    ] = ()  # the last keywords of `tree`, which tuning chose for these shapes and this target
+    # The last keywords of `tree`, which tuning chose for these shapes and this target.
+    tuned: tuple[str, ...] = ()
+    version: int = -1  # of the globals that the function reads; by default, their present one
+
+    def __post_init__(self) -> None:
+        if self.version < 0:
+            object.__setattr__(self, "version", self.definition.watch.current())
+
+    @property
+    def is_outdated(self) -> bool:
+        return self.version != self.definition.watch.current()
 
     @property
     def callers_tree(self) -> Tree:

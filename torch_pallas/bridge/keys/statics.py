@@ -126,7 +126,7 @@ class _Reader:
         if dataclasses.is_dataclass(type(value)) and not isinstance(value, dict | torch.nn.Module):
             return self._attributes(value)
         if isinstance(value, tuple | list | set | frozenset | dict | collections.deque):
-            return self._items(value), None if _is_library(type(value)) else self._attributes(value)
+            return self._items(value), None if is_library(type(value)) else self._attributes(value)
         if isinstance(value, np.ndarray | bytearray):
             self.mutables.append(value)
             array = np.asarray(value)
@@ -142,9 +142,9 @@ class _Reader:
             return self.key(value.func)
         if isinstance(value, type | types.ModuleType):
             return self._namespace(value)
-        if isinstance(value, types.FunctionType) and not _is_library(value):
+        if isinstance(value, types.FunctionType) and not is_library(value):
             return _Identity(value), self._function(value) if self._follows_code else None
-        if isinstance(value, _RECORDS) or not _is_library(type(value)):
+        if isinstance(value, _RECORDS) or not is_library(type(value)):
             return _itself(value), self._attributes(value)
         return self._from_library(value)
 
@@ -189,10 +189,10 @@ class _Reader:
     def _namespace(self, value: type | types.ModuleType) -> Hashable:
         """A class or a module may hold settings too."""
         if isinstance(value, types.ModuleType):
-            spaces: list[type | types.ModuleType] = [] if _is_library(value) else [value]
+            spaces: list[type | types.ModuleType] = [] if is_library(value) else [value]
             self._unknowns += not _is_pure(value.__name__)
         else:
-            spaces = [base for base in value.__mro__ if not _is_library(base)]
+            spaces = [base for base in value.__mro__ if not is_library(base)]
             self._unknowns += (
                 not spaces and not _is_pure(value.__module__) and not issubclass(value, _RECORDS)
             )
@@ -212,11 +212,11 @@ class _Reader:
 
     def _function(self, function: types.FunctionType) -> Hashable:
         code, cells = function.__code__, function.__closure__ or ()
-        names = _names_in(code)
+        names = names_in(code)
         read = {name: function.__globals__[name] for name in names.globals if name in function.__globals__}
         self.mutables += [*cells, *map(Global, read)]
         self._unknowns += names.reaches_outside
-        parts = [*read.values(), *map(_contents, cells), function.__defaults__, function.__kwdefaults__]
+        parts = [*read.values(), *map(contents_of, cells), function.__defaults__, function.__kwdefaults__]
         return code, _Identity(function.__globals__), *[self._read_by(names, value, ()) for value in parts]
 
     def _read_by(self, names: "_Names", value: object, inside: tuple[object, ...]) -> Hashable:
@@ -228,7 +228,7 @@ class _Reader:
             return value
         self.mutables.append(value)
         members = [vars(value)[name] for name in names.attributes if name in vars(value)]
-        if _is_library(value):
+        if is_library(value):
             self._unknowns += not members or not all(isinstance(member, torch.dtype) for member in members)
             return value
         # With no member named, the module is handed on, or read in a way that we cannot follow.
@@ -240,18 +240,20 @@ class _Reader:
 class _Names(NamedTuple):
     globals: tuple[str, ...]
     attributes: tuple[str, ...]
+    strings: frozenset[str]  # which may name attributes too, for `getattr`
     reaches_outside: bool
 
 
 @functools.lru_cache(4096)
-def _names_in(code: types.CodeType) -> _Names:
-    inner = [_names_in(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)]
+def names_in(code: types.CodeType) -> _Names:
+    inner = [names_in(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)]
     steps = list(dis.get_instructions(code))
     loaded = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
     imports = any(step.opname == "IMPORT_NAME" and not _is_pure(step.argval) for step in steps)
     return _Names(
         tuple(sorted(loaded.union(*(names.globals for names in inner)))),
         tuple(sorted(set(code.co_names).union(*(names.attributes for names in inner)))),
+        frozenset(c for c in code.co_consts if isinstance(c, str)).union(*(names.strings for names in inner)),
         imports or bool(loaded & _IMPURE_BUILTINS) or any(names.reaches_outside for names in inner),
     )
 
@@ -281,12 +283,12 @@ def _is_pure(module: str | None) -> bool:
     return module is not None and module.partition(".")[0] in _PURE and not module.startswith("numpy.random")
 
 
-def _is_library(value: type | types.ModuleType | types.FunctionType) -> bool:
+def is_library(value: type | types.ModuleType | types.FunctionType) -> bool:
     module = value.__name__ if isinstance(value, types.ModuleType) else value.__module__
     return str(module).partition(".")[0] in _LIBRARIES
 
 
-def _contents(cell: types.CellType) -> object:
+def contents_of(cell: types.CellType) -> object:
     try:
         return cell.cell_contents
     except ValueError:

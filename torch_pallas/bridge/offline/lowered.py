@@ -52,22 +52,22 @@ class Lowered(HasModule):
 
     def compile(self) -> Report:
         """Run the target's real compiler, with no device. Raises `KernelError` if it refuses."""
-        with self.plan.tracing():
+        with self.plan.running():
             return family_of(self.target).compile(self.module, self.target)
 
     def judge(self) -> judges.Verdict:
         """Compile if the compiler is installed, and else ask a weaker judge. The verdict says which spoke."""
-        with self.plan.tracing():
+        with self.plan.running():
             return judges.judge(self.module, self.target)
 
     def estimate(self) -> reports.Profile:
         """The time and memory on the target, worked out with no device. Printed, it ends with what to change."""
-        with self.plan.tracing():
+        with self.plan.running():
             return reports.Profile.of(costs.estimate_program(self.module.program, self.target, self.program))
 
     @property
     def explanation(self) -> reports.Explanation:
-        with self.plan.tracing():
+        with self.plan.running():
             return reports.explain(self.program, self.target, self.rewrites, self.module.program)
 
     @property
@@ -102,8 +102,9 @@ def lower(
         program = _backward(plan, *gradient_masks(plan, tensors))
     else:
         program = plan.program.replace(donated=plan.signature.mutated)
+    program = plan.with_target_types(program)
     repaired = plan.repair(program)
-    with plan.tracing():
+    with plan.running():
         module = family_of(plan.signature.target).lower(repaired, plan.signature.target)
     return Lowered(plan.signature.target, program, module, plan)
 
@@ -157,4 +158,5 @@ def _backward(plan: Plan, wanted: Mask, used: Mask) -> Program:
         return backward(*(values[position] for position in saved), *arrays[inputs:])
 
     with plan.tracing():
-        return backward.retrace(both, [*plan.program.in_avals, *backward.in_avals[len(saved) :]])
+        whole = backward.retrace(both, [*plan.program.in_avals, *backward.in_avals[len(saved) :]])
+    return whole.replace(long_inputs=plan.program.long_inputs)

@@ -19,25 +19,30 @@ SIMULATION = _Simulation()
 
 
 @contextlib.contextmanager
-def simulate(target: str | Target, *, out_of_bounds: Literal["raise", "warn"] = "raise") -> Iterator[None]:
+def simulate(
+    target: str | Target, *, out_of_bounds: Literal["poison", "warn", "raise"] = "poison"
+) -> Iterator[None]:
     """Run kernels on CPU tensors as `target` would: its repaired program, forward and backward.
 
         with tp.simulate("v5e"):
             y = rms_norm(x, weight)
 
-    Uninitialised memory is NaN, and out-of-bounds reads and races raise `KernelError`. This applies to the
-    current thread. A backward follows its forward, even after the block has ended.
+    Uninitialised memory is NaN, and races raise `KernelError`. This applies to the current thread. A backward
+    follows its forward, even after the block has ended.
 
-    With `out_of_bounds="warn"`, a load on a TPU may reach past its ref if the results do not depend on what it finds.
+    Args:
+        out_of_bounds: by default, a load on a TPU may reach past its ref if the results do not depend on what it
+            finds, and a store that data sends past its ref is moved inside with a warning. "warn" also reports each
+            dropped load. "raise" makes every such access an error.
     """
-    if out_of_bounds not in ("raise", "warn"):
+    if out_of_bounds not in ("poison", "warn", "raise"):
         raise KernelError(
-            f'out_of_bounds={out_of_bounds!r} is not "raise" or "warn".',
+            f'out_of_bounds={out_of_bounds!r} is not "poison", "warn" or "raise".',
             location=jaxprs.caller_location((contextlib.__file__,)),
         )
     outer, SIMULATION.target = SIMULATION.target, find_target(target)
     try:
-        with debugging.WARNS_OF_DROPPED_READS(True) if out_of_bounds == "warn" else contextlib.nullcontext():
+        with debugging.OUT_OF_BOUNDS(out_of_bounds):
             yield
     finally:
         SIMULATION.target = outer

@@ -1,8 +1,12 @@
-"""Two things that users write and `pl.pallas_call` mishandles, put right as it is traced."""
+"""Things that users write and `pl.pallas_call` mishandles, put right as it is traced."""
 
+import functools
+import re
+import traceback
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -10,6 +14,7 @@ import numpy as np
 
 from torch_pallas._private import jaxprs, refs
 from torch_pallas._private.interception import Request
+from torch_pallas.autograd.reversible import Reversible
 from torch_pallas.ir.interpret import evaluate
 
 TRUNCATED = "Explicitly requested dtype"  # how JAX's own warning starts
@@ -23,6 +28,20 @@ def lenient_call(request: Request, *args: object) -> Any:
         if "captures constants" not in str(error):
             raise
     return _with_captured_as_inputs(request, *args)
+
+
+def lacks_reverse_mode(error: BaseException | None) -> bool:
+    """Whether JAX failed because the function applies `jax.grad` or `jax.vjp` to a `pallas_call`."""
+    frames = traceback.extract_tb(error.__traceback__) if error else []
+    return any(Path(frame.filename).name in ("ad.py", "ad_checkpoint.py") for frame in frames) or bool(
+        re.search("Linearization failed|[Tt]ranspose rule", str(error))
+    )
+
+
+def differentiable_call(reversible: Reversible, request: Request, *args: object) -> Any:
+    """The call, with the derived backward attached for JAX's reverse mode."""
+    jaxpr, shapes = jax.make_jaxpr(functools.partial(lenient_call, request), return_shape=True)(*args)
+    return jax.tree.structure(shapes).unflatten(reversible(jaxpr, jax.tree.leaves(args)))
 
 
 def _canonical(shape: Any) -> Any:

@@ -1,9 +1,10 @@
 """Trace the user's function to a program, in 64 bits where its operands ask for that."""
 
+import functools
 import re
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,18 +13,23 @@ import numpy as np
 import torch
 
 from torch_pallas._private import chips, jaxprs, mosaic, sparsecore
-from torch_pallas._private.interception import intercepted
+from torch_pallas._private.interception import Interceptor, intercepted
+from torch_pallas.autograd.derived import Form
+from torch_pallas.autograd.reversible import Reversible
 from torch_pallas.backends.dtypes import TO_JAX, TO_TORCH
 from torch_pallas.backends.place import family_of
-from torch_pallas.bridge.calls import four_bits, narrowing
+from torch_pallas.bridge.calls import four_bits
 from torch_pallas.bridge.keys import trees
 from torch_pallas.bridge.keys.signature import Signature
 from torch_pallas.bridge.keys.trees import Tree
+from torch_pallas.bridge.traces import leniency
 from torch_pallas.bridge.traces.leniency import TRUNCATED, lenient_call
 from torch_pallas.bridge.traces.mistakes import explained
-from torch_pallas.errors import KernelError, UnsupportedError
+from torch_pallas.errors import KernelError, Location, UnsupportedError
+from torch_pallas.ir.analyses.successors import updated_inputs
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.record import describe
+from torch_pallas.layouts.wide import floats, integers
 from torch_pallas.targets import TARGETS, Target
 
 # Warning filters belong to the process, so only one thread at a time may change them.
@@ -35,8 +41,6 @@ class Traced:
     program: Program
     results: Tree
     dtypes: tuple[torch.dtype, ...]  # of the results, as the caller gets them
-    # Where 64-bit integers are computed in 32 bits: the size below which each operand cannot make them wrap.
-    integer_limits: Mapping[int, int] | None = None
     stand_in: Target | None = None  # it traces for its own target only if told that it is on this one
     # Where `mutates=` has reordered the results: the function's own trace, and where each result lies in that.
     as_written: "tuple[Traced, tuple[int, ...]] | None" = None
@@ -88,23 +92,80 @@ def _on_sparsecores(signature: Signature) -> Traced:
 
 
 def _in_its_width(signature: Signature) -> Traced:
+    """The dtypes of the trace are the same for every target."""
     dtypes = [TO_JAX[spec.dtype] for spec in signature.specs]
-    has_wide_floats = any(map(narrowing.is_wide_float, dtypes))
-    keeps_wide_floats = has_wide_floats or jaxprs.x64_enabled()
-    if not keeps_wide_floats and not any(map(narrowing.is_wide_integer, dtypes)):
+    asks_for_doubles = any(dtype in floats.SINGLES for dtype in dtypes)
+    if not (
+        asks_for_doubles
+        or jaxprs.x64_enabled()
+        or any(dtype.itemsize == 8 for dtype in dtypes if dtype.kind in "iu")
+    ):
         try:
             return _trace_in_32_bits(signature, refused="int64|float64|complex128")
         except _Named64Bits as named:
-            keeps_wide_floats = "int" not in named.summary
+            asks_for_doubles = "int" not in named.summary
     try:
         wide = trace_once(signature, x64=True)
-    except KernelError:
-        if has_wide_floats:
+    except KernelError as error:
+        if asks_for_doubles:
             raise
-        # Most kernels were written with JAX's 32-bit defaults, and some trace only with those.
-        return _narrowed(signature, None)
-    wide = wide if keeps_wide_floats else _with_float32_results(wide)
-    return _narrowed(signature, wide) if signature.target.family == "tpu" else wide
+        return _with_long_inputs(signature, error)
+    if not asks_for_doubles and not jaxprs.x64_enabled():
+        wide = _with_float32_results(wide)
+    is_on_tpu, results = signature.target.family == "tpu", [*wide.program.in_avals, *wide.program.out_avals]
+    names = [*(f"argument `{name}`" for name in signature.names), *["a result"] * len(wide.dtypes)]
+    need = next(
+        ((f"{n} is {a.dtype}", None) for n, a in zip(names, results) if a.dtype in floats.SINGLES), None
+    )
+    need = need or (_need_for_doubles(signature, wide.program) if floats.has_doubles(wide.program) else None)
+    if need and is_on_tpu:
+        raise UnsupportedError(
+            f"{wide.program.name} cannot run on {signature.target}: {need[0]}, and the chip computes "
+            "in at most 32 bits.",
+            location=need[1] or wide.program.location,
+            remedy="If float32 is precise enough, convert with .float() or .astype(jnp.float32).",
+        )
+    in_float32 = not need and (is_on_tpu or not jaxprs.x64_enabled())
+    return replace(wide, program=wide.program.replace(in_float32=in_float32))
+
+
+def _need_for_doubles(signature: Signature, wide: Program) -> tuple[str, Location | None] | None:
+    """Say why the program's float64 values cannot be float32, and where. None if they can."""
+    if (eqn := floats.needs_doubles(wide)) is not None:
+        return f"its `{eqn.primitive.name}` needs all the bits of a float64", jaxprs.location_of(eqn)
+    try:
+        _trace_in_32_bits(signature, refused="float64|complex128", ignored="int64")
+    except _Named64Bits as named:
+        return f"it asks for {named.summary}", named.location
+    except KernelError:
+        # It has a constant of more than 32 bits, so only the trace can tell. JAX's defaults are mostly weak types.
+        for eqn in jaxprs.equations(wide.jaxpr):
+            if eqn.params.get("new_dtype") in floats.SINGLES and not eqn.params.get("weak_type", True):
+                return "it converts to float64", jaxprs.location_of(eqn)
+    return None
+
+
+def _with_long_inputs(signature: Signature, error: KernelError) -> Traced:
+    """Most kernels were written with JAX's 32-bit defaults, and some trace only with those.
+
+    Such a function sees each int64 tensor as int32. What it computes from one is still exact in 64 bits.
+    """
+    try:
+        narrow = _trace_in_32_bits(signature, refused="int64|float64|complex128")
+    except _Named64Bits:
+        raise error from error.__cause__
+    if any(spec.dtype == torch.uint64 for spec in signature.specs):
+        raise error
+    longs = tuple(position for position, spec in enumerate(signature.specs) if spec.dtype == torch.int64)
+    program = narrow.program.replace(long_inputs=longs)
+    updates = updated_inputs(program.jaxpr)
+    # A result that updates a tensor keeps that tensor's dtype.
+    is_long = [
+        bool(sources & {*longs}) and dtype == torch.int32 if sources else flag
+        for flag, sources, dtype in zip(integers.long_results(program), updates, narrow.dtypes)
+    ]
+    dtypes = tuple(torch.int64 if flag else dtype for flag, dtype in zip(is_long, narrow.dtypes))
+    return Traced(program, narrow.results, dtypes)
 
 
 def _trace_in_32_bits(signature: Signature, refused: str, ignored: str = "$^") -> Traced:
@@ -135,31 +196,19 @@ def _with_float32_results(traced: Traced) -> Traced:
     )
 
 
-def _narrowed(signature: Signature, wide: Traced | None) -> Traced:
-    if wide is not None:
-        narrowing.refuse_wide_floats(signature, wide.program)
-    checked = [narrowing.is_wide_integer(TO_JAX[spec.dtype]) for spec in signature.specs]
-    try:
-        try:
-            narrow = _trace_in_32_bits(signature, refused="int64|float64|complex128")
-        except _Named64Bits as named:
-            if "int" not in named.summary:
-                raise
-            # Any integer may have been widened on purpose, so none may wrap.
-            checked = [TO_JAX[spec.dtype].kind in "iu" for spec in signature.specs]
-            narrow = _trace_in_32_bits(signature, refused="float64|complex128", ignored="int64")
-    except _Named64Bits as named:
-        raise UnsupportedError(
-            f"{signature.definition.name} asks for {named.summary}, and runs in 32 bits on {signature.target}.",
-            location=named.location,
-            remedy="If float32 is precise enough, ask for that.",
-        ) from None
-    limits = narrowing.integer_limits(signature, narrow.program, checked)
-    program = narrow.program.replace(rewrites=narrowing.rewrites(signature, limits))
-    return Traced(program, narrow.results, narrow.dtypes if wide is None else wide.dtypes, limits)
-
-
 def trace_once(signature: Signature, x64: bool) -> Traced:
+    try:
+        return _traced_with(lenient_call, signature, x64)
+    except KernelError as error:
+        if not leniency.lacks_reverse_mode(error.__cause__):
+            raise
+    jax.clear_caches()  # a jitted helper's trace holds the plain call
+    reversible = Reversible(form=Form(signature.target))
+    traced = _traced_with(functools.partial(leniency.differentiable_call, reversible), signature, x64)
+    return replace(traced, program=traced.program.replace(rewrites=tuple(dict.fromkeys(reversible.notes))))
+
+
+def _traced_with(interceptor: Interceptor, signature: Signature, x64: bool) -> Traced:
     definition, result_trees, packed_types = signature.definition, [], list[torch.dtype | None]()
 
     def flat(*arrays: Any) -> list[Any]:
@@ -169,7 +218,7 @@ def trace_once(signature: Signature, x64: bool) -> Traced:
         packed_types.extend(map(four_bits.torch_dtype, leaves))
         return list(map(four_bits.packed, leaves, trees.leaf_paths(result_trees[0], "result")))
 
-    with jaxprs.x64(x64), intercepted(lenient_call):
+    with jaxprs.x64(x64), intercepted(interceptor):
         avals = [
             jax.ShapeDtypeStruct(s.shape, jax.dtypes.canonicalize_dtype(TO_JAX[s.dtype]))
             for s in signature.specs

@@ -71,8 +71,8 @@ class Candidate:
         """A target that has no model borrows another's, which is good only for ranking."""
         target = self.plan.signature.target
         modelled = target if target.name in CHIPS else TARGETS["sm80" if target.family == "gpu" else "v5e"]
-        programs = [plan.program if target == CPU else plan.repaired for plan in self.plans]
-        with self.plan.tracing():
+        programs = [plan.runnable if target == CPU else plan.repaired for plan in self.plans]
+        with self.plan.running():
             return [costs.estimate_program(program, modelled) for program in programs]
 
     @property
@@ -82,7 +82,7 @@ class Candidate:
     def judge(self) -> judges.Verdict:
         """Raise `UnsupportedError` if lowering refuses a program, or the best judge that is here does."""
         target = self.plan.signature.target
-        with self.plan.tracing():
+        with self.plan.running():
             verdicts = [
                 judges.judge(family_of(target).lower(plan.repaired, target), target) for plan in self.plans
             ]

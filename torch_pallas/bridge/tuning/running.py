@@ -12,7 +12,7 @@ from torch_pallas.bridge.keys.signature import Signature
 from torch_pallas.bridge.tuning.search import UNCOMPARED, Request, Step, Steps, search
 from torch_pallas.bridge.tuning.values import Given, is_steering
 from torch_pallas.errors import KernelWarning
-from torch_pallas.reports.progress import Progress
+from torch_pallas.progress import Progress
 from torch_pallas.reports.tuning import Tuning, statics_text
 from torch_pallas.targets import CPU
 

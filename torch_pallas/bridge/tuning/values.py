@@ -1,8 +1,9 @@
 """Run candidates on the same inputs, and compare what they give with what the reference gives."""
 
+import contextlib
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -13,7 +14,8 @@ from torch_pallas.comparison import gradient_seed, mismatch
 from torch_pallas.errors import KernelError
 
 _MOST_FLOPS = 2**40  # of one run on the CPU: a matmul of 8192
-_COPIES = 16  # of the arrays, in their own dtypes, that a comparison in float32 may hold
+_COPIES = 24  # of the arrays, in their own dtypes, that a comparison in float32 may hold
+_SHARES = 0.83, 0.29  # of the call's integers, which then fall on no round boundary
 
 Given = Sequence[torch.Tensor | None]  # on the CPU; None where the caller's tensor has no values to read
 
@@ -35,6 +37,8 @@ class Expected:
     results: Tensors
     tolerance: float
     is_on_cpu: bool
+    others: Sequence["Expected"] = ()  # on other integers and on outliers, which later calls may bring
+    kind: str = ""  # how the sample differs from the call's own
 
     @property
     def undefined(self) -> int:
@@ -51,8 +55,8 @@ class Expected:
             if (undefined := theirs.isnan()).any():
                 ours = torch.where(undefined, theirs, ours)
             if fault := mismatch(ours, theirs, self.tolerance):
-                return f"in {name}, {fault}"
-        return None
+                return f"in {name}{self.kind}, {fault}"
+        return next(filter(None, (other.difference(candidate) for other in self.others)), None)
 
 
 def fits_on_cpu(candidate: Candidate) -> bool:
@@ -78,13 +82,44 @@ def expected_of(reference: Candidate, given: Given, tolerance: float | None, is_
             errors.append(error)
             continue
         if not expected.undefined:
-            return expected
+            best = expected
+            break
         if best is not None and expected.undefined == best.undefined < best.size:
             break  # the inputs are not the cause
         best = expected if best is None or expected.undefined < best.undefined else best
     if best is None:
         raise errors[0]
-    return best
+    others = []
+    for kind, sample in _variations(best.sample, reference, is_on_cpu):
+        with contextlib.suppress(KernelError):  # these integers are not ones that the kernel takes
+            others.append(
+                Expected(sample, _run(reference, sample, is_on_cpu), tolerance, is_on_cpu, kind=kind)
+            )
+    return replace(best, others=others)
+
+
+def _variations(sample: Sample, reference: Candidate, may_guess: bool) -> Iterator[tuple[str, Sample]]:
+    """Blocks that agree on one length may drop the tail of another, and an overflow may hide behind mild values."""
+    specs, generator = reference.plan.signature.specs, torch.Generator().manual_seed(0)
+
+    def varied(change: Callable[[torch.Tensor], torch.Tensor], applies: Callable[[Spec], bool]) -> Sample:
+        return replace(
+            sample, inputs=[change(x) if applies(spec) else x for x, spec in zip(sample.inputs, specs)]
+        )
+
+    def with_outliers(x: torch.Tensor) -> torch.Tensor:
+        """One element in each thousand, and at least one, is thirty times as large."""
+        flat = x.float().flatten().clone()
+        flat[
+            torch.randint(max(len(flat), 1), (-(-len(flat) // 1000),), generator=generator, device="cpu")
+        ] *= 30
+        return flat.view(x.shape).to(x.dtype)
+
+    if any(is_real := [spec.dtype.is_floating_point and spec.dtype.itemsize > 1 for spec in specs]):
+        yield " with outliers", varied(with_outliers, lambda spec: is_real[specs.index(spec)])
+    # Smaller integers stay in range and keep their order. Made-up ones could halt an accelerator.
+    for share in _SHARES if may_guess and any(map(is_steering, specs)) else ():
+        yield " with other integers", varied(lambda x: (x.double() * share).to(x.dtype), is_steering)  # noqa: B023
 
 
 def _run(candidate: Candidate, sample: Sample, is_on_cpu: bool) -> Tensors:

@@ -17,7 +17,7 @@ from torch_pallas.cli.selftest.cases import CAPTURED, CASES, Case
 from torch_pallas.cli.selftest.trials import Chip, Outcome, work
 from torch_pallas.cli.supervisor import Died, Note, Stage, supervised
 from torch_pallas.cli.terminal import print_json, print_text, verdict
-from torch_pallas.reports.progress import Progress
+from torch_pallas.progress import Progress
 from torch_pallas.reports.text import table
 
 _XLA_ON_CPU = "`xla` is torch_xla's CPU device here, and not a TPU: this run says nothing about a TPU."

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from torch_pallas._private import jaxprs, refs
 from torch_pallas._private.types import Equation
+from torch_pallas.ir.primitives import for_sums
 from torch_pallas.ir.window import covers
 
 
@@ -16,7 +17,7 @@ def total(terms: Any) -> Any:
 
     XLA would join the two sums into one over two dimensions, which its older CPU compiler does not vectorize.
     """
-    half, odd = divmod(len(terms), 2)
+    (half, odd), terms = divmod(len(terms), 2), terms.astype(for_sums(terms.dtype))
     pairs = (terms[:half] + terms[half : 2 * half]).sum(0, dtype=terms.dtype)
     return pairs + terms[-1] if odd else pairs
 

@@ -76,4 +76,6 @@ def across(
     all_lanes = jax.vmap(lane, (0, places), {ref: places[ref] or 0 for ref in written})
     for ref, value in all_lanes(ids, values).items():
         old = resident[ref].value
-        resident[ref].value = in_form_of(old, dense(old) + total(value)) if ref in summed else value
+        resident[ref].value = (
+            in_form_of(old, (dense(old) + total(value)).astype(old.dtype)) if ref in summed else value
+        )

@@ -11,27 +11,23 @@ from jax.experimental.pallas import tpu as pltpu
 from torch_pallas.errors import UnsupportedError
 from torch_pallas.ir.analyses import aliases
 from torch_pallas.ir.analyses.collisions import colliding_axes
+from torch_pallas.ir.analyses.places import is_surely_filled
 from torch_pallas.ir.analysis import analyse
-from torch_pallas.ir.effects import uses_of
 from torch_pallas.ir.interpret import INLINE, evaluate
 from torch_pallas.ir.record import Call
 
 
 def needs_zeros(call: Call, ref: int) -> bool:
-    """Whether an output must start as zeros. One that gets only masked stores is left to those, as in Triton."""
-    masked = all(eqn.primitive.name == "masked_swap" for eqn in uses_of(call.jaxpr, call.jaxpr.invars[ref]))
-    return not fills_all(call, ref, in_part=masked)
+    """Whether an output must start as zeros, or it would show what torch's allocator last held there."""
+    is_read_first = analyse(call).usages[ref].reads_old.any()
+    return not fills_all(call, ref) and (is_read_first or not is_surely_filled(call, ref))
 
 
-def fills_all(call: Call, ref: int, *, in_part: bool = False) -> bool:
-    """Whether the kernel surely writes every block of an output, in full unless `in_part`, before it reads any."""
+def fills_all(call: Call, ref: int) -> bool:
+    """Whether the kernel surely writes every block of an output in full, before it reads any."""
     operand, indices = call.operands[ref], analyse(call).placements[ref].known_indices
     strays = any(((i < 0) | (i > operand.index_limit(dim) - 1)).any() for dim, i in enumerate(indices))
-    return (
-        operand.is_tiled
-        and not strays
-        and analyse(call).blocks_filled(ref, in_part=in_part) == operand.block_count
-    )
+    return operand.is_tiled and not strays and analyse(call).blocks_filled(ref) == operand.block_count
 
 
 def merge_aliases(call: Call, *, in_place: bool) -> tuple[Call, list[int]]:

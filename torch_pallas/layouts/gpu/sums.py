@@ -9,6 +9,7 @@ from jax.experimental import pallas as pl
 from torch_pallas.executor.grid.sums import only_added_to
 from torch_pallas.ir.analyses.collisions import colliding_axes
 from torch_pallas.ir.interpret import evaluate
+from torch_pallas.ir.primitives import for_sums
 from torch_pallas.ir.record import Call, Operand
 from torch_pallas.layouts.gpu.schedule import runs_only_at, steps_of_whens, written_for_triton
 from torch_pallas.layouts.ordering import has_ordered_effects, renumbering
@@ -49,7 +50,8 @@ def _is_sum(call: Call, ref: int, axis: int) -> bool:
     body, operand = call.jaxpr, call.operands[ref]
     first = {position for position, runs in steps_of_whens(call).items() if runs_only_at(call, runs, axis, 0)}
     later = [eqn for position, eqn in enumerate(body.eqns) if position not in first]
-    return operand.is_tiled and 0 not in operand.shape and only_added_to(body.invars[ref], later)
+    is_wide = for_sums(np.dtype(operand.dtype)) == operand.dtype
+    return is_wide and operand.is_tiled and 0 not in operand.shape and only_added_to(body.invars[ref], later)
 
 
 def _in_runs(call: Call, axis: int, runs: int, summed: list[int]) -> Call:

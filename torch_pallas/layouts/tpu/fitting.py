@@ -33,6 +33,9 @@ def fit(
         return done
     what = f"its blocks need {size_text(fixed)}" if fixed > limit else f"it may need {size_text(most)}"
     why = f"{what} of VMEM and the limit is {size_text(limit)}"
+    if verdict is None and most <= target.vmem_bytes:
+        # Nothing shows that it does not fit, so its blocks stay. A higher limit does no harm.
+        return with_limit(done, min(round_up(most + most // 4, MIB), target.vmem_bytes), limit, why)
     smaller = _split(call, tiling, most, limit // 2, why)
     if smaller is not call:
         done = finish(smaller, False)
@@ -54,7 +57,7 @@ def with_limit(call: Call, size: int, old: int, why: str) -> Call:
     if size <= old:
         return call
     params = (call.compiler_params or pltpu.CompilerParams()).replace(vmem_limit_bytes=size)
-    return call.replace(compiler_params=params).noting(f"raised the VMEM limit to {size_text(size)}", why)
+    return call.replace(compiler_params=params).guarding(f"raised the VMEM limit to {size_text(size)}", why)
 
 
 def _split(call: Call, tiling: Tiling, need: int, goal: int, why: str) -> Call:
@@ -129,7 +132,7 @@ def _refusal(call: Call, name: str, target: TpuTarget, tiling: Tiling, fixed: in
         if fixed
         else f"its blocks and values need {size_text(own + values)}"
     )
-    room = int(target.default_vmem_limit * own / max(own + values, 1))
+    room = int(target.vmem_limit * own / max(own + values, 1))
     fitting = vmem.block_that_fits(buffers, tiling, room) if buffers else None
     return UnsupportedError(
         f"{name} cannot run on {target}: {need} of VMEM and the chip has {size_text(target.vmem_bytes)}.",

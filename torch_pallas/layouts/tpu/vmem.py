@@ -24,7 +24,7 @@ def size_text(size: int) -> str:
 
 def limit_of(call: Call, target: TpuTarget) -> int:
     asked = getattr(call.compiler_params, "vmem_limit_bytes", None)
-    return min(asked or target.default_vmem_limit, target.vmem_bytes)
+    return min(asked or target.vmem_limit, target.vmem_bytes)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Other ways to repair a call, which `optimize=True` tries one by one and keeps where the estimate gains."""
+"""Other ways to repair a call, which the search tries one by one and keeps where the estimate gains."""
 
 import enum
 from dataclasses import dataclass, field
@@ -16,6 +16,9 @@ class Way(enum.Enum):
     SHORT_ERFC = "computed erf and erfc with one exponential"
     SHORT_FLOAT16 = "rounded to float16 by one addition, or as part of the store"
     WIDE_BLOCKS = "fetched wider blocks in place of a copy of the array"
+
+
+INEXACT = frozenset({Way.SHORT_ERFC})  # these change the last bits of a result, so they need optimize=True
 
 
 @dataclass(frozen=True)

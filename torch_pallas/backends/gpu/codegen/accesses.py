@@ -88,7 +88,7 @@ def _decoded(eqn: Equation, args: tuple[Any, ...]) -> tuple[Ref, Access]:
         source, dtype = read(transformed(ref, seen[: casts_at[0]])), seen[casts_at[0]].dtype
         (value,) = unit().apply(lambda x: bitcast(x, dtype), source)
         ref, seen = Ref(ref.name, value.shape, value.dtype, Register(value)), seen[casts_at[0] + 1 :]
-    return transformed(ref, seen, clamps=clamps), access
+    return transformed(ref, seen, clamps=clamps, warns=clamps and id(eqn) in unit().updates_at_data), access
 
 
 def _load(eqn: Equation, *args: Any) -> Array:

@@ -104,11 +104,14 @@ def block_ref(operand: Operand, storage: Memory, indices: Sequence[Array]) -> Re
     return Ref(operand.name, operand.ref_shape, storage.dtype, storage, (step,))
 
 
-def transformed(ref: Ref, seen: Sequence[Any], *, clamps: bool = True) -> Ref:
-    """`ref` through indexers, reshapes and transposes. With `clamps`, a stray index is moved inside."""
+def transformed(ref: Ref, seen: Sequence[Any], *, clamps: bool = True, warns: bool = False) -> Ref:
+    """`ref` through indexers, reshapes and transposes.
+
+    With `clamps`, a stray index is moved inside. A simulation raises at one, or with `warns` only warns.
+    """
     for transform in seen:
         if isinstance(transform, private_refs.Indexer):
-            ref = _indexed(ref, transform.indices, tuple(transform.int_indexer_shape), clamps)
+            ref = _indexed(ref, transform.indices, tuple(transform.int_indexer_shape), clamps, warns)
         elif (kind := kernels.transform_kind(transform)) == "reshape":
             ref = _reshaped(ref, tuple(transform.shape))
         elif kind == "transpose":
@@ -137,7 +140,7 @@ def _array(index: Any) -> Array:
     )
 
 
-def _indexed(ref: Ref, indices: Sequence[Any], picks: Shape, clamps: bool) -> Ref:
+def _indexed(ref: Ref, indices: Sequence[Any], picks: Shape, clamps: bool, warns: bool) -> Ref:
     """NumPy's rule: the dimensions of the integer indices go where those stand if together, or else first."""
     picked = [axis for axis, index in enumerate(indices) if not isinstance(index, pl.Slice)]
     first = picked[0] if picked and picked[-1] - picked[0] + 1 == len(picked) else 0
@@ -164,15 +167,17 @@ def _indexed(ref: Ref, indices: Sequence[Any], picks: Shape, clamps: bool) -> Re
             clamped.append(arith.add(offset, _clamped(start, size, reach)) if clamps else written[-1])
         with ops.located(location):
             for dimension, (index, size) in enumerate(zip(written, ref.shape)):
-                _check_bounds(ref.name, dimension, index, size, mask)
+                _check_bounds(ref.name, dimension, index, size, mask, warns)
         return clamped, arith.both(mask, tiles.inside(clamped, ref.shape))
 
     shape = [*lengths[:first], *picks, *lengths[first:]]
     return ref.seen(shape, step, scattered=ref.scattered or np.prod(picks) > 1)
 
 
-def _check_bounds(name: str, dimension: int, index: Value, size: int, mask: Value) -> None:
+def _check_bounds(
+    name: str, dimension: int, index: Value, size: int, mask: Value, warns: bool = False
+) -> None:
     outside = arith.both(mask, arith.binary("xor", arith.within(index, size), True))
     if tensors.number_of(outside) != 0:
-        attrs = {"ref": name, "dimension": dimension, "size": size}
+        attrs = {"ref": name, "dimension": dimension, "size": size, "warns": warns}
         ops.append(ops.Op(CHECK, tensors.aligned(outside, index), attrs=attrs))

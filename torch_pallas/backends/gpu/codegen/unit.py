@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,11 +10,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from torch_pallas._private import jaxprs
+from torch_pallas._private import debugging, jaxprs
 from torch_pallas._private.types import Jaxpr
 from torch_pallas.backends.gpu.ttir import ops
 from torch_pallas.backends.gpu.ttir.ops import Value
 from torch_pallas.errors import UnsupportedError
+from torch_pallas.ir.analyses.places import places_of
+from torch_pallas.ir.effects import written_by
 from torch_pallas.ir.record import Call
 from torch_pallas.targets import GpuTarget
 
@@ -37,6 +40,19 @@ class Unit:
     used: set[Any] = field(default_factory=set)  # the variables that something reads
     needs_padding: set[int] = field(default_factory=set)  # refs that may keep state past their array's end
     _noted: set[str] = field(default_factory=set)
+
+    @functools.cached_property
+    def updates_at_data(self) -> set[int]:
+        """The ids of the accesses to written refs whose place is not known before the kernel runs."""
+        if debugging.OUT_OF_BOUNDS.value == "raise":
+            return set()
+        written = written_by(self.call.jaxpr.eqns)
+        return {
+            id(place.eqn)
+            for place in places_of(self.call)
+            if place.origin in written
+            if any(place.facts[index] is None for index in jax.tree.leaves(place.end.transforms))
+        }
 
     def note(self, what: str, why: str, **more: Any) -> None:
         """List a repair at the current line, the first time that it is made."""

@@ -1,5 +1,6 @@
 """Run a kernel's Triton IR with NumPy, one program at a time, in shuffled order."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch_pallas.backends.gpu.ttir.memory import Buffer, Clock
 from torch_pallas.backends.gpu.ttir.ops import Block, Op, Value, walk
 from torch_pallas.backends.gpu.ttir.passes import CHECK
 from torch_pallas.backends.gpu.ttir.semantics import function_of
-from torch_pallas.errors import KernelError
+from torch_pallas.errors import KernelError, KernelWarning
 
 _ACCESSES = {
     "tt.load": Buffer.load,
@@ -113,9 +114,12 @@ def _assert(op: Op, holds: np.ndarray, program: np.ndarray) -> None:
 
 def _check(op: Op, outside: np.ndarray, index: np.ndarray) -> None:
     if outside.any():
-        raise KernelError(
+        error = KernelError(
             f"An access to {op.attrs['ref']} is out of bounds: it reaches index {index[outside].flat[0]} "
             f"of dimension {op.attrs['dimension']}, which has size {op.attrs['size']}.",
             location=op.location,
             remedy="Keep the index inside the ref, or mask the access.",
         )
+        if not op.attrs["warns"]:
+            raise error
+        warnings.warn(f"{error}\n  It is moved into range.", KernelWarning, stacklevel=1)

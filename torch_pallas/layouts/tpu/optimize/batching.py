@@ -22,7 +22,7 @@ from torch_pallas.ir import window
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.effects import needed
 from torch_pallas.ir.interpret import evaluate
-from torch_pallas.ir.primitives import ELEMENTWISE
+from torch_pallas.ir.primitives import ELEMENTWISE, for_sums
 from torch_pallas.ir.record import Call, Operand
 from torch_pallas.ir.regions import CALLS, TRANSPARENT
 from torch_pallas.layouts.operands import inlined
@@ -146,6 +146,13 @@ def _accumulated(
         raise _Unbatchable
     shape = (eqn.outvars[0] if eqn.outvars else eqn.invars[term]).aval.shape
     terms = _spread(args[term], eqn.invars[term].aval, _core(shape), count)
+    if combine == "add" and for_sums(terms.dtype) != terms.dtype:
+        old = args[1 - term] if eqn.outvars else refs.view(args[0], refs.decode_access(eqn, args).transforms)
+        total = jnp.asarray(old[...], np.float32) + terms.sum(0, np.float32, keepdims=True).reshape(shape)
+        if eqn.outvars:
+            return total.astype(terms.dtype)
+        old[...] = total.astype(terms.dtype)
+        return []
     folded = (
         getattr(terms, "sum" if combine == "add" else combine)(0, keepdims=True)
         .astype(terms.dtype)

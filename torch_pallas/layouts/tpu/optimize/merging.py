@@ -10,8 +10,8 @@ from torch_pallas.costs.chips import chip_of
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.record import Call
 from torch_pallas.layouts.tpu.optimize.batching import batched
+from torch_pallas.layouts.tpu.optimize.groups import Factors
 from torch_pallas.layouts.tpu.optimize.looping import looped
-from torch_pallas.layouts.tpu.optimize.plans import Plan
 from torch_pallas.layouts.tpu.optimize.widening import widening_of
 from torch_pallas.layouts.tpu.tiling import Tiling
 from torch_pallas.targets import TpuTarget
@@ -28,10 +28,10 @@ def fusable_axes(call: Call) -> list[int]:
 
 
 def merged(
-    call: Call, plan: Plan, fusable: Sequence[int], target: TpuTarget, tiling: Tiling
+    call: Call, factors: Factors, apart: bool, fusable: Sequence[int], target: TpuTarget, tiling: Tiling
 ) -> tuple[Call, str] | None:
     """Return the call with its steps merged, and what was done. None if the plan could change the result."""
-    left, ways, old = dict(plan.factors), {}, call.grid
+    left, ways, old = dict(factors), {}, call.grid
     for axis in sorted(left.keys() & set(fusable), reverse=True):
         widening = widening_of(call, axis)
         if widening is not None and widening.allows(left[axis]):
@@ -46,9 +46,9 @@ def merged(
             max(part.busy.get(unit, 0) for unit in ("matrix", "vector")) * chip_of(target).hertz / part.steps
         )
         unroll = min(pl.next_power_of_2(math.ceil(_TURN_CYCLES / max(cycles, 1))), _MOST_UNROLLED)
-        if (result := looped(call, left, tiling, unroll, plan.apart)) is None:
+        if (result := looped(call, left, tiling, unroll, apart)) is None:
             return None
         call = result
         ways.update(dict.fromkeys(left, "in a loop"))
-    parts = ", ".join(f"{plan.factors[axis]} along axis {axis} {way}" for axis, way in sorted(ways.items()))
+    parts = ", ".join(f"{factors[axis]} along axis {axis} {way}" for axis, way in sorted(ways.items()))
     return call, f"merged steps of the grid {old} into {call.grid}: {parts}"

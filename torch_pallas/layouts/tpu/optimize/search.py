@@ -1,8 +1,15 @@
-"""Choose the fastest form of a call. Each form is repaired in full and then estimated, with XLA's work around it."""
+"""Choose the fastest form of a call. Each form is repaired in full and then estimated, with XLA's work around it.
 
+The search is bounded by a count and never by the clock, so that every host of a job makes the same choice. The
+choice is a `Recipe`, which is kept on disk.
+"""
+
+import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
+from torch_pallas._private import jax_config, jaxprs
+from torch_pallas.caches import disk
 from torch_pallas.costs import Estimate, estimate_program
 from torch_pallas.costs.chips import MATRIX_EFFICIENCY, chip_of
 from torch_pallas.costs.estimate import Bound
@@ -10,20 +17,23 @@ from torch_pallas.costs.registers import plain_bytes
 from torch_pallas.costs.units import time_text
 from torch_pallas.errors import UnsupportedError
 from torch_pallas.ir.emit import emit
+from torch_pallas.ir.fingerprint import fingerprint
 from torch_pallas.ir.program import Program
-from torch_pallas.ir.record import Call, Rewrite
+from torch_pallas.ir.record import Call
 from torch_pallas.layouts.operands import round_up
 from torch_pallas.layouts.tpu import fitting, vmem
 from torch_pallas.layouts.tpu.optimize import groups, merging
 from torch_pallas.layouts.tpu.optimize.bitcasts import without_outer_bitcasts
 from torch_pallas.layouts.tpu.optimize.plans import Plan, plans_of
 from torch_pallas.layouts.tpu.tiling import Tiling
-from torch_pallas.rewrites.tpu.choices import Choices, Way
+from torch_pallas.progress import Progress
+from torch_pallas.rewrites.tpu.choices import INEXACT, Choices, Way
 from torch_pallas.targets import MIB, TpuTarget
+
+UNJUDGED = "used a form that no judge has seen", "the offline compiler gave no answer"
 
 _WORTH = 0.97  # a form must take less than this share of a simpler one's time
 _SAME, _WORTH_IN_WORK = 1.005, 0.9  # or the same time and less work, since merging may lay that work bare
-_MOST_MISSES = 3  # larger plans in a row that gain nothing, after which only the largest is tried
 _UNITS: tuple[Bound, ...] = ("matrix", "vector", "scalar")
 _GROWTH = (
     1 / 64,
@@ -34,6 +44,9 @@ _GROWTH = (
     3 / 4,
     3 / 2,
 )  # of blocks and scratch, as shares of the VMEM limit
+# A form takes a fixed time to trace, and a time for each equation. These allow about 3 s on one core.
+_MOST_FORMS, _MOST_EQUATIONS = 12, 6000
+_QUIET_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
@@ -41,16 +54,36 @@ class Bench:
     target: TpuTarget
     tiling: Tiling
     finish: Callable[[Call, Choices], Call]  # applies the remaining repairs
-    check: Callable[[Call], None]  # raises UnsupportedError if the best judge here refuses a finished call
+    # Raises UnsupportedError if the best judge here refuses a finished call, and returns whether it answered.
+    check: Callable[[Call], bool]
+    is_asked_for: bool  # by optimize=True
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to make a form from the call."""
+
+    ways: Sequence[str] = ()  # the names of the `Way`s that it takes
+    factors: Sequence[tuple[int, int]] = ()  # how many steps are merged along each axis
+    apart: bool = False  # as in `Plan`
+    fusable: Sequence[int] = ()  # the axes that may be merged without a loop
+    has_direct_float16: bool = False
+    notes: Sequence[tuple[str, str]] = ()  # what was done, and why
+
+    def taking(self, way: Way) -> "Recipe":
+        return replace(self, ways=(*self.ways, way.name))
+
+    def noting(self, what: str, why: str) -> "Recipe":
+        return replace(self, notes=(*self.notes, (what, why)))
 
 
 @dataclass(frozen=True)
 class _Form:
-    source: Call  # before the remaining repairs
-    choices: Choices
-    call: Call  # after them
+    recipe: Recipe
+    call: Call  # finished
+    offered: set[Way]  # the ways that its repairs asked about
+    merging: str  # what was merged, for the notes
     estimate: Estimate
-    notes: tuple[Rewrite, ...] = ()
 
     @property
     def seconds(self) -> float:
@@ -67,77 +100,175 @@ class _Form:
             gain = f"the estimate falls from {time_text(last.seconds)} to {time_text(self.seconds)}"
         else:
             gain = f"the body's work falls from {time_text(last.work)} to {time_text(self.work)}, beside the copies"
-        return replace(
-            self, notes=(*last.notes, Rewrite.at(self.call.location, what, f"optimize=True: {gain}"))
-        )
+        return replace(self, recipe=self.recipe.noting(what, f"a faster form: {gain}"))
 
 
 def fastest(call: Call, bench: Bench) -> Call:
-    """Return `call` finished, in the form with the least estimate that the judge accepts."""
-    search = _Search(call, bench)
-    search.try_ways()
-    if search.try_merging():
-        search.try_ways()  # one that lost on small blocks may win on large ones
-    search.try_direct_float16()
-    return search.accepted()
+    """Return `call` finished, in the form with the least estimate that the judge accepts.
+
+    Unless the search is asked for, a kernel of the user's that compiles as written keeps its form.
+    """
+    maker = _Maker(call, bench)
+    first = maker.plainest()
+    plain = maker(first)[0]
+    if not (bench.is_asked_for or call.is_derived or first.ways or set(plain.rewrites) - plain.guards):
+        return plain
+    key, is_judged = maker.key(), True
+    if key and (stored := disk.read(key)):
+        recipe = Recipe(**json.loads(stored))
+    else:
+        with Progress(_MOST_FORMS, f"looking for a faster form of {call.name}", _QUIET_SECONDS) as progress:
+            recipe, is_judged = _Search(maker, first, progress).run()
+        if key and is_judged:
+            disk.write(key, json.dumps(asdict(recipe)).encode())
+    finished = maker(recipe)[0]
+    for what, why in (*recipe.notes, *[UNJUDGED] * (not is_judged)):
+        finished = finished.noting(what, why)
+    return finished
 
 
-class _Search:
+class _NoForm(UnsupportedError):
+    """The steps cannot be merged in that way."""
+
+
+class _Maker:
+    """Follows recipes, each one once."""
+
     def __init__(self, call: Call, bench: Bench) -> None:
-        self.bench, self.chip = bench, chip_of(bench.target)
+        self.call, self.bench = call, bench
         self.arguments = call.interface[0] if call.interface else call.argument_types
         # A limit that the user set stands. The default one leaves most of VMEM unused on some chips.
         self.limit = self.room = vmem.limit_of(call, bench.target)
         if getattr(call.compiler_params, "vmem_limit_bytes", None) is None:
             self.room = max(self.limit, min(3 * self.limit, bench.target.vmem_bytes // 2))
-        self.forms = [self._first(call)]  # each is faster than the last
+        self._made: dict[str, tuple[Call, set[Way], str]] = {}
+        self._merged: dict[str, tuple[Call, str] | None] = {}
+        self._last = Choices()
+
+    def __call__(self, recipe: Recipe) -> tuple[Call, set[Way], str]:
+        """Return the finished call, the ways that its repairs asked about, and what was merged."""
+        name = json.dumps(asdict(replace(recipe, notes=())))
+        if name in self._made:
+            return self._made[name]
+        if recipe.has_direct_float16:
+            call, *rest = self(replace(recipe, has_direct_float16=False))
+            self._made[name] = without_outer_bitcasts(call, self.arguments, self.bench.tiling), *rest  # type: ignore[assignment]
+        else:
+            (source, merged), self._last = (
+                self._source(recipe),
+                Choices(frozenset(Way[w] for w in recipe.ways)),
+            )
+            self._made[name] = self.bench.finish(source, self._last), self._last.offered, merged
+        return self._made[name]
+
+    def plainest(self) -> Recipe:
+        try:
+            self(Recipe())
+        except UnsupportedError as error:
+            # A table that does not fit in VMEM is no obstacle once its rows are loaded one by one.
+            if Way.ROW_LOADS not in self._last.offered:
+                raise
+            return Recipe().taking(Way.ROW_LOADS).noting(Way.ROW_LOADS.value, error.summary)
+        return Recipe()
+
+    def alone(self, call: Call) -> Program:
+        return Program.trace(lambda *args: emit(call, args), self.arguments, call.name)
+
+    def key(self) -> str | None:
+        """None where the call may not be kept on disk."""
+        found = fingerprint(self.alone(self.call).jaxpr) if disk.folder() else None
+        place = self.bench.target, self.bench.is_asked_for, jax_config.current()
+        return f"form of {found.digest} {place!r}" if found and found.complete else None
+
+    def _source(self, recipe: Recipe) -> tuple[Call, str]:
+        if not recipe.factors:
+            return self.call, ""
+        name, bench = repr((recipe.factors, recipe.apart, recipe.fusable)), self.bench
+        if name not in self._merged:
+            factors = dict(recipe.factors)
+            self._merged[name] = merging.merged(
+                self.call, factors, recipe.apart, recipe.fusable, bench.target, bench.tiling
+            )
+        if (done := self._merged[name]) is None:
+            raise _NoForm("The steps cannot be merged.")
+        return self._with_room(done[0]), done[1]
+
+    def _with_room(self, call: Call) -> Call:
+        """Raise the limit, or the repairs would split the merged blocks again."""
+        need = vmem.needs(call, self.bench.tiling)[1]
+        if need <= self.limit:
+            return call
+        size = min(round_up(need + need // 4, MIB), self.room)
+        return fitting.with_limit(call, size, self.limit, "the merged steps may need more than the default")
+
+
+class _Search:
+    def __init__(self, maker: _Maker, first: Recipe, progress: Progress) -> None:
+        self.maker, self.bench, self.chip = maker, maker.bench, chip_of(maker.bench.target)
+        self.progress, self.tried, self.equations = progress, 0, 0
+        self.forms = [self._estimated(first)]  # each is faster than the last
 
     @property
     def best(self) -> _Form:
         return self.forms[-1]
 
-    def _first(self, call: Call) -> _Form:
-        choices = Choices()
-        try:
-            return self._estimated(call, choices, self.bench.finish(call, choices))
-        except UnsupportedError as error:
-            # A table that does not fit in VMEM is no obstacle once its rows are loaded one by one.
-            if Way.ROW_LOADS not in choices.offered:
-                raise
-            choices = Choices(frozenset({Way.ROW_LOADS}))
-            finished = self.bench.finish(call, choices).noting(Way.ROW_LOADS.value, error.summary)
-            return self._estimated(call, choices, finished)
+    def run(self) -> tuple[Recipe, bool]:
+        """Return the best recipe, and whether the judge answered."""
+        self._try_ways()
+        if self._try_merging():
+            self._try_ways()  # one that lost on small blocks may win on large ones
+        self._try_direct_float16()
+        return self._accepted()
 
-    def _estimated(self, source: Call, choices: Choices, finished: Call) -> _Form:
-        program = Program.trace(lambda *args: emit(finished, args), self.arguments, source.name)
-        return _Form(source, choices, finished, estimate_program(program, self.bench.target))
+    def _estimated(self, recipe: Recipe) -> _Form:
+        call, offered, merged = self.maker(recipe)
+        self.equations += sum(1 for _ in jaxprs.equations(call.jaxpr))
+        return _Form(
+            recipe, call, offered, merged, estimate_program(self.maker.alone(call), self.bench.target)
+        )
 
-    def _form(self, source: Call, ways: frozenset[Way]) -> _Form | None:
+    def _is_spent(self, kept: int = 0) -> bool:
+        """Whether the count is used up, but for `kept` forms."""
+        share = (_MOST_FORMS - kept) / _MOST_FORMS
+        return self.tried >= share * _MOST_FORMS or (
+            self.equations >= share * _MOST_EQUATIONS and self.tried > 1
+        )
+
+    def _form(self, recipe: Recipe) -> _Form | None:
         """None if the repairs have no way for it, or it takes too much VMEM."""
-        choices, needs = Choices(ways), lambda call: vmem.needs(call, self.bench.tiling)[1]
+        self.progress.report(f"form {self.tried + 1}", min(self.tried, _MOST_FORMS - 1), _MOST_FORMS)
+        self.tried, needs = self.tried + 1, lambda call: vmem.needs(call, self.bench.tiling)[1]
         try:
-            finished = self.bench.finish(source, choices)
+            finished = self.maker(recipe)[0]
         except UnsupportedError:
             return None
-        fits = needs(finished) <= max(self.room, needs(self.forms[0].call))
-        return self._estimated(source, choices, finished) if fits else None
+        return (
+            self._estimated(recipe)
+            if needs(finished) <= max(self.maker.room, needs(self.forms[0].call))
+            else None
+        )
 
-    def try_ways(self) -> None:
+    def _try_ways(self) -> None:
         for way in Way:
-            last = self.best
-            if way in last.choices.offered - last.choices.taken:
-                form = self._form(last.source, last.choices.taken | {way})
+            last, is_allowed = self.best, self.bench.is_asked_for or way not in INEXACT
+            if (
+                is_allowed
+                and way in last.offered
+                and way.name not in last.recipe.ways
+                and not self._is_spent()
+            ):
+                form = self._form(last.recipe.taking(way))
                 if form is None or form.seconds > _SAME * last.seconds:
                     continue
                 if form.seconds < _WORTH * last.seconds or form.work < _WORTH_IN_WORK * last.work:
                     self.forms.append(form.after(last, way.value))
 
-    def try_merging(self) -> bool:
-        start, call, tiling = self.best, self.best.source, self.bench.tiling
+    def _try_merging(self) -> bool:
+        start, call, tiling = self.best, self.maker.call, self.bench.tiling
         if not groups.is_mergeable(call) or self._is_at_the_limit():
             return False
         held, fusable = vmem.total(vmem.buffers(call), tiling), merging.fusable_axes(call)
-        budgets = [min(held + int(share * self.limit), self.room) for share in _GROWTH]
+        budgets = [min(held + int(share * self.maker.limit), self.maker.room) for share in _GROWTH]
         if fusable:
             self._try_plans(start, plans_of(call, tiling, self.chip, fusable, budgets), fusable)
         # A loop keeps the body's values small, so it may win where the other ways are possible too.
@@ -146,55 +277,56 @@ class _Search:
         return self.best is not start
 
     def _try_plans(self, start: _Form, plans: Sequence[Plan], fusable: Sequence[int]) -> None:
-        misses = 0
-        for plan in plans:
-            if self._is_at_the_limit():
-                return
-            if misses >= _MOST_MISSES and plan is not plans[-1]:
-                continue
-            done = merging.merged(start.source, plan, fusable, self.bench.target, self.bench.tiling)
-            form, misses = done and self._form(self._with_room(done[0]), start.choices.taken), misses + 1
-            if done and form and form.seconds < _WORTH * self.best.seconds:
-                self.forms.append(form.after(start, done[1]))
-                misses = 0
+        """Start in the middle, and go on in the direction of larger or smaller blocks for as long as that gains."""
 
-    def _with_room(self, call: Call) -> Call:
-        """Raise the limit, or the repairs would split the merged blocks again."""
-        need = vmem.needs(call, self.bench.tiling)[1]
-        if need <= self.limit:
-            return call
-        size, why = (
-            min(round_up(need + need // 4, MIB), self.room),
-            "the merged steps may need more than the default",
-        )
-        return fitting.with_limit(call, size, self.limit, why)
+        def gains(plan: Plan) -> bool | None:
+            if self._is_at_the_limit() or (self._is_spent(kept=1) and self.best is not start):
+                return False
+            factors = tuple(plan.factors.items())
+            form = self._form(
+                replace(start.recipe, factors=factors, apart=plan.apart, fusable=tuple(fusable))
+            )
+            if form is not None and form.seconds < _WORTH * self.best.seconds:
+                self.forms.append(form.after(start, form.merging))
+                return True
+            return None if form is None else False
+
+        middle = len(plans) // 2
+        outcome = gains(plans[middle]) if plans else None
+        reached, misses = self.best, 0
+        for plan in plans[middle + 1 :] if outcome is not None else ():
+            misses = 0 if gains(plan) else misses + 1
+            if misses == 2:
+                break
+        for plan in reversed(plans[:middle] if self.best is reached else ()):
+            if gains(plan) is False or self._is_spent():
+                break
 
     def _is_at_the_limit(self) -> bool:
         """No form moves less than each array once, or makes fewer products."""
         estimate = self.best.estimate
-        once = sum(plain_bytes(operand.shape, operand.dtype) for operand in self.forms[0].source.operands)
+        once = sum(plain_bytes(operand.shape, operand.dtype) for operand in self.maker.call.operands)
         moving = min(once, estimate.hbm_bytes) / self.chip.hbm_bandwidth
         flops = sum(part.matrix_flops for part in estimate.kernels)
         return _WORTH * estimate.seconds <= max(moving, flops / (MATRIX_EFFICIENCY * self.chip.matrix_flops))
 
-    def try_direct_float16(self) -> None:
-        last = self.best
-        if (call := without_outer_bitcasts(last.call, self.arguments, self.bench.tiling)) is not last.call:
-            form = self._estimated(last.source, last.choices, call)
-            if form.seconds < _WORTH * last.seconds:
-                self.forms.append(form.after(last, "took the bits of float16 operands inside the kernel"))
+    def _try_direct_float16(self) -> None:
+        last, recipe = self.best, replace(self.best.recipe, has_direct_float16=True)
+        if (
+            self.maker(recipe)[0] is not last.call
+            and (form := self._estimated(recipe)).seconds < _WORTH * last.seconds
+        ):
+            self.forms.append(form.after(last, "took the bits of float16 operands inside the kernel"))
 
-    def accepted(self) -> Call:
-        """The first form is not ours to refuse: it meets the judge where it would without the option."""
-        refusals: list[Rewrite] = []
+    def _accepted(self) -> tuple[Recipe, bool]:
+        """Return the fastest form that the judge accepts. The plainest is the fallback, and is not judged here."""
+        refusals, is_judged = [], True
         while len(self.forms) > 1:
             try:
-                self.bench.check(self.best.call)
+                is_judged = self.bench.check(self.best.call)
                 break
             except UnsupportedError as error:
-                note = self.forms.pop().notes[-1]
-                refusals.append(replace(note, what=f"passed over a form that {note.what}", why=error.summary))
-        call = self.best.call
-        for note in (*self.best.notes, *refusals):
-            call = call.noting(note.what, note.why, note.location)
-        return call
+                refusals.append(
+                    (f"passed over a form that {self.forms.pop().recipe.notes[-1][0]}", error.summary)
+                )
+        return replace(self.best.recipe, notes=(*self.best.recipe.notes, *refusals)), is_judged

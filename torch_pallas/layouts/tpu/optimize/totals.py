@@ -22,7 +22,7 @@ from torch_pallas.ir.analyses.scalars import scalars_in
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.grid.per_step import ALWAYS, grid_indices
 from torch_pallas.ir.interpret import evaluate
-from torch_pallas.ir.primitives import ELEMENTWISE
+from torch_pallas.ir.primitives import ELEMENTWISE, overflows_early
 from torch_pallas.ir.record import Call
 from torch_pallas.ir.regions import Loop, Region, regions
 from torch_pallas.ir.walk import Domain, Visit, walk
@@ -156,6 +156,7 @@ class _Proof(Domain[_Fact]):
             _require(is_wide or not eqn.outvars[0].aval.shape)
             return ["plain" if is_wide else "step"]
         if visit.name in FOLDS and not is_wide and any(map(self._is_wide, eqn.invars)):
+            _require(FOLDS[visit.name] != "add" or not overflows_early(eqn.outvars[0].aval.dtype))
             return [_Sum(FOLDS[visit.name])]
         return self.unknowns(visit)
 
@@ -216,6 +217,7 @@ def _combined(eqn: Equation, args: Sequence[_Fact]) -> _Sum:
         _require(right.old is None or (left.old is None and name != "sub"))
         return _Sum(_COMBINING[name], left.old or right.old)
     _require(len(sums) == 1)
+    _require(sums[0].combine != "add" or not overflows_early(eqn.outvars[0].aval.dtype))
     if name == "convert_element_type" and (is_float or eqn.invars[0].aval.dtype == eqn.outvars[0].aval.dtype):
         return sums[0]
     is_scaled = name in ("mul", "neg") or (name == "div" and is_float and args[0] is sums[0])

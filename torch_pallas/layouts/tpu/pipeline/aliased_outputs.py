@@ -91,7 +91,7 @@ def _fetching_first_contents(call: Call, output: int) -> Call:
     revisited = analyse(call).revisited(ref)
 
     def body(*refs: Any) -> None:
-        @pl.when(not revisited or _arrives(call, call.outputs[output], step_of(call, refs)))
+        @pl.when(not revisited or arrives(call, call.outputs[output], step_of(call, refs)))
         def _() -> None:
             refs[ref][...] = refs[source][...]
 
@@ -100,7 +100,7 @@ def _fetching_first_contents(call: Call, output: int) -> Call:
     return call.replace(body=body)
 
 
-def _arrives(call: Call, operand: Operand, step: Sequence[Any]) -> Any:
+def arrives(call: Call, operand: Operand, step: Sequence[Any]) -> Any:
     """Whether the step before this one had another block."""
     rank = len(call.grid)
     earlier, borrows = list(step), jnp.asarray(True)

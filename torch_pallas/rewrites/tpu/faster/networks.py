@@ -48,14 +48,15 @@ def _down_rows(site: Site, *arrays: Array) -> Array | list[Array]:
 
 
 def _has_one_operand(site: Site) -> bool:
-    return len(site.inputs) == 1 and site.chip.choices.take(Way.KEYS_ALONE)
+    has_room = site.out.shape[site.params["dimension"]] < 2**21  # for the keys of its zeros
+    return len(site.inputs) == 1 and has_room and site.chip.choices.take(Way.KEYS_ALONE)
 
 
 @RULES.rule("sort", "as a bitonic network of minima and maxima", NO_RULE, _has_one_operand)
 def _sort_keys(site: Site, x: Array) -> list[Array]:
-    """Equal keys are the same value, so their order cannot show. But -0 comes before 0, and NaNs lose their bits."""
+    """Equal keys are the same value, so their order cannot show, and no positions need to move with them."""
     axis, size, wide = site.params["dimension"], x.shape[site.params["dimension"]], widen(x)
-    keys = jnp.where(wide == wide, key_of(wide), LARGEST) if is_float(x.dtype) else key_of(wide)
+    keys = _with_zeros_in_order(wide, axis) if is_float(x.dtype) else key_of(wide)
     keys = extend(keys, axis, 0, next_power(size) - size, LARGEST)
     index = iota([n if dim == axis else 1 for dim, n in enumerate(keys.shape)], axis)
     flipped: Array | int = 0
@@ -65,7 +66,20 @@ def _sort_keys(site: Site, x: Array) -> list[Array]:
         keys, flipped = keys ^ (descends ^ flipped), descends
         for distance in reversed(powers_below(2 * half)):
             keys = _exchanged(keys, distance, axis)
-    return [from_key(part(keys, axis, 0, size), x.dtype)]
+    keys = part(keys, axis, 0, size)
+    if is_float(x.dtype):
+        keys = jnp.where(keys < 0, keys, jnp.where(keys < 2 * size, -(keys & 1), keys - 2 * size))
+    return [from_key(keys, x.dtype)]
+
+
+def _with_zeros_in_order(x: Array, axis: int) -> Array:
+    """A stable sort leaves 0 and -0 in their order. So each zero's key is its position and its sign.
+
+    The positive keys move up to make room, into the codes that only NaNs have. NaNs come last.
+    """
+    keys, room = key_of(x), 2 * x.shape[axis]
+    placed = jnp.where(keys > 0, keys + room, 2 * iota(x.shape, axis) - keys)
+    return jnp.where(x == x, jnp.where(keys < -1, keys, placed), LARGEST)
 
 
 def _exchanged(keys: Array, distance: int, axis: int) -> Array:

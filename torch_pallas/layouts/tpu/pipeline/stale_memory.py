@@ -1,0 +1,64 @@
+"""A TPU's outputs and scratch start with whatever the last kernel left there. Clear what could reach a result."""
+
+import functools
+from collections.abc import Collection
+from typing import Any
+
+from jax.experimental import pallas as pl
+
+from torch_pallas.ir.analysis import analyse
+from torch_pallas.ir.grid.per_step import ALWAYS
+from torch_pallas.ir.record import Call
+from torch_pallas.layouts.clearing import clearing, stale_scratch, unfilled_outputs
+from torch_pallas.layouts.operands import step_of, with_zeroed_outputs
+from torch_pallas.layouts.tpu.blocks.staging import all_of
+from torch_pallas.layouts.tpu.pipeline.aliased_outputs import arrives
+from torch_pallas.layouts.tpu.pipeline.dimension_semantics import parallel_axes
+from torch_pallas.layouts.tpu.pipeline.write_back import loses_writes
+from torch_pallas.layouts.tpu.tiling import space_of
+
+_WHY = "it may be read or returned before it is written, and would show what other kernels left in memory"
+
+
+def clear_stale_memory(call: Call, unused: Collection[int], cores: int) -> Call:
+    if call.is_derived:  # these write all that is read later
+        return call
+    analysis, first = analyse(call), call.first_output
+    aliased = {first + result for _, result in call.aliases}
+    outputs = [first + n for n in unfilled_outputs(call) if n not in unused]
+    outputs += [
+        ref
+        for ref in range(first, len(call.operands))
+        if ref not in (*outputs, *aliased) and analysis.usages[ref].reads_old.values.flat[0]
+        if space_of(call.operands[ref]) != "hbm"
+    ]
+    in_body = [ref for ref in outputs if _visits_each_block_once(call, ref)]
+    # Each core has scratch of its own, and starts somewhere along the parallel axes.
+    shared = parallel_axes(call) if cores > 1 else set()
+    at_start = lambda _: all_of(
+        [pl.program_id(axis) == 0 for axis in range(len(call.grid)) if axis not in shared]
+    )
+    scratch = [ref for ref in stale_scratch(call) if space_of(call.jaxpr.invars[ref].aval) == "vmem"]
+    conditions = {ref: functools.partial(_is_new_block, call, ref) for ref in in_body} | dict.fromkeys(
+        scratch, at_start
+    )
+    cleared = with_zeroed_outputs(
+        clearing(call, conditions), [ref - first for ref in outputs if ref not in in_body]
+    )
+    for ref in outputs:
+        cost = None if ref in in_body else "one pass over the array"
+        cleared = cleared.guarding(
+            "started an output as zeros", _WHY, argument=call.operands[ref].name, cost=cost
+        )
+    return cleared.guarding("started scratch as zeros", _WHY) if scratch else cleared
+
+
+def _visits_each_block_once(call: Call, ref: int) -> bool:
+    """Whether one run of steps gets each of the output's blocks, in VMEM."""
+    operand, met = call.operands[ref], analyse(call).visits(ref)
+    is_whole = met is not None and operand.is_tiled and met.count(ALWAYS) == operand.block_count
+    return is_whole and space_of(operand) == "vmem" and not loses_writes(call, ref)
+
+
+def _is_new_block(call: Call, ref: int, body_refs: Any) -> Any:
+    return not analyse(call).revisited(ref) or arrives(call, call.operands[ref], step_of(call, body_refs))
