@@ -54,7 +54,6 @@ class Writer:
     is_integer: bool
     has_halves: bool  # 16-bit floats, which may round to either side of a kink
     counters: tuple[str, ...] = ()
-    follows_data: bool = False  # whether data decides if this code runs
 
     def block(self, count, depth=0):
         return Block("", tuple(self.statement(depth) for _ in range(count)))
@@ -92,11 +91,7 @@ class Writer:
         kind = rng.choice(["when", "when", "cond", "for", "for", "while"])
         is_loop, steps = kind in ("for", "while"), rng.choice([Code("2"), Code("3"), self.number(3)])
         condition = self.condition()
-        inner = (
-            replace(self.under(steps), counters=(*self.counters, counter))
-            if is_loop
-            else self.under(condition)
-        )
+        inner = replace(self, counters=(*self.counters, counter)) if is_loop else self
         body = inner.block(1, depth + 1)
         always = Code(f"def _({counter}=0):\n{{0}}\n_()", (body,))
         if kind == "when":
@@ -112,9 +107,6 @@ class Writer:
             )
         text = f"def step({counter}, _):\n    {counter} = jnp.int32({counter})\n{{1}}\n"
         return Code(text + "lax.fori_loop(0, {0}, step, None)", (steps, body), (always,))
-
-    def under(self, test):
-        return replace(self, follows_data=self.follows_data or "[" in str(test))
 
     def condition(self):
         options = [f"t[{self.rng.randrange(4)}] > 0", *(f"{counter} != 1" for counter in self.counters)]
@@ -184,10 +176,7 @@ class Writer:
         index, zero = self.rng.randrange(size), (Code("0"),)
         dynamic = self.number(size)
         options = [Code(str(index), instead=zero), *[Code(str(index - size), instead=zero)] * 2, dynamic]
-        # A chip cannot count from the end where data decides: docs/layouts.md lists that limit.
-        if not self.under(dynamic).follows_data:
-            options.append(Code(f"{{0}} - {size}", (dynamic,), (0,)))
-        return self.rng.choice(options)
+        return self.rng.choice([*options, Code(f"{{0}} - {size}", (dynamic,), (0,))])
 
     def load(self, shape):
         rng = self.rng
@@ -231,8 +220,7 @@ class Writer:
         if kind < 0.45:
             return Code(rng.choice(pairs), (first, self.value(shape, depth + 1)), (0, 1))
         if kind < 0.55:
-            inner = self.under(condition := self.condition())
-            parts = (inner.value(shape, depth + 1), inner.value(shape, depth + 1), condition)
+            parts = (self.value(shape, depth + 1), self.value(shape, depth + 1), self.condition())
             return Code("lax.cond({2}, lambda: {0}, lambda: {1})", parts, (0, 1))
         if kind < 0.62:
             term = replace(self, counters=(*self.counters, "jnp.int32(j)")).load(shape)

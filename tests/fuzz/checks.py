@@ -1,18 +1,19 @@
 """Run one generated kernel in each place, and hold it against the oracle."""
 
 import contextlib
+import functools
 import math
 import re
 import runpy
 import tempfile
 import types
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
-from fuzz.oracle import Oracle, is_real
+from fuzz.oracle import Oracle, is_real, widened
 
 import torch_pallas as tp
 
@@ -25,10 +26,10 @@ TOLERANCE, TOLERANCE_OF_HALVES = 1e-4, 3e-2
 class Check:
     target: str
     gradient: bool = False
-    optimize: bool = False
+    optimize: bool | None = None
 
     def __str__(self):
-        return f"{self.target}{' gradient' * self.gradient}{' optimize' * self.optimize}"
+        return f"{self.target}{' gradient' * self.gradient}{' optimize' * bool(self.optimize)}"
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Outcome:
 def checks_for(kernel, one_simulation=False, only_optimized=False):
     """The CPU, a TPU and a GPU, and the gradient on one of them. The chips take turns.
 
-    A TPU is checked with `optimize` off and, where the grid has steps to merge, on.
+    A TPU is checked with the defaults. Where the grid has steps to merge, `optimize` is on for one kernel in two.
     """
     targets = ["cpu", TPUS[kernel.seed % len(TPUS)], GPUS[kernel.seed % len(GPUS)]]
     differentiated = targets[(0, 2, 0, 1, 2, 0, 0)[kernel.seed % 7]] if kernel.has_gradient else None
@@ -63,9 +64,10 @@ def checks_for(kernel, one_simulation=False, only_optimized=False):
             "cpu",
             differentiated if differentiated in targets[1:] else targets[1 + (kernel.seed % 3 > 0)],
         ]
-    checks = [Check(target, target == differentiated) for target in targets]
-    has_steps = math.prod(kernel.grid) > 1
-    return checks + [replace(check, optimize=True) for check in checks if has_steps and check.target in TPUS]
+    optimize = math.prod(kernel.grid) > 1 and kernel.seed % 4 > 1 or None
+    return [
+        Check(target, target == differentiated, optimize if target in TPUS else None) for target in targets
+    ]
 
 
 def outcomes(source, checks):
@@ -78,8 +80,10 @@ def outcomes(source, checks):
         except (NotImplementedError, TypeError, ValueError, AssertionError) as error:
             return [Outcome(check, "no oracle", _first_line(error)) for check in checks]
         tolerance = TOLERANCE_OF_HALVES if "float16" in source else TOLERANCE
-        kernels = [tp.kernel(module.function, name=f"fuzz::generated{n}", optimize=bool(n)) for n in (0, 1)]
-        return [_outcome(kernels[check.optimize], oracle, check, tolerance) for check in checks]
+        kernel = functools.partial(
+            tp.kernel, module.function, name="fuzz::generated", mutates=getattr(module, "MUTATES", ())
+        )
+        return [_outcome(kernel(optimize=check.optimize), oracle, check, tolerance) for check in checks]
 
 
 def _outcome(kernel, oracle, check, tolerance):
@@ -105,15 +109,17 @@ def _outcome(kernel, oracle, check, tolerance):
 
 def _run(kernel, oracle, check):
     tensors = [
-        torch.tensor(array.astype(np.float64)).to(getattr(torch, array.dtype.name))
-        for array in oracle.arguments
+        torch.tensor(widened([array])[0]).to(getattr(torch, array.dtype.name)) for array in oracle.arguments
     ]
     leaves = [t.requires_grad_() for t, a in zip(tensors, oracle.arguments) if check.gradient and is_real(a)]
     with contextlib.nullcontext() if check.target == "cpu" else tp.simulate(check.target):
         results = kernel(*tensors)
+    if updated := {place: tensors[n] for n, place in getattr(oracle.module, "NEW_VALUES", {}).items()}:
+        results = [updated.get(place, results) for place in range(len(oracle.results))]
     cotangents = [torch.tensor(c).to(result.dtype) for c, result in zip(oracle.cotangents, results)]
     gradients = torch.autograd.grad(results, leaves, cotangents) if leaves else []
-    return ([tensor.detach().double().numpy() for tensor in group] for group in (results, gradients))
+    as_array = lambda x: (x.detach().double() if x.is_floating_point() else x.long()).numpy()
+    return (list(map(as_array, group)) for group in (results, gradients))
 
 
 def _difference(what, found, expected, tolerance):
@@ -122,7 +128,7 @@ def _difference(what, found, expected, tolerance):
             return f"{what} {position} has the shape {ours.shape}, not {theirs.shape}"
         known = ~np.isnan(theirs) if what == "gradient" else np.ones(theirs.shape, bool)  # NaN: not measured
         allowed = tolerance * np.abs(theirs[known]).max(initial=1) if is_real(theirs) else 0
-        wrong = known & ~(np.abs(ours - theirs) <= allowed)
+        wrong = known & (~(np.abs(ours - theirs) <= allowed) if is_real(theirs) else ours != theirs)
         if wrong.any():
             at = tuple(np.argwhere(wrong)[0].tolist())
             return f"{what} {position} is {ours[at]:.6g} at {at}, not {theirs[at]:.6g} ({wrong.sum()} elements differ)"

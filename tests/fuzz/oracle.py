@@ -24,6 +24,8 @@ def widened(arrays):
 
 def arguments_for(module):
     rng = np.random.default_rng(module.SEED)
+    if hasattr(module, "arguments"):
+        return module.arguments(rng)
     arrays = [
         (rng.integers(-3, 4, shape) if "int" in dtype else rng.uniform(-1, 1, shape)).astype(jnp.dtype(dtype))
         for shape, dtype in module.ARGUMENTS
@@ -59,7 +61,11 @@ class Oracle:
 
     @functools.cached_property
     def gradients(self):
-        return self.gradients_at(widened(self.arguments))
+        if not hasattr(self.module, "plain"):
+            return self.gradients_at(widened(self.arguments))
+        with _x64(True):
+            pulled = jax.jit(lambda *arrays: jax.vjp(self.module.plain, *arrays)[1](self.cotangents))
+            return [np.asarray(gradient) for gradient in pulled(*widened(self.arguments))]
 
     def gradients_at(self, arrays):
         """One for each floating argument. NaN where it was not measured, or where the kernel has a kink."""

@@ -32,7 +32,7 @@ os.environ.setdefault("XLA_FLAGS", QUICK)
 os.environ.setdefault("JAX_INCLUDE_FULL_TRACEBACKS_IN_LOCATIONS", "0")
 os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
 
-from fuzz import kernels, steps  # noqa: E402
+from fuzz import hazards, kernels, steps  # noqa: E402
 from fuzz.checks import Check, Outcome, checks_for, outcomes, shrunk  # noqa: E402
 
 gc.freeze()
@@ -54,6 +54,7 @@ def parse():
     )
     parser.add_argument("--only-optimized", action="store_true", help="only a TPU, with optimize=True")
     parser.add_argument("--steps", action="store_true", help="kernels with many steps that might be merged")
+    parser.add_argument("--hazards", action="store_true", help="only the kernels of fuzz/hazards.py")
     parser.add_argument("--refusals", action="store_true", help="write out refusals too")
     parser.add_argument("--out", type=Path, default=Path("build/fuzz"), help="the folder for reproducers")
     parser.add_argument("--replay", type=Path, help="run a reproducer again")
@@ -89,14 +90,16 @@ class Worker:
 def replay(path):
     source = path.read_text()
     target, gradient, optimize = re.match(r"# (\w+)( gradient)?( optimize)?", source).groups()
-    [outcome] = outcomes(source, [Check(target, bool(gradient), bool(optimize))])
+    [outcome] = outcomes(source, [Check(target, bool(gradient), bool(optimize) or None)])
     print(f"{outcome.check}: {outcome.kind} {outcome.detail}")
     return int(outcome.kind != "agrees")
 
 
 def write_out(kernel, outcome, folder):
     folder.mkdir(parents=True, exist_ok=True)
-    path = folder / f"seed_{kernel.seed}_{outcome.check.target}{'_optimize' * outcome.check.optimize}.py"
+    path = (
+        folder / f"seed_{kernel.seed}_{outcome.check.target}{'_optimize' * bool(outcome.check.optimize)}.py"
+    )
     path.write_text(f"# {outcome.check} {outcome.kind}: {outcome.detail}\n{kernel.source}")
     print(f"  wrote {path}", flush=True)
 
@@ -105,7 +108,11 @@ def main():
     options = parse()
     if options.replay:
         return replay(options.replay.expanduser())
-    generate = (steps if options.steps else kernels).generate
+    # One kernel in three dwells on a hazard. The seed's other remainders choose the chips.
+    is_hazard = lambda seed: options.hazards or seed // 12 % 3 == 2
+    generate = lambda seed: (steps if options.steps else hazards if is_hazard(seed) else kernels).generate(
+        seed
+    )
     minutes = options.minutes or (float("inf") if options.count else 1)
     deadline, worker = time.monotonic() + 60 * minutes, Worker()
     kinds, seeds_of, costs = collections.Counter(), collections.defaultdict(list), []
@@ -113,7 +120,10 @@ def main():
         if time.monotonic() > deadline:
             break
         died = Outcome(checks_for(generate(seed))[0], "fails", "the process died, here or on a later target")
-        found, cost = worker(examine, generate(seed), options.one_simulation, options.only_optimized) or ([died], 0)
+        found, cost = worker(examine, generate(seed), options.one_simulation, options.only_optimized) or (
+            [died],
+            0,
+        )
         costs.append(cost)
         kinds.update((outcome.check.gradient, outcome.kind) for outcome in found)
         for outcome in (outcome for outcome in found if outcome.kind != "agrees"):

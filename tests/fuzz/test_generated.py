@@ -18,7 +18,7 @@ COPY = Code("out0[...] += x0[...]")
 
 def test_generated_kernels_agree_with_the_oracle(tmp_path):
     # The lanes have different Pythons, and so different kernels.
-    first = 100 * sys.version_info.minor
+    first = 36 * sys.version_info.minor + 16  # half of them are hazards
     command = [sys.executable, Path(__file__).with_name("run.py"), "--out", tmp_path, "--shrink=0"]
     done = subprocess.run([*command, f"--count={COUNT}", f"--first={first}"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr[-2000:]
@@ -59,7 +59,7 @@ def test_a_kernel_that_disagrees_shrinks_to_its_cause():
 
 
 def test_the_oracle_and_the_kernels_do_not_use_the_library():
-    for name in ("oracle.py", "kernels.py", "bodies.py", "steps.py"):
+    for name in ("oracle.py", "kernels.py", "bodies.py", "steps.py", "hazards.py"):
         assert not re.search(
             r"(import|from) (torch|fuzz\.checks)", Path(__file__).with_name(name).read_text()
         )

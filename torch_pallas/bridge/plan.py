@@ -219,6 +219,8 @@ class Plan:
             return op.default
 
         def waits() -> bool:
+            from torch_pallas.backends.gpu.execution.running import waits_on_host
+
             # Fake CUDA tensors on a machine with no card are traced for the CPU.
             card = target if target.family == "gpu" else TARGETS["sm90"]
             plan = (
@@ -228,7 +230,7 @@ class Plan:
             )
             repaired = plan.repaired
             with plan.running():
-                return family_of(card).waits_on_host(repaired)  # type: ignore[attr-defined, no-any-return]
+                return waits_on_host(repaired)
 
         try:
             return op.waiting if self.part("waits", waits) else op.default

@@ -1,9 +1,8 @@
 """The GPU family: Triton payloads, Triton's compiler and a simulator of Triton IR."""
 
 from torch_pallas.backends.gpu.compiler import compile, unavailable
-from torch_pallas.backends.gpu.execution.steps import waits_on_host
 from torch_pallas.backends.gpu.lowering import lower, tracing
 from torch_pallas.backends.gpu.repairs import repair
 from torch_pallas.backends.gpu.simulation import simulate
 
-__all__ = ["compile", "lower", "repair", "simulate", "tracing", "unavailable", "waits_on_host"]
+__all__ = ["compile", "lower", "repair", "simulate", "tracing", "unavailable"]

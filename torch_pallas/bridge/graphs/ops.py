@@ -35,8 +35,12 @@ def register(definition: Definition) -> None:
 def _define(namespace: str, name: str) -> torch.library.Library:
     library, tags = torch.library.Library(namespace, "FRAGMENT"), (torch.Tag.pt2_compliant_tag,)
     # Tags belong to an overload, and only the traced call shows whether the host will wait for the card.
-    for overload, more in (("", ()), (".waiting", (torch.Tag.cudagraph_unsafe,))):
-        library.define(f"{name}{overload}(Tensor[] operands, str handle) -> Tensor[]", tags=(*tags, *more))
+    # torch aborts at exit if two overloads have the same argument names.
+    for overload, first, more in (
+        ("", "operands", ()),
+        (".waiting", "tensors", (torch.Tag.cudagraph_unsafe,)),
+    ):
+        library.define(f"{name}{overload}(Tensor[] {first}, str handle) -> Tensor[]", tags=(*tags, *more))
         op = getattr(getattr(getattr(torch.ops, namespace), name), overload[1:] or "default")
         library.impl(name + overload, _run, "CompositeExplicitAutograd")
         library.impl(name + overload, functools.partial(_record, op), "Autograd")

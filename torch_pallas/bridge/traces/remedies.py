@@ -76,8 +76,8 @@ _REMEDIES = {
     "inside the body, for an axis of the call's grid.",
     r"slice indices must have static|Slice entries must be static": _DYNAMIC_SLICE,
     r"TracerBoolConversionError.*>>> (?!.*\b(if|elif|while|and|or|not|assert|min|max)\b).*\[.*:": _DYNAMIC_SLICE,
-    r"(Shapes must be 1D|DShapedArray|non-shaped array).*>>>.*\.(ds|dslice)\(": "The size of a slice must be a Python number. "
-    "Take a fixed size, and mask the rest with jnp.where.",
+    r"(Shapes must be 1D|DShapedArray|non-shaped array).*>>>.*\.(ds|dslice)\(": "The size of a slice must be a Python "
+    "number. Take a fixed size, and mask the rest with jnp.where.",
     r"truth value of an array": "Combine masks with `&`, `|` and `~`, and choose with jnp.where.",
     r"TracerBoolConversionError": "Python's `if`, `and`, `min` and `max` cannot see a computed value. Use "
     "pl.when, jnp.where, `&` or jnp.minimum, or pass the value as a Python number.",

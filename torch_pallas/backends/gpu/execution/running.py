@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from torch_pallas._private import jaxprs
+from torch_pallas._private.types import OpenJaxpr
 from torch_pallas.backends.dtypes import TO_TORCH
 from torch_pallas.backends.gpu.execution import control, parts
 from torch_pallas.backends.gpu.execution.card import Card, Tensors
@@ -20,6 +21,7 @@ from torch_pallas.backends.gpu.ttir.text import ALIGNMENT
 from torch_pallas.backends.place import Runner
 from torch_pallas.errors import UnsupportedError
 from torch_pallas.ir.program import Program
+from torch_pallas.ir.regions import Loop
 
 
 class _Instruction(NamedTuple):
@@ -29,6 +31,23 @@ class _Instruction(NamedTuple):
     inputs: list[int]
     outputs: list[int]
     dead: list[int]  # what no later step reads
+
+
+def waits_on_host(repaired: Program) -> bool:
+    """Whether the host reads a condition or calls JAX between the launches. A CUDA graph can capture neither."""
+
+    def waits(body: OpenJaxpr) -> bool:
+        steps = [
+            step for step in steps_of(body, torch.device("meta")) if step.kind in (Kind.CONTROL, Kind.JAX)
+        ]
+        scans = [
+            step.eqns[0]
+            for step in steps
+            if step.kind is Kind.CONTROL and step.eqns[0].primitive.name == "scan"
+        ]
+        return len(scans) < len(steps) or any(waits(jaxprs.opened(Loop(eqn).body.jaxpr)) for eqn in scans)
+
+    return waits(jaxprs.opened(parts.inlined(repaired).jaxpr))
 
 
 def runner(program: Program, card: Card) -> Runner:

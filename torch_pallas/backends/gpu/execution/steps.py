@@ -9,14 +9,13 @@ from typing import Any
 
 import torch
 
-from torch_pallas._private.jaxprs import opened, variables
+from torch_pallas._private.jaxprs import variables
 from torch_pallas._private.types import Equation, OpenJaxpr, Var
-from torch_pallas.backends.gpu.execution import control, parts
+from torch_pallas.backends.gpu.execution import control
 from torch_pallas.backends.gpu.execution.torch_ops import Function, has_torch_types, torch_function
 from torch_pallas.backends.gpu.kernel import LAUNCH
 from torch_pallas.ir.effects import needed
-from torch_pallas.ir.program import Program
-from torch_pallas.ir.regions import Loop, nested
+from torch_pallas.ir.regions import nested
 
 _SMALL = 4096  # elements: one tile of one program
 _PICKING = ("gather", "slice", "dynamic_slice")
@@ -48,23 +47,6 @@ def steps_of(body: OpenJaxpr, device: torch.device) -> Iterator[Step]:
         done = span.stop
         yield _joined(steps[span], {var for var, at in last_read.items() if at >= done})
     yield from steps[done:]
-
-
-def waits_on_host(repaired: Program) -> bool:
-    """Whether the host reads a condition or calls JAX between the launches. A CUDA graph can capture neither."""
-
-    def waits(body: OpenJaxpr) -> bool:
-        steps = [
-            step for step in steps_of(body, torch.device("meta")) if step.kind in (Kind.CONTROL, Kind.JAX)
-        ]
-        scans = [
-            step.eqns[0]
-            for step in steps
-            if step.kind is Kind.CONTROL and step.eqns[0].primitive.name == "scan"
-        ]
-        return len(scans) < len(steps) or any(waits(opened(Loop(eqn).body.jaxpr)) for eqn in scans)
-
-    return waits(opened(parts.inlined(repaired).jaxpr))
 
 
 def last_reads(steps: Sequence[Step], body: OpenJaxpr) -> dict[Var, int]:
