@@ -126,7 +126,7 @@ def test_a_kernel_at_module_level_under_torch_xla_launch(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("size", [4, 5], ids=["warm", "cold"])
+@pytest.mark.parametrize("size", [4, 5, None], ids=["warm", "cold", "lowering"])
 def test_a_forked_worker_raises_where_it_would_hang(size):
     kernel = tp.kernel(lambda x: apply(jnp.sin, x))
     kernel(torch.ones(4))
@@ -135,7 +135,7 @@ def test_a_forked_worker_raises_where_it_would_hang(size):
 
     def work():
         with pytest.raises(tp.KernelError) as raised:
-            kernel(torch.ones(size))
+            kernel(torch.ones(size)) if size else tp.lower(kernel, (torch.ones(8),))
         theirs.send(str(raised.value))
 
     child = context.Process(target=work, daemon=True)

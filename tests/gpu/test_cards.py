@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 import torch
 from jax.experimental import pallas as pl
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_pallas as tp
 from torch_pallas.backends.gpu import runtime
@@ -71,3 +73,26 @@ def test_an_int8_product_for_a_card_whose_tensor_cores_triton_does_not_use():
         assert torch.equal(product(a, b), a.int() @ b.int())
     pytest.importorskip("triton")
     assert tp.lower(product, (a, b), target="sm75").compile().kernels[0].binary
+
+
+def test_a_grid_stays_within_the_threads_that_hip_launches():
+    row = pl.BlockSpec((1, 128), lambda i: (i, 0))
+    copy = lambda x: pl.pallas_call(
+        lambda x, out: out.set(x[...]), x, grid=(len(x),), in_specs=[row], out_specs=row
+    )(x)
+    options = (
+        tp.lower(tp.kernel(copy), (torch.empty(2**24, 128, device="meta"),), target="gfx942")
+        .payloads[0]
+        .options
+    )
+    assert options["grid"][0] * options["num_warps"] * 64 < 2**32
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_call_that_waits_on_the_host_is_unsafe_for_cuda_graphs(waits):
+    double = lambda x: pl.pallas_call(lambda x, out: out.set(2 * x[...]), x)(x)
+    kernel = tp.kernel(lambda x: jax.lax.cond(x[0, 0] > 0, double, lambda x: x, x) if waits else double(x))
+    with FakeTensorMode():
+        graph = make_fx(lambda x: kernel(x))(torch.empty(8, 128, device="cuda")).graph
+    (op,) = (node.target for node in graph.nodes if "torch_pallas" in str(node.target))
+    assert (torch.Tag.cudagraph_unsafe in op.tags) == waits

@@ -53,6 +53,14 @@ def fixes(**versions):
         ({"torch_xla": "2.9.0", "libtpu": "0.0.55"}, ['pip install "libtpu==0.0.21"']),
         ({"torch_tpu": "0.2.0", "libtpu": "0.0.53.3"}, ['pip install "libtpu==0.0.55"']),
         ({"torch_tpu": "0.2.0", "torch_xla": "2.9.0"}, ["pip uninstall torch-xla"]),
+        ({"jax": "0.13.0"}, ['pip install "jax<0.12.3"']),
+        (
+            {"triton": "3.5.1", "pytorch_triton_rocm": "3.5.1"},
+            [
+                'pip uninstall triton pytorch-triton-rocm, and install "pytorch-triton-rocm==3.5.1" '
+                "again from where torch came"
+            ],
+        ),
     ],
 )
 def test_bad_combinations_come_with_their_fix(versions, expected):

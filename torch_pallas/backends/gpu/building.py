@@ -21,6 +21,7 @@ from torch_pallas.layouts.gpu.schedule import Schedule, schedule
 from torch_pallas.targets import MIB, GpuTarget
 
 _MOST_PROGRAMS = 2**31 - 1
+_MOST_ON_HIP = (2**32 - 1) // 1024  # HIP counts a grid in threads, of which a program has at most 1024
 _FULL_CARD = 1024  # programs that keep the largest card busy
 _WORKSPACE_BYTES = 256 * MIB  # past this, fewer programs take turns with the grid
 _LEAST_BUDGET = 1024
@@ -49,13 +50,17 @@ def build(call: Call, target: GpuTarget, *, in_place: bool) -> Built:
         scheduled, plan = schedule(
             call if watching else run_passes([SPLIT], call, budget), in_order=bool(watching)
         )
-        settings = Settings(target, budget, shared, _programs(scheduled, plan), arrays, tuple(watching))
+        settings = Settings(
+            target, budget, shared, _programs(scheduled, plan, target), arrays, tuple(watching)
+        )
         translation = _translated(scheduled, plan, settings)
         for kernel in resources.with_fewer_stages(translation.kernel, target):
             if _is_taken(kernel, target, refusals):
                 done = _noting_stages(translation.call, kernel, target)
                 return Built(
-                    done.noting("used smaller tiles or fewer stages", refusals[0].summary) if refusals else done,
+                    done.noting("used smaller tiles or fewer stages", refusals[0].summary)
+                    if refusals
+                    else done,
                     kernel,
                     translation.sources,
                     tuple(o.shape for o in call.outputs),
@@ -94,7 +99,8 @@ def _require_types(call: Call, target: GpuTarget) -> None:
             )
 
 
-def _programs(call: Call, plan: Schedule) -> int:
+def _programs(call: Call, plan: Schedule, target: GpuTarget) -> int:
+    """Where there are fewer programs than steps, they take turns."""
     sizes = [call.grid[axis] for axis in plan.parallel]
     steps = math.prod(1 if size is None else size for size in sizes)
     if steps > _MOST_PROGRAMS:
@@ -103,7 +109,8 @@ def _programs(call: Call, plan: Schedule) -> int:
             location=call.location,
             remedy="Use larger blocks.",
         )
-    return _FULL_CARD if None in sizes else max(steps, 1)
+    most = _MOST_ON_HIP if target.platform == "rocm" else steps
+    return _FULL_CARD if None in sizes else max(min(steps, most), 1)
 
 
 def _translated(call: Call, plan: Schedule, settings: Settings) -> Translation:

@@ -8,11 +8,12 @@ from jax.experimental.pallas import tpu as pltpu
 from torch_pallas._private import jaxprs
 from torch_pallas._private.types import Equation
 from torch_pallas.ir import flow
+from torch_pallas.ir.analyses.collisions import colliding_axes
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.effects import COPIES
 from torch_pallas.ir.grid.per_step import ALWAYS
 from torch_pallas.ir.record import Call
-from torch_pallas.layouts.ordering import has_copies, has_ordered_effects
+from torch_pallas.layouts.ordering import has_copies, has_ordered_effects, talks_to_others
 from torch_pallas.layouts.tpu.pipeline.write_back import keeps_writes
 from torch_pallas.layouts.tpu.tiling import space_of
 
@@ -115,7 +116,9 @@ def _shared_along(call: Call, ref: int, cores: int) -> set[int]:
             return carried & _axes_told_apart(call) if cores > 1 else set()
         return set() if _starts_afresh(call, ref) or _is_written_for_each_core(call) else carried
     if not keeps_writes(call, ref):
-        return set()
+        # Copies to HBM from two cores race, unless they are proved to lie apart.
+        is_copied_to = cores > 1 and analysis.is_written(ref) and not talks_to_others(call)
+        return set(colliding_axes(call)[ref]) if is_copied_to else set()
     if ref < call.first_output:
         return set(analysis.carried_axes(ref))
     met = analysis.visits(ref)

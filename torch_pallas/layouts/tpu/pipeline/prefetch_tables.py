@@ -44,7 +44,10 @@ def _is_counted(value: Value) -> bool:
     site = value.maker
     if site is None:
         return False
-    if site.name in _KEEPING_ORDER or (site.name == "concatenate" and len(set(site.inputs)) == 1):
+    twice = site.first.maker if site.name == "dynamic_slice" else None
+    if twice is not None and twice.name == "concatenate" and len(set(twice.inputs)) == 1:  # this is jnp.roll
+        return twice.first.shape == value.shape and _is_counted(twice.first)
+    if site.name in _KEEPING_ORDER:
         return _is_counted(site.first)
     source = site.first.maker if site.name == "gather" else None
     return source is not None and source.name == "iota" and _is_running_sum(site.inputs[1])
@@ -52,10 +55,10 @@ def _is_counted(value: Value) -> bool:
 
 @fact
 def _is_running_sum(value: Value) -> bool:
-    """Whether the only array that the value is computed from, element by element, is a cumulative sum."""
+    """Whether the only array that the value is computed from, element by element, is a running count."""
     site = value.maker
     if site is None or site.name == "cumsum":
-        return site is not None
+        return site is not None and site.first.maker is not None and site.first.maker.name == "scatter-add"
     arrays = [operand for operand in site.inputs if operand.shape]
     is_plain = site.name in ("add", "sub", "lt", "select_n", "broadcast_in_dim", "reshape", *_KEEPING_ORDER)
     return is_plain and bool(arrays) and all(map(_is_running_sum, arrays))
