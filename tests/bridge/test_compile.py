@@ -36,7 +36,7 @@ def test_the_op_passes_opcheck(requires_grad):
 
 
 def test_the_in_place_op_passes_opcheck(compiled):
-    kernel = tp.kernel(lambda x, y: (x + y, y * 2), name="tests::added", mutates=("x",))
+    kernel = tp.kernel(lambda x, y: (x + y, y * 2), name="tests::added", mutates={"x": 0})
     graphs, x, y = [], torch.ones(4), torch.ones(4)
     compiled(kernel, backend=lambda graph, inputs: graphs.append(graph) or graph)(x, y)
     (node,) = graphs[0].graph.find_nodes(op="call_function", target=torch.ops.tests.added.in_place)
@@ -146,7 +146,7 @@ def test_inductor_takes_strided_operands_residuals_and_updates_in_place(compiled
         return apply(jnp.sin, x)
 
     sine.defvjp(lambda x: (sine(x), jnp.cos(x).T), lambda slope, grad: (grad * slope.T,))
-    kernel, count = tp.kernel(sine), tp.kernel(lambda n: (n + 1, n * 10), mutates=("n",))
+    kernel, count = tp.kernel(sine), tp.kernel(lambda n: (n + 1, n * 10), mutates={"n": 0})
     x, calls = torch.randn(16, 8, requires_grad=True), torch.ones(4)
     y, tens = compiled(lambda x, calls: (kernel(x.t() * 2) + 1, count(calls)), backend="inductor")(x, calls)
     y.sum().backward()

@@ -32,7 +32,7 @@ def write_pages(new, cache, pages):
     )(pages, new, cache)
 
 
-@tp.kernel(mutates=("b", "a"))
+@tp.kernel(mutates={"b": 0, "a": 1})
 def swap_and_add(a, b):
     return a, b, apply(jnp.add, a, b), a - b
 
@@ -57,7 +57,7 @@ def test_views_are_updated_and_the_version_is_bumped(device, mode, view, compile
 
 
 @pytest.mark.parametrize("mode", ["eager", "compiled"])
-def test_new_values_come_first_in_the_order_named(device, mode, compiled):
+def test_new_values_are_the_results_that_are_named(device, mode, compiled):
     a, b = torch.full((4,), 5.0, device=device), torch.full((4,), 2.0, device=device)
     total, difference = (swap_and_add if mode == "eager" else compiled(swap_and_add, device))(a, b)
     assert [tensor[0].item() for tensor in (a, b, total, difference)] == [2, 5, 7, 3]
@@ -189,7 +189,7 @@ def test_a_later_new_value_with_no_alias_must_be_the_only_one_that_fits():
         lambda state: (state.sum(), state * 3, state + 1),
         lambda state: (state[0], jnp.ones(4)),
     ):
-        with pytest.raises(tp.KernelError, match="must return the new values of state first"):
+        with pytest.raises(tp.KernelError, match="`state` in place|new values? of `?state"):
             tp.kernel(function, mutates="state")(state)
 
 

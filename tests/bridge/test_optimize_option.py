@@ -20,7 +20,7 @@ def plans(kernel):
 
 def test_the_option_reaches_derived_programs_and_tells_their_keys_apart():
     for plain, optimized in zip(plans(tp.kernel(jnp.sin)), plans(tp.kernel(jnp.sin, optimize=True))):
-        assert (plain.program.optimize, optimized.program.optimize) == (False, True)
+        assert (plain.program.optimize, optimized.program.optimize) == (None, True)
         assert plain.cache_key() != optimized.cache_key()
         assert plain._identity() != optimized._identity()
         assert handle_of(plain) != handle_of(optimized)
@@ -31,5 +31,5 @@ def test_the_option_survives_pickling():
 
 
 def test_the_option_is_true_or_false():
-    with pytest.raises(tp.KernelError, match="optimize='yes' is not True or False"):
+    with pytest.raises(tp.KernelError, match="optimize='yes' is not True, False or None"):
         tp.kernel(jnp.sin, optimize="yes")

@@ -29,9 +29,9 @@ def test_64_bits_are_kept(device, x):
 
 def test_a_64_bit_dtype_that_the_function_names_is_honoured():
     kernel = tp.kernel(lambda x: apply(lambda v: v.astype(jnp.int64) << 40, x))
-    assert kernel(torch.tensor([3], dtype=torch.int32)).tolist() == [3 << 40]
-    with pytest.raises(tp.KernelError, match="`shift_left` could wrap"):
-        tp.lower(kernel, (torch.ones(8, 128, dtype=torch.int32),), target="v5e")
+    for target in ("cpu", "v5e"):
+        with tp.simulate(target):
+            assert kernel(torch.tensor([3], dtype=torch.int32)).tolist() == [3 << 40]
 
 
 @pytest.mark.parametrize("target", ["cpu", "v5e"])
@@ -50,28 +50,17 @@ def test_int64_operands_do_not_widen_float_results():
     assert y.dtype == torch.float32 and y.item() == 2**39
 
 
-def test_a_kernel_that_traces_only_in_32_bits_runs_and_checks_its_values(device):
-    assert only_in_32_bits(torch.arange(5, device=device)).tolist() == [0, 0, 0, 1, 1]
-    too_big = torch.tensor([2**32] * 5, device=device)
-    if device == "xla":
-        assert only_in_32_bits(too_big).isnan().all()
-    else:
-        with pytest.raises(tp.KernelError, match="`ids` .* would wrap"):
-            only_in_32_bits(too_big)
+def test_a_kernel_that_traces_only_in_32_bits_takes_any_int64(device):
+    ids = torch.tensor([0, 2, 3, 2**32, -(2**32) + 5], device=device)
+    assert only_in_32_bits(ids).tolist() == [0, 0, 1, 1, 0]
 
 
-def test_int64_works_on_a_tpu_while_it_cannot_wrap():
-    x = torch.arange(1024).view(8, 128) - 500
-    lowered = tp.lower(increment, (x,), target="v5e")
-    report = judged(lowered)
-    assert "narrowed `x`" in lowered.rewrites[0].what and (report is None or report.output_bytes == 4096)
+def test_int64_does_not_wrap_at_32_bits_on_a_tpu():
+    x = torch.arange(1024).view(8, 128) + 2**31 - 500
+    judged(tp.lower(increment, (x,), target="v5e"))
     with tp.simulate("v5e"):
-        y = increment(x)
-        assert y.dtype == torch.int64 and torch.equal(y, x + 1)
-        with pytest.raises(tp.KernelError, match="would wrap"):
-            increment(x * 0 + 2**31 - 1)
-        with pytest.raises(tp.KernelError, match="`mul` could wrap"):
-            tp.kernel(lambda x: apply(lambda v: v * v, x))(x)
+        torch.testing.assert_close(increment(x), x + 1, rtol=0, atol=0)
+        assert torch.equal(tp.kernel(lambda x: apply(lambda v: v * v, x))(x), x * x)
 
 
 def test_float64_is_refused_on_a_tpu():

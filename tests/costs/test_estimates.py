@@ -312,7 +312,7 @@ def test_a_profile_shows_itself_and_ends_with_what_to_change():
 def test_explain_prices_each_line_that_was_repaired():
     sort = functools.partial(jnp.sort, axis=1)
     for statics, x in (({"rows": 20}, meta(8200, 1024)), ({"rows": 64, "f": sort}, meta(4096, 256))):
-        lowered = tp.lower(tp.kernel(by_rows), (x,), statics)
+        lowered = tp.lower(tp.kernel(by_rows, optimize=False), (x,), statics)
         costs = lowered.explanation.costs
         assert set(costs) == {rewrite.location for rewrite in lowered.rewrites}
         written = estimate_program(lowered.program, lowered.target).seconds

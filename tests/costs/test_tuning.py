@@ -143,7 +143,10 @@ def test_the_backward_counts_and_its_gradients_are_compared():
     kernel, x = tp.kernel(lambda x, rows=8: by_rows(x, rows)), meta(1024, 128)
     options = {"space": {"rows": (8, 256, 512)}, "progress": False}
     forward, both = (tp.tune(kernel, (x,), backward=choice, **options) for choice in (False, True))
-    assert both.seconds == pytest.approx(2 * forward.seconds, rel=0.1)
+    parts = [
+        tp.lower(kernel, (x,), both.best, backward=choice).estimate().seconds for choice in (False, True)
+    ]
+    assert forward.seconds < both.seconds == pytest.approx(sum(parts), rel=0.01)
     kernel.backward(lambda grad, out, x, rows=8: 2 * grad * (rows != 512))
     assert "the gradient of `x`" in refusals(tp.tune(kernel, (x,), backward=True, **options))[512]
 

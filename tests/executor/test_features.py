@@ -321,7 +321,7 @@ def test_a_block_out_of_range_inside_a_loop_is_named():
         return lax.map(lambda table: pl.pallas_call(body, like(x, 2, 16), grid_spec=layout)(table, x), tables)
 
     tables = torch.tensor([[1, 0], [7, 3]], dtype=torch.int32)
-    for wrong in (tables + 1, tables - 1):
+    for wrong in (tables + 1, tables - 9):
         with pytest.raises(tp.KernelError, match=r"(?s)`page`.*out of range.*test_features.py"):
             kernel(torch.tensor(X), wrong)
     np.testing.assert_array_equal(kernel(torch.tensor(X), tables), X[tables])

@@ -115,12 +115,26 @@ def test_programs_that_collide_are_reported_with_the_line():
     assert caught.value.location.source.startswith("out[ids[")
 
 
-def test_an_unmasked_access_out_of_bounds_is_reported_with_the_line():
-    with pytest.raises(
-        tp.KernelError, match="out is out of bounds: it reaches index 7 of dimension 0"
-    ) as caught:
-        simulated(scatter_rows, np.int32([3, 7, 1, 0]), f(4, 16))
-    assert caught.value.location.source.startswith("out[ids[")
+def test_an_unmasked_store_out_of_bounds_is_reported_with_the_line():
+    x = f(4, 16)
+    with pytest.warns(tp.KernelWarning, match=r"(?s)it reaches index 7 of dimension 0.*out\[ids\["):
+        assert_close(simulated(scatter_rows, np.int32([2, 7, 1, 0]), x), [x[[3, 2, 0, 1]]])
+
+
+@pytest.mark.parametrize(
+    ("limit", "shift", "is_cleared"), [(1000, 0, False), (999, 0, True), (1000, 1, True)]
+)
+def test_an_output_is_cleared_unless_its_mask_hides_only_the_edge(limit, shift, is_cleared):
+    def copy(x):
+        def body(x, out):
+            rows, columns = pl.program_id(0) * 128 + jnp.arange(128), jnp.arange(8)
+            real = (rows[:, None] + shift < limit) & (columns[None, :] < 5)
+            at = rows[:, None], columns[None, :]
+            masked_store(out.at[at], masked_load(x.at[at], mask=real), mask=real)
+
+        return triton_call(body, x, (8,))(x)
+
+    assert (kernel_of(copy, f(1000, 5)).starts != (None,)) == is_cleared
 
 
 def test_programs_run_in_a_shuffled_order_that_repeats():

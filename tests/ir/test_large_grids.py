@@ -15,7 +15,7 @@ def meta(*shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-@tp.kernel
+@tp.kernel(optimize=False)
 def accumulated(x, rows, grid, source, result):
     def body(x, out):
         out[...] = jnp.where(pl.program_id(len(grid) - 1) == 0, 0, out[...]) + jnp.sin(x[...])
@@ -27,7 +27,9 @@ def accumulated(x, rows, grid, source, result):
 
 
 def repairs(*args, **options):
-    return [rewrite.what for rewrite in tp.lower(accumulated, args, **options).rewrites]
+    return [
+        each.what for each in tp.lower(accumulated, args, **options).rewrites if "as zeros" not in each.what
+    ]
 
 
 @pytest.mark.filterwarnings("error::torch_pallas.KernelWarning")

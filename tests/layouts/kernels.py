@@ -261,7 +261,7 @@ def rows_of_a_table_in_hbm(ids, table):
     return pl.pallas_call(body, like((8, 100), f32), in_specs=[SMEM, ANY])(ids, table)
 
 
-@kernel("made an index positive", normal(10, 128))
+@kernel("kept an index in range", normal(10, 128))
 def difference_from_the_row_before(x):
     def body(x, out):
         @pl.loop(0, 10)

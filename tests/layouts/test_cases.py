@@ -9,6 +9,8 @@ from layouts.support import CHIPS, assert_simulates
 
 import torch_pallas as tp
 from torch_pallas.backends import tpu
+from torch_pallas.layouts.tpu.accesses import guards
+from torch_pallas.layouts.tpu.pipeline import stale_memory
 
 TPU_CASES = [case for case in CASES if "tpu" in case.families]
 FOR_TPU = [case for case in SHIPPED if "tpu" in case.families]
@@ -42,8 +44,15 @@ def test_matches_in_simulation(case, chip):
     assert all(now.equal(then) for now, then in zip(inputs, before))
 
 
+# These get nothing but the guards that keep an index in range, and unwritten memory out of the results.
+INDEXED_BY_DATA = {"scalar_prefetch_lookup", "ragged_paged_attention", "ragged_paged_attention_bf16"}
+
+
 def assert_untouched(case, chip, backward=False):
     lowered = tp.lower(tp.kernel(case.fn), case.inputs(), target=chip, backward=backward)
+    if case.name in INDEXED_BY_DATA:
+        assert {rewrite.why for rewrite in lowered.rewrites} <= {guards._WHY, stale_memory._WHY}
+        return
     assert lowered.rewrites == []
     with tpu.tracing(lowered.target):
         shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in lowered.program.in_avals]

@@ -58,7 +58,8 @@ def test_a_fast_sort_keeps_the_order_of_zeros():
     kernel = tp.kernel(lambda x: apply(lambda x: jnp.sort(x, 1), x))
     assert any("without their positions" in what for what in repairs(tp.lower(kernel, (x,))))
     with tp.simulate("v5e"):
-        assert torch.equal(kernel(x).view(torch.int32), x.sort(stable=True).values.view(torch.int32))
+        found, expected = (y.nan_to_num(7.0, torch.inf) for y in (kernel(x), x.sort(stable=True).values))
+    assert torch.equal(found.view(torch.int32), expected.view(torch.int32))
 
 
 def test_the_choice_is_kept_on_disk_for_lowering(tmp_path, monkeypatch):

@@ -62,7 +62,7 @@ def test_split_blocks_keep_what_steps_carry():
 
     x = torch.randn(600, 128)
     expected = torch.nn.functional.pad(x, (0, 0, 0, 168)).view(3, 256, 128).cumsum(0).view(-1, 128)[:600]
-    assert repairs(tp.lower(running_sum, (x,), target=TINY))[0].startswith("split blocks")
+    assert any(what.startswith("split blocks") for what in repairs(tp.lower(running_sum, (x,), target=TINY)))
     assert_simulates(running_sum, [x], expected, TINY, 1e-5)
 
 

@@ -17,9 +17,9 @@ from layouts.support import CHIPS, assert_simulates, interpreted, meta, repairs,
 import torch_pallas as tp
 
 
-def check(fn, arrays, chips, tolerance):
+def check(fn, arrays, chips, tolerance, optimize=None):
     """Compile for each of `chips` and simulate the first, whose lowering is returned."""
-    kernel, tensors = tp.kernel(fn), list(map(to_torch, arrays))
+    kernel, tensors = tp.kernel(fn, optimize=optimize), list(map(to_torch, arrays))
     lowerings = [tp.lower(kernel, tensors, target=chip) for chip in chips]
     for lowered in lowerings:
         judged(lowered)
@@ -30,7 +30,8 @@ def check(fn, arrays, chips, tolerance):
 @pytest.mark.parametrize("name", KERNELS)
 def test_kernel(name):
     case = KERNELS[name]
-    lowered = check(case.fn, case.inputs(), ["v5e"], 1e-5)
+    check(case.fn, case.inputs(), ["v5e"], 1e-5)
+    lowered = check(case.fn, case.inputs(), ["v5e"], 1e-5, optimize=False)
     assert case.repair in " ".join(repairs(lowered))
     assert all(rewrite.file.endswith("kernels.py") and rewrite.why for rewrite in lowered.rewrites)
 
@@ -53,7 +54,9 @@ def test_random_kernel(family, seed):
 
 def test_an_input_that_only_a_branch_never_taken_reads_keeps_its_block():
     def body(x, out):
-        out[...] = lax.cond(pl.program_id(0) < 2, lambda: jnp.ones((8, 128)), lambda: jnp.tile(x[...], (4, 1)))
+        out[...] = lax.cond(
+            pl.program_id(0) < 2, lambda: jnp.ones((8, 128)), lambda: jnp.tile(x[...], (4, 1))
+        )
 
     def fn(x):
         blocks = pl.BlockSpec((None, 2, 128), lambda i: (i, 1, 0))

@@ -120,12 +120,12 @@ def test_a_pipeline_may_copy_the_padding_of_its_last_tile():
     assert_simulates(kernel, [X[:20]], 2 * X[:20], "v5e", 0)
 
 
-def test_memory_starts_as_nan():
+def test_an_output_that_is_read_first_starts_as_zeros():
     def body(x, out):
         out[...] += x[...]
 
     with tp.simulate("v5e"):
-        assert tp.kernel(lambda x: pl.pallas_call(body, x)(x))(X).isnan().all()
+        assert torch.equal(tp.kernel(lambda x: pl.pallas_call(body, x)(x))(X), X)
 
 
 @tp.kernel
@@ -178,11 +178,9 @@ def delayed(x, first):
     return pl.pallas_call(body, x, grid=(4,), compiler_params=params, **options)(x)
 
 
-def test_scratch_that_a_parallel_axis_carries_is_repaired_or_reported():
-    assert_simulates(delayed, [X, "by id"], delayed(X, "by id"), "v4", 0)
-    assert tp.lower(delayed, (X, "by id"), target="v5e").rewrites == []
-    with tp.simulate("v4"), pytest.raises(tp.KernelError, match="`out` changes when two cores share"):
-        delayed(X, "by data")
+@pytest.mark.parametrize("first", ["by id", "by data"])
+def test_scratch_that_a_parallel_axis_carries_keeps_its_order_on_two_cores(first):
+    assert_simulates(delayed, [X, first], delayed(X, first), "v4", 0)
 
 
 def test_random_bits_are_those_of_the_cpu():

@@ -84,5 +84,5 @@ def check_values(function, makers, chip):
         assert_matches(found, reference(*map(as_array, args)))
 
 
-def lowered(function, makers, chip):
-    return tp.lower(tp.kernel(one_step(function)), inputs(makers), target=chip)
+def lowered(function, makers, chip, optimize=None):
+    return tp.lower(tp.kernel(one_step(function), optimize=optimize), inputs(makers), target=chip)

@@ -219,13 +219,7 @@ def test_nans_can_be_let_through():
 def past_the_end(weights, x, kept):
     def body(weights, x, out):
         add = lambda i, total: total + lax.select(i < kept, weights[i], 0)
-        start = weights[0] * 8
-        rows = jnp.where(
-            lax.broadcasted_iota(jnp.int32, out.shape, 0) + start < 16,
-            x[pl.ds(pl.multiple_of(start, 8), 16)],
-            0,
-        )
-        out[...] = rows * lax.fori_loop(0, 4, add, 0).astype(x.dtype)
+        out[...] = x[...] * lax.fori_loop(0, 4, add, 0).astype(x.dtype)
 
     return pl.pallas_call(body, x, in_specs=[pl.BlockSpec(memory_space=pltpu.SMEM), pl.BlockSpec()])(
         weights, x
@@ -234,14 +228,14 @@ def past_the_end(weights, x, kept):
 
 def test_a_read_out_of_bounds_can_be_a_warning_if_its_value_is_dropped():
     weights, x = torch.tensor([1, 2, 3], dtype=torch.int32), torch.randn(16, 128)
-    with tp.simulate("v5e"), pytest.raises(tp.KernelError, match='out_of_bounds="warn"'):
+    with tp.simulate("v5e", out_of_bounds="raise"), pytest.raises(tp.KernelError, match="out of bounds"):
         past_the_end(weights, x, 3)
     with tp.simulate("v5e", out_of_bounds="warn"):
         with pytest.warns(tp.KernelWarning, match="Its value is dropped") as caught:
             y = past_the_end(weights, x, 3)
         with pytest.raises(tp.KernelError, match="the results depend on such a read"):
             past_the_end(weights, x, 4)
-    assert len(caught) == 2
-    torch.testing.assert_close(y, torch.cat([6 * x[8:], 0 * x[8:]]))
+    assert len(caught) == 1
+    torch.testing.assert_close(y, 6 * x)
     with pytest.raises(tp.KernelError, match="'ignore' is not"), tp.simulate("v5e", out_of_bounds="ignore"):
         pass

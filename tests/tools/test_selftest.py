@@ -15,7 +15,7 @@ from torch_pallas import cli
 from torch_pallas.cli.selftest import cases
 from torch_pallas.cli.selftest.timing import Timing
 
-REPAIRED = {"update_in_place", "rms_norm", "ragged_vector", "running_sum"}
+REPAIRED = {"update_in_place", "rms_norm", "ragged_vector", "running_sum", "lookup"}
 
 
 def results(done):

@@ -34,5 +34,7 @@ def test_fine_tuning_tracks_the_stock_model_and_compiles(xla, layers):
     assert len(losses) == 3 and all(abs(stock - ours) < 1e-3 for stock, ours in losses)
     assert losses[-1][0] < losses[0][0] - 0.1
     kernels = re.search(r"lowered for v5e: kernels (.*)", printed)[1]
-    assert all(name in kernels for name in ("flash_attention", "normalize_backward", "token_losses_backward"))
+    assert all(
+        name in kernels for name in ("attention_backward", "normalize_backward", "token_losses_backward")
+    )
     assert ("compiled by libtpu" if HAS_LIBTPU else "layout passes") in printed

@@ -62,20 +62,11 @@ def _merge(module: Any, text: str, prefix: str) -> Any:
 
 
 def _redirect(call: Any, function: Any) -> None:
-    """Call `function` instead. It may take and give narrower integers."""
-
-    def cast(value: Any, wanted: Any) -> Any:
-        return value if value.type == wanted else hlo.convert(wanted, value)
-
     with ir.InsertionPoint(call):
-        operands = [cast(value, wanted) for value, wanted in zip(call.operands, function.type.inputs)]
-        results = func.CallOp(function, operands).results
-        (old,) = call.results
-        if isinstance(old.type, ir.TupleType):
-            new = hlo.tuple([cast(result, old.type.get_type(i)) for i, result in enumerate(results)])
-        else:
-            new = cast(results[0], old.type)
-        old.replace_all_uses_with(new)
+        (old,), results = call.results, func.CallOp(function, list(call.operands)).results
+        old.replace_all_uses_with(
+            hlo.tuple(list(results)) if isinstance(old.type, ir.TupleType) else results[0]
+        )
     call.erase()
 
 

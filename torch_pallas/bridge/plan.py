@@ -126,7 +126,7 @@ class Plan:
                     self.program if reference else self.ruled_program,
                     wanted,
                     reference=reference,
-                    target=self.signature.target,
+                    target=self.signature.shaped_for,
                 )
 
         return self.part(("gradient", wanted, reference), make)
@@ -187,11 +187,11 @@ class Plan:
         dtypes = [spec.dtype for spec in self.outputs] if is_own else self._dtypes_of(program)
         doing = f"Preparing {program.name} for {self.signature.target}"
         with self.tracing(), explained(doing, program.location, kind=UnsupportedError):
-            return wide_types.for_target(program, self.signature.target, dtypes)
+            return wide_types.for_target(program, self.signature.shaped_for, dtypes)
 
     def running(self) -> contextlib.AbstractContextManager[None]:
         """The context in which a program with the target's types is repaired, lowered and estimated."""
-        x64 = self.traced.program.x64 and self.signature.target.family != "tpu"
+        x64 = self.traced.program.x64 and self.signature.shaped_for.family != "tpu"
         return _tracing(self.signature, x64, self.traced.stand_in)
 
     @property
@@ -274,7 +274,7 @@ class Plan:
             run = first_nan.watching(run, self._watched())
         if any(spec.dtype in FOUR_BITS for spec in (*signature.specs, *outputs, *self.root.outputs)):
             run = four_bits.adapt(run, [spec.dtype for spec in outputs])
-        if wide_types.needs_words(program, signature.target):
+        if wide_types.needs_words(program, signature.shaped_for):
             run = wide_types.on_words(run, [spec.dtype for spec in outputs])
         takes_the_call = all(step[0] in ("forward", "in_place", "pushforward") for step in self.steps)
         return _validating(run, signature) if self._is_on_cpu and takes_the_call else run
@@ -302,7 +302,9 @@ class Plan:
         return first_nan.Watched(program, title, str(signature.target), inputs, results, on_cpu)
 
     def _lower_for(self, target: Target) -> Module:
-        plan = Plan.traced_for(replace(self.signature, target=target)).following(self.steps)
+        plan = Plan.traced_for(replace(self.signature, target=target, recorded_for=None)).following(
+            self.steps
+        )
         with plan.running():
             return family_of(target).lower(plan.repaired, target)
 
@@ -322,6 +324,7 @@ class Plan:
         place = (
             signature.device.type,
             signature.target,
+            signature.recorded_for,
             signature.settings,
             jax_config.of_equations(program.jaxpr),
         )
@@ -360,7 +363,7 @@ def _refuse_if_outdated(signature: Signature, since: str) -> None:
 
 @contextlib.contextmanager
 def _tracing(signature: Signature, x64: bool, stand_in: Target | None = None) -> Iterator[None]:
-    target = stand_in or signature.target
+    target = stand_in or signature.shaped_for
     watch = signature.definition.watch
     with watch.tracing(), signature.settings.applied(), family_of(target).tracing(target), jaxprs.x64(x64):
         yield
@@ -370,7 +373,7 @@ _DERIVATIONS: dict[str, Callable[..., Program]] = {
     "forward": lambda plan, wanted, reference=False: plan.gradient(wanted, reference).forward,
     "backward": lambda plan, wanted, used, reference=False: plan.gradient(wanted, reference).backward(used),
     "pullback": lambda plan, wanted, used: autograd.pullback(
-        plan.ruled_program, wanted, used, plan.signature.target
+        plan.ruled_program, wanted, used, plan.signature.shaped_for
     ),
     "pushforward": lambda plan, moving: autograd.pushforward(plan.program, moving),
     "batched": lambda plan, axes, size: autograd.batched(plan.ruled_program, axes, size),

@@ -4,7 +4,7 @@ import math
 import warnings
 import weakref
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -45,6 +45,8 @@ def plan_for(definition: Definition, tree: trees.Tree, tensors: Sequence[torch.T
 
 def plan_of(signature: Signature, tensors: Sequence[torch.Tensor] = ()) -> Plan:
     """Tuning reads the integers among `tensors`, where they are given."""
+    if SIMULATION.lowering_for and signature.device.type == "xla":
+        signature = replace(signature, recorded_for=SIMULATION.lowering_for)
     signature = automatic.completed(signature, tensors)
     return _PLANS.get(signature, lambda: _new_plan(signature))
 

@@ -35,7 +35,8 @@ def modelled_targets(words: Sequence[str], also: Sequence[str] = ()) -> list[str
     """Return the targets that were asked for. An estimate needs no compiler, so a group has all that have a model."""
     chosen = []
     for word in (part.strip().lower() for whole in words for part in whole.split(",")):
-        chosen += [name for name in CHIPS if word in ("all", TARGETS[name].family)] or [_spelling(word)]
+        group = [name for name, target in TARGETS.items() if name in CHIPS and word in ("all", target.family)]
+        chosen += group or [_spelling(word)]
     for name in chosen:
         if name not in also and find_target(name).name not in CHIPS:
             raise WrongCall(f"There is no estimate for {name}.", remedy=f"Use one of {', '.join(CHIPS)}.")

@@ -209,7 +209,7 @@ def _step(tiles: _Tiles, q: Ref, k: Ref, v: Ref, extras: Extras, out: Ref, *stat
     is_seen, is_partial = (j >= tiles.first(i)) & (j <= tiles.last(i)), tiles.is_partial(i, j)
     if is_partial is False:
         update([])
-    elif blocks.tpu() is None:
+    elif not blocks.tpu():
         pl.when(is_seen)(lambda: update(tiles.masks(i, j)))
     else:  # a TPU's vector unit is the limit, so full blocks go without the mask
         pl.when(is_seen & is_partial)(lambda: update(tiles.masks(i, j)))
@@ -218,7 +218,7 @@ def _step(tiles: _Tiles, q: Ref, k: Ref, v: Ref, extras: Extras, out: Ref, *stat
     if extras.kv_faults is not None:
 
         @pl.when(is_seen & jnp.isnan(extras.kv_faults[...].sum()))
-        def _() -> None:
+        def note_faults() -> None:
             masks = tiles.masks(i, j) + (
                 [] if extras.bias is None else [extras.bias[...].astype(np.float32) > -np.inf]
             )

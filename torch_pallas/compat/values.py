@@ -62,7 +62,7 @@ def of_ragged(
     check = Check("ragged_paged_attention")
     _within(check, "num_seqs", num_seqs, 0, len(kv_lens))
     is_real = torch.arange(len(kv_lens), device="cpu") < num_seqs
-    _pages(check, "kv_lens", kv_lens, page_indices, *kv_pages.shape[:2], is_real)
+    _pages(check, "kv_lens", kv_lens, page_indices, len(kv_pages), kv_pages.shape[1], is_real)
     starts = cu_q_lens[: int(num_seqs) + 1]
     _within(check, "cu_q_lens", starts, 0, len(q))
     if starts[0] != 0 or (starts.diff() < 0).any():

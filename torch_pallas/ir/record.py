@@ -2,7 +2,10 @@
 
 import dataclasses
 import functools
+import inspect
+import keyword
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -236,8 +239,8 @@ class Call:
         def body(*refs: Ref) -> None:
             self.body(*refs)
 
-        if hasattr(self.body, "__signature__"):  # JAX names the refs after it
-            body.__signature__ = self.body.__signature__  # type: ignore[attr-defined]
+        names = [*(operand.name for operand in self.operands), *["scratch"] * len(self.scratch)]
+        body.__signature__ = getattr(self.body, "__signature__", None) or signature_with(names)  # type: ignore[attr-defined]
         return pl.pallas_call(
             body,
             out_shape=[operand.array for operand in self.outputs],
@@ -253,3 +256,16 @@ def _chain(first: Arrays | None, second: Arrays | None) -> Arrays | None:
     if first is None or second is None:
         return first or second
     return lambda *arrays: second(*first(*arrays))
+
+
+def signature_with(names: Sequence[str]) -> inspect.Signature:
+    """Return a signature for a body. JAX, and so each error and report, names the refs after its parameters."""
+    taken: list[str] = []
+    for name in (re.sub(r"\W+", "_", name.removesuffix("]")) for name in names):
+        numbered = (f"{name}_{number}" for number in range(2, len(names) + 2))
+        options = (
+            new if new.isidentifier() and not keyword.iskeyword(new) else f"_{new}"
+            for new in (name, *numbered)
+        )
+        taken.append(next(new for new in options if new not in taken))
+    return inspect.Signature([inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in taken])

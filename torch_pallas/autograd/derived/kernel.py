@@ -2,9 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
-import keyword
-import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,7 +17,7 @@ from torch_pallas.autograd.body.simplify import simplify
 from torch_pallas.autograd.body.to_jaxpr import Env, allocation, run
 from torch_pallas.autograd.derived.forms import Form
 from torch_pallas.ir.emit import emit
-from torch_pallas.ir.record import DERIVED, Call, Operand
+from torch_pallas.ir.record import DERIVED, Call, Operand, signature_with
 from torch_pallas.layouts.tpu.pipeline.dimension_semantics import parallel_axes
 
 Ports = Mapping[Ref, Operand]
@@ -129,7 +126,9 @@ class Kernel:
         names = [
             operand.name for ports in (self.prefetch, self.inputs, self.outputs) for operand in ports.values()
         ]
-        body.__signature__ = _signature([*names, *(self.names.get(ref, "scratch") for ref in self.scratch)])  # type: ignore[attr-defined]
+        body.__signature__ = signature_with(
+            [*names, *(self.names.get(ref, "scratch") for ref in self.scratch)]
+        )  # type: ignore[attr-defined]
         if getattr(params, "dimension_semantics", None) is not None:
             asked = params.dimension_semantics
             if self.is_reordered and self.declared_parallel:
@@ -151,16 +150,3 @@ class Kernel:
             compiler_params=params,
             options={key: value for key, value in self.call.options.items() if key == "backend"},
         )
-
-
-def _signature(names: Sequence[str]) -> inspect.Signature:
-    """Errors and reports call each ref what the body's parameter is called."""
-    taken: list[str] = []
-    for name in (re.sub(r"\W+", "_", name.removesuffix("]")) for name in names):
-        numbered = (f"{name}_{number}" for number in range(2, len(names) + 2))
-        options = (
-            new if new.isidentifier() and not keyword.iskeyword(new) else f"_{new}"
-            for new in (name, *numbered)
-        )
-        taken.append(next(new for new in options if new not in taken))
-    return inspect.Signature([inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in taken])

@@ -79,7 +79,7 @@ def rules(report: Report, strays: dropped_reads.Strays | None, location: Locatio
         return refs.bind_copy(eqn, dataclasses.replace(old, **ends))
 
     def within(eqn: Equation, index: Array) -> Any:
-        seen = strays and {"read": strays.reads, "store": strays.stores}.get(eqn.params["kind"])
+        seen = {"read": strays.reads, "store": strays.stores}.get(eqn.params["kind"]) if strays else None
         tell: Report = report if seen is None else lambda what, line, _: seen.setdefault(line, what)  # type: ignore[assignment]
         return checked(
             index, eqn.params["limit"], eqn.params["what"], jaxprs.location_of(eqn) or location, tell

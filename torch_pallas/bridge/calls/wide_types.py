@@ -46,4 +46,6 @@ def on_words(run: Runner, dtypes: Sequence[torch.dtype]) -> Runner:
 
 
 def _high_words(tensor: torch.Tensor) -> torch.Tensor:
-    return (tensor >> 32).to(torch.int32)
+    return ((tensor & -(2**32)) >> 32).to(
+        torch.int32
+    )  # torch_xla's shift is a division that rounds towards zero

@@ -51,7 +51,7 @@ class Watch:
         self.changed = ""  # the name that changed last
         self._seen: dict[object, _Binding] = {}
         self._written: set[object] = set()  # what tracing itself changes, such as a counter or a memo
-        self._lock = threading.RLock()
+        self._lock, self._traces = threading.RLock(), 0  # that are under way, in any thread
         self._pairs: tuple[tuple[Read, ...], tuple[object, ...]] = (), ()
 
     def __reduce__(self) -> tuple[type["Watch"], tuple[()]]:
@@ -71,6 +71,8 @@ class Watch:
 
     def _refresh(self) -> None:
         with self._lock:
+            if self._traces:
+                return
             changed = [binding.name for binding in self._seen.values() if binding.has_changed]
             if changed:
                 self.version, self.changed = self.version + 1, changed[0]
@@ -87,11 +89,14 @@ class Watch:
     @contextmanager
     def tracing(self) -> Iterator[None]:
         """What changes in this context is the function's own doing, and is no longer watched."""
-        self.current()
+        with self._lock:
+            self.current()
+            self._traces += 1
         try:
             yield
         finally:
             with self._lock:
+                self._traces -= 1
                 self._written.update(key for key, binding in self._seen.items() if binding.has_changed)
                 self.add(())
 

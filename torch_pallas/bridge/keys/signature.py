@@ -37,9 +37,17 @@ class Signature:
     tuned: tuple[str, ...] = ()
     version: int = -1  # of the globals that the function reads; by default, their present one
 
+    # Inside tp.lower_step, the chip for which the graph is recorded. Its blocks decide what a forward saves.
+    recorded_for: Target | None = None
+
     def __post_init__(self) -> None:
         if self.version < 0:
             object.__setattr__(self, "version", self.definition.watch.current())
+
+    @property
+    def shaped_for(self) -> Target:
+        """The target that decides the program's operands and results."""
+        return self.recorded_for or self.target
 
     @property
     def is_outdated(self) -> bool:

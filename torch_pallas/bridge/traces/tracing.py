@@ -114,7 +114,7 @@ def _in_its_width(signature: Signature) -> Traced:
         wide = _with_float32_results(wide)
     is_on_tpu, results = signature.target.family == "tpu", [*wide.program.in_avals, *wide.program.out_avals]
     names = [*(f"argument `{name}`" for name in signature.names), *["a result"] * len(wide.dtypes)]
-    need = next(
+    need: tuple[str, Location | None] | None = next(
         ((f"{n} is {a.dtype}", None) for n, a in zip(names, results) if a.dtype in floats.SINGLES), None
     )
     need = need or (_need_for_doubles(signature, wide.program) if floats.has_doubles(wide.program) else None)

@@ -11,7 +11,6 @@ from torch_pallas._private import chips
 from torch_pallas.bridge.definition import Definition
 from torch_pallas.bridge.keys import trees
 from torch_pallas.bridge.keys.signature import Signature, left_to_tune, signature_of_arrays, with_keywords
-from torch_pallas.bridge.offline.simulation import SIMULATION
 from torch_pallas.bridge.tuning import running
 from torch_pallas.bridge.tuning.search import NoCandidateError, Request, likeliest
 from torch_pallas.bridge.tuning.space import Space, Statics, candidates_of, left_out
@@ -28,8 +27,9 @@ def completed(signature: Signature, tensors: Sequence[torch.Tensor] = ()) -> Sig
     space = left_to_tune(signature.definition, signature.tree)
     if not space:
         return signature
-    chip = SIMULATION.lowering_for if signature.device.type == "xla" else None
-    tuned = signature if chip is None else replace(signature, device=torch.device("cpu"), target=chip)
+    chip = signature.recorded_for
+    on_chip = replace(signature, device=torch.device("cpu"), target=signature.shaped_for, recorded_for=None)
+    tuned = signature if chip is None else on_chip
     statics = _CHOICES.get(tuned, lambda: _choose(tuned, space, () if chip else tensors, may_time=True))
     return replace(signature, tree=with_keywords(signature.tree, statics), tuned=tuple(statics))
 

@@ -12,6 +12,7 @@ from jax.experimental import pallas as pl
 from torch_pallas._private import jaxprs, kernels, refs
 from torch_pallas._private.types import Equation, Jaxpr, Var
 from torch_pallas.ir import window
+from torch_pallas.ir.analyses.edge_masks import spans_up_to_the_edge
 from torch_pallas.ir.analyses.scalars import Scalars
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.grid.per_step import (
@@ -128,7 +129,7 @@ class _Finder(Scalars):
         if count is None or count <= 0:
             return [], None if count is None else NEVER
         turn = PerStep.index(count, self._rank, enumerated=count <= 4096)
-        carry = [
+        carry: list[Known] = [
             compute("add", start, turn, dtype=start.values.dtype, limit=self.limit)
             if start and n in loop.counters
             else None
@@ -144,7 +145,7 @@ class _Finder(Scalars):
     ) -> list[Known]:
         outer = self._may, self._sure
         try:
-            both = lambda steps: compute("and", steps, runs, limit=self.limit)
+            both = lambda steps: compute("and", steps, runs or ALWAYS, limit=self.limit)
             self._may, self._sure = (self._may, NEVER) if runs is None else map(both, outer)
         except TooManySteps:
             self._sure = NEVER
@@ -205,7 +206,9 @@ def is_data(var: Var) -> bool:
 
 
 def _spans(place: Place) -> tuple[Span[Known], ...] | None:
-    if place.end.is_masked or not all(map(window.is_plain, place.end.transforms)):
+    if place.end.is_masked:
+        return spans_up_to_the_edge(place.eqn, place.facts)
+    if not all(map(window.is_plain, place.end.transforms)):
         return None
     starts = _Starts(place.facts)
     whole = Window.whole(place.origin.aval.shape, starts)
@@ -247,7 +250,7 @@ def _covers(shape: Sequence[int], windows: Sequence[tuple[Sequence[Span[Known]],
     cells = np.zeros([len(cut) - 1 for cut in cuts], bool)
     for corner, spans in boxes:
         ends = (np.searchsorted(cut, (at, at + span.reach)) for cut, at, span in zip(cuts, corner, spans))
-        cells[tuple(slice(*end, span.stride or 1) for end, span in zip(ends, spans))] = True
+        cells[tuple(slice(low, high, span.stride or 1) for (low, high), span in zip(ends, spans))] = True
     return bool(cells.all())
 
 

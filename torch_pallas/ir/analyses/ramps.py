@@ -46,12 +46,11 @@ class Ramps:
             return NotImplemented
         operands = [self._of(arg, aval.ndim) for arg in args]
         known = [ramp for ramp in operands if ramp is not None]
-        ramp = _result(eqn, known) if len(known) == len(operands) else None
+        ramp = ramp_of(eqn, known) if len(known) == len(operands) else None
         if ramp is None:
             return _apply(eqn, args) if eqn.primitive.name == "broadcast_to" else NotImplemented
         result = _apply(eqn, args)
-        steps = tuple(step * (size > 1) for step, size in zip(ramp.steps, aval.shape))
-        self._seen[id(result)] = result, Ramp(ramp.start, steps)
+        self._seen[id(result)] = result, ramp
         return result
 
     def as_slices(self, indexer: Any) -> tuple[Any, ...] | None:
@@ -124,6 +123,12 @@ def _apply(eqn: Equation, args: Sequence[Any]) -> Any:
     if eqn.primitive.name == "broadcast_to":
         return jnp.broadcast_to(args[0], eqn.outvars[0].aval.shape)
     return jaxprs.bind(eqn, *args)[0]
+
+
+def ramp_of(eqn: Equation, ramps: Sequence[Ramp]) -> Ramp | None:
+    """Return the result of an operation on ramps, if that is a ramp."""
+    ramp, shape = _result(eqn, ramps), eqn.outvars[0].aval.shape
+    return ramp and Ramp(ramp.start, tuple(step * (size > 1) for step, size in zip(ramp.steps, shape)))
 
 
 def _result(eqn: Equation, ramps: Sequence[Ramp]) -> Ramp | None:

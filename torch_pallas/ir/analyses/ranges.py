@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -52,7 +52,7 @@ def _is_integer(atom: Atom) -> bool:
     return isinstance(dtype, np.dtype) and (dtype == np.bool_ or jnp.issubdtype(dtype, jnp.integer))
 
 
-def _range_of_value(value: object, atom: Atom) -> Range:
+def _range_of_value(value: Any, atom: Atom) -> Range:
     if not _is_integer(atom) or isinstance(value, jax.core.Tracer) or not np.size(value):
         return range_of_type(getattr(atom.aval, "dtype", None))
     return Range(int(np.min(np.asarray(value))), int(np.max(np.asarray(value))))
@@ -215,13 +215,12 @@ class Ranges(Domain[Range]):
 
     def _kernel(self, visit: Visit[Range]) -> Sequence[Range]:
         eqn, (body,), outer = visit.eqn, regions(visit.eqn), self._sizes
-        mapping, dynamic = eqn.params["grid_mapping"], iter(visit.args[len(body.jaxpr.constvars) :])
+        variables = jaxprs.opened(body.jaxpr).invars
+        mapping, dynamic = eqn.params["grid_mapping"], iter(visit.args[len(eqn.params["jaxpr"].constvars) :])
         sizes = [next(dynamic) if size is None else Range(size, size) for size in pallas.grid_of(eqn)]
         self._sizes = [size for axis, size in enumerate(sizes) if axis not in mapping.vmapped_dims]
-        given = dict.fromkeys(body.jaxpr.invars, _ZERO) | {v: visit.facts[a] for v, a in body.fixed.items()}
-        pairs = [
-            (body.jaxpr.invars[source], body.results[n]) for source, n in eqn.params["input_output_aliases"]
-        ]
+        given = dict.fromkeys(variables, _ZERO) | {v: visit.facts[a] for v, a in body.fixed.items()}
+        pairs = [(variables[source], body.results[n]) for source, n in eqn.params["input_output_aliases"]]
         for _ in range(2 if pairs else 1):  # the two refs of a pair may be one array
             self._settled(body.jaxpr, given | {result: given[source] for source, result in pairs})
             for source, result in pairs:
@@ -230,7 +229,7 @@ class Ranges(Domain[Range]):
         for block in mapping.block_mappings:
             index_map = block.index_map_jaxpr
             steps = [Range(0, min(max(size.high - 1, 0), INT32.high)) for size in sizes]
-            tables = [visit.facts[body.fixed[var]] for var in body.jaxpr.invars[: mapping.num_index_operands]]
+            tables = [visit.facts[body.fixed[var]] for var in variables[: mapping.num_index_operands]]
             self._settled(index_map, dict(zip(jaxprs.opened(index_map).invars, [*steps, *tables])))
         for written in visit.refs:
             self._store(written, None)

@@ -93,7 +93,7 @@ class PerStep:
         values = axis.indices.astype(np.int32).reshape(-1, *[1] * later_axes)
         return PerStep((None if size == 1 else axis, *[None] * later_axes), values)
 
-    __add__ = _operator("add")
+    __add__ = __radd__ = _operator("add")
     __sub__ = _operator("sub")
     __mul__ = _operator("mul")
     __lt__ = _operator("lt")
@@ -102,6 +102,9 @@ class PerStep:
     __or__ = _operator("or")
     equals = _operator("eq")
     differs = _operator("ne")
+
+    def __rsub__(self, other: int) -> "PerStep":
+        return PerStep.of(other) - self
 
     def __invert__(self) -> "PerStep":
         return compute("not", self)

@@ -255,6 +255,9 @@ class _Replay:
         is_recast = not all(isinstance(transform, refs.Indexer) for transform in refs.transforms_of(eqn))
         if is_recast and any(self.is_wide(atom) for atom in eqn.invars if refs.is_ref(atom.aval)):
             raise self._refusal(eqn)
+        args = [
+            np.asarray(x) if isinstance(x, np.generic) else x for x in args
+        ]  # Mosaic takes no other index
         if planes is None:
             return bind(eqn, *map(_near, args))
         access = refs.decode_access(eqn, eqn.invars) if name in refs.ACCESSES else None
@@ -285,7 +288,7 @@ class _Replay:
         return [
             Words(*loaded)
             if len(loaded) == 3
-            else words.joined(*loaded, eqn.outvars[0].aval.dtype != np.uint64)
+            else words.joined(loaded[0], loaded[1], eqn.outvars[0].aval.dtype != np.uint64)
         ]
 
     def _kernel(self, eqn: Equation, args: list[Any]) -> list[Any]:

@@ -30,7 +30,7 @@ def joined(low: Array, high: Array, signed: bool = True) -> Words:
     return Words(low, high, jnp.where(fits, low, (high >> 31) ^ MAX if signed else MAX))
 
 
-def extended(x: Array) -> Words:
+def extended(x: Array | np.int32) -> Words:
     return Words(x, jnp.asarray(x) >> 31, x)
 
 
@@ -39,7 +39,7 @@ def constant(value: np.ndarray) -> Words:
     return Words(*(np.asarray(x).astype(np.int32)[()] for x in (value, value >> value.dtype.type(32), near)))
 
 
-def where(condition: Array, a: Words, b: Words) -> Words:
+def where(condition: Array | bool, a: Words, b: Words) -> Words:
     return Words(*(jnp.where(condition, x, y) for x, y in zip(a, b)))
 
 
@@ -86,7 +86,7 @@ def multiply(a: Words, b: Words) -> Words:
     )
 
 
-def shift_left(a: Words, by: Array) -> Words:
+def shift_left(a: Words, by: Any) -> Words:
     bits, is_far = by & 31, by >= 32
     low = jnp.left_shift(a.low, bits)
     high = jnp.left_shift(a.high, bits) | _down(_down(a.low, 1), 31 - bits)
@@ -94,7 +94,7 @@ def shift_left(a: Words, by: Array) -> Words:
     return joined(jnp.where(is_far | is_out, 0, low), jnp.where(is_out, 0, jnp.where(is_far, low, high)))
 
 
-def shift_right(a: Words, by: Array, arithmetic: bool) -> Words:
+def shift_right(a: Words, by: Any, arithmetic: bool) -> Words:
     bits, is_far, fill = by & 31, by >= 32, jnp.right_shift(a.high, 31) if arithmetic else np.int32(0)
     high = jnp.right_shift(a.high, bits) if arithmetic else _down(a.high, bits)
     low = _down(a.low, bits) | (jnp.left_shift(a.high, 1) << (31 - bits))
@@ -148,7 +148,7 @@ def _long_division(a: Words, b: Words) -> tuple[Words, Words]:
 
     def turn(_: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
         moved = [(word << 1) | _down(lower, 31) for lower, word in zip(state, state[1:])]
-        rest = joined(*moved[1:])
+        rest = joined(moved[1], moved[2])
         goes = ~is_less(rest, b, signed=False) | (state[3] < 0)
         return (state[0] << 1) | goes.astype(np.int32), moved[0], *where(goes, subtract(rest, b), rest)[:2]
 

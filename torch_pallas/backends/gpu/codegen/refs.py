@@ -76,10 +76,13 @@ def scratch_ref(name: str, jaxpr: Jaxpr, var: Var) -> Ref:
     return Ref(name, shape, dtype, memory.allocate(shape, dtype))
 
 
+def _from_end(index: Value, size: int) -> Value:
+    return arith.select(arith.compare("lt", index, 0), arith.add(index, size), index)
+
+
 def _clamped(start: Value, size: int, length: int) -> Value:
     """As the reference interpreter, count a negative start from the end and keep the window inside."""
-    wrapped = arith.select(arith.compare("lt", start, 0), arith.add(start, size), start)
-    return arith.clamp(wrapped, 0, max(size - length, 0))
+    return arith.clamp(_from_end(start, size), 0, max(size - length, 0))
 
 
 def block_ref(operand: Operand, storage: Memory, indices: Sequence[Array]) -> Ref:
@@ -91,9 +94,8 @@ def block_ref(operand: Operand, storage: Memory, indices: Sequence[Array]) -> Re
             starts.append(arith.sub(number, dim.padding[0]))
         else:
             blocks = -(-size // max(side, 1))
-            _check_bounds(
-                f"the blocks of {operand.name}", len(starts), number, max(blocks, 1), arith.all_of()
-            )
+            name, counted = f"the blocks of {operand.name}", _from_end(number, blocks)
+            _check_bounds(name, len(starts), counted, max(blocks, 1), arith.all_of())
             starts.append(arith.mul(_clamped(number, blocks, 1), side))
 
     def step(window: Window, mask: Value) -> tuple[Window, Value]:

@@ -16,7 +16,7 @@ import numpy as np
 from jax.experimental import pallas as pl
 
 from torch_pallas._private import jaxprs, pallas, refs, windows
-from torch_pallas._private.types import Array, Atom, Equation, Jaxpr, Var
+from torch_pallas._private.types import Atom, Equation, Jaxpr, Var
 from torch_pallas.ir.analyses.places import End, Place, ends_of, places_in, places_of
 from torch_pallas.ir.analyses.ranges import Range, Ranges
 from torch_pallas.ir.analysis import analyse
@@ -187,7 +187,7 @@ def _placed(mapping: Any, operand: Operand, rules: Rules, blocks: Mapping[int, G
     return structure(indices)
 
 
-def _guarded(index: Array, size: int, limit: int | None, guard: Guard, what: str) -> Any:
+def _guarded(index: Any, size: int, limit: int | None, guard: Guard, what: str) -> Any:
     if not hasattr(index, "aval"):
         index = int(index) + size * (int(index) < 0)
         if guard.clamps is None:

@@ -9,6 +9,7 @@ value's leading axes of size one, so that rows fill the registers. What the step
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -147,7 +148,9 @@ def _accumulated(
     shape = (eqn.outvars[0] if eqn.outvars else eqn.invars[term]).aval.shape
     terms = _spread(args[term], eqn.invars[term].aval, _core(shape), count)
     if combine == "add" and for_sums(terms.dtype) != terms.dtype:
-        old = args[1 - term] if eqn.outvars else refs.view(args[0], refs.decode_access(eqn, args).transforms)
+        old: Any = (
+            args[1 - term] if eqn.outvars else refs.view(args[0], refs.decode_access(eqn, args).transforms)
+        )
         total = jnp.asarray(old[...], np.float32) + terms.sum(0, np.float32, keepdims=True).reshape(shape)
         if eqn.outvars:
             return total.astype(terms.dtype)

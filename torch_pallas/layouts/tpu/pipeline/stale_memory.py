@@ -13,7 +13,7 @@ from torch_pallas.layouts.clearing import clearing, stale_scratch, unfilled_outp
 from torch_pallas.layouts.operands import step_of, with_zeroed_outputs
 from torch_pallas.layouts.tpu.blocks.staging import all_of
 from torch_pallas.layouts.tpu.pipeline.aliased_outputs import arrives
-from torch_pallas.layouts.tpu.pipeline.dimension_semantics import parallel_axes
+from torch_pallas.layouts.tpu.pipeline.dimension_semantics import in_order, parallel_axes
 from torch_pallas.layouts.tpu.pipeline.write_back import loses_writes
 from torch_pallas.layouts.tpu.tiling import space_of
 
@@ -33,12 +33,13 @@ def clear_stale_memory(call: Call, unused: Collection[int], cores: int) -> Call:
         if space_of(call.operands[ref]) != "hbm"
     ]
     in_body = [ref for ref in outputs if _visits_each_block_once(call, ref)]
-    # Each core has scratch of its own, and starts somewhere along the parallel axes.
-    shared = parallel_axes(call) if cores > 1 else set()
-    at_start = lambda _: all_of(
-        [pl.program_id(axis) == 0 for axis in range(len(call.grid)) if axis not in shared]
-    )
     scratch = [ref for ref in stale_scratch(call) if space_of(call.jaxpr.invars[ref].aval) == "vmem"]
+    # Each core has scratch of its own, and starts somewhere along the parallel axes that hand nothing on.
+    shared = parallel_axes(call) if cores > 1 else set()
+    carried = shared & frozenset().union(*map(analysis.carried_axes, scratch))
+    at_start = lambda _: all_of(
+        [pl.program_id(axis) == 0 for axis in range(len(call.grid)) if axis not in shared - carried]
+    )
     conditions = {ref: functools.partial(_is_new_block, call, ref) for ref in in_body} | dict.fromkeys(
         scratch, at_start
     )
@@ -50,7 +51,12 @@ def clear_stale_memory(call: Call, unused: Collection[int], cores: int) -> Call:
         cleared = cleared.guarding(
             "started an output as zeros", _WHY, argument=call.operands[ref].name, cost=cost
         )
-    return cleared.guarding("started scratch as zeros", _WHY) if scratch else cleared
+    cost = "a chip with two cores cannot share out the axes that hand it on" if carried else None
+    return (
+        in_order(cleared, carried).guarding("started scratch as zeros", _WHY, cost=cost)
+        if scratch
+        else cleared
+    )
 
 
 def _visits_each_block_once(call: Call, ref: int) -> bool:
