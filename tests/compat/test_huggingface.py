@@ -148,7 +148,7 @@ def test_the_example_trains_generates_lowers_and_compiles(xla):
     losses = [tuple(map(float, pair)) for pair in re.findall(r"stock loss (\S+), Pallas loss (\S+)", printed)]
     assert len(losses) == 3 and all(abs(stock - ours) < 1e-4 for stock, ours in losses)
     assert losses[-1][0] < losses[0][0] - 0.1
-    assert "the same tokens" in printed and "3 kernels for v5e" in printed and "compiled by Triton" in printed
+    assert "the same tokens" in printed and "2 kernels for v5e" in printed and "compiled by Triton" in printed
 
 
 def test_what_would_differ_is_refused(pair):
