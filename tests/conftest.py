@@ -3,7 +3,6 @@ import gc
 import importlib.util
 import os
 import tempfile
-from pathlib import Path
 
 import pytest
 
@@ -28,7 +27,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "slow: a wide sweep or a costly case, run only with --slow")
+    config.addinivalue_line("markers", "slow: the wider draws of a sweep, run only with --slow")
     if config.getoption("--device") not in ("xla", "tpu"):
         for name, value in OFFLINE.items():
             os.environ.setdefault(name, value)
@@ -52,10 +51,6 @@ def pytest_collection_finish():
 
 
 def pytest_collection_modifyitems(config, items):
-    costly = set(Path(__file__).with_name("costly_cases.txt").read_text().splitlines())
-    for item in items:
-        if item.nodeid in costly and not config.getoption("--device"):
-            item.add_marker("slow")
     if not config.getoption("--slow"):
         slow = [item for item in items if item.get_closest_marker("slow")]
         config.hook.pytest_deselected(items=slow)

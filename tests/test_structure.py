@@ -10,7 +10,7 @@ ROOT = Path(torch_pallas.__file__).parent
 SOURCES = [path for path in ROOT.rglob("*.py") if path.parent != ROOT or not path.name.startswith("__")]
 LAYERS = [
     *("errors", "environment", "targets", "native", "progress", "comparison", "caches", "_private"),
-    *("ir", "costs", "executor", "rewrites", "layouts"),
+    *("ir", "schedule", "costs", "executor", "rewrites", "layouts"),
     *("autograd", "backends", "reports", "bridge", "sharding", "compat", "testing", "cli"),
 ]
 PRIVATE = re.compile(r"(jax|jaxlib|torch|torch_xla|torch_tpu|triton)(\.\w+)*\._[A-Za-z]")

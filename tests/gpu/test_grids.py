@@ -11,9 +11,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from torch_pallas.backends.gpu import building
+from torch_pallas.backends.gpu import building, policy
 from torch_pallas.errors import KernelError
-from torch_pallas.layouts.gpu import sums
 
 ROWS = pl.BlockSpec((8, 20), lambda step, *_: (step, 0))
 
@@ -255,7 +254,7 @@ def test_a_long_sum_over_the_grid_is_shared_among_programs(restart, decay, progr
         return pl.pallas_call(body, grid=(8,), out_shape=[like(x, 20), like(x)], **specs)(x)
 
     x = f(64, 20)
-    monkeypatch.setattr(sums, "_LEAST_WORK", 2 * 8 * 20)
+    monkeypatch.setattr(policy, "_LEAST_WORK", 2 * 8 * 20)
     assert_close(simulated(total, x), interpreted(total, x))
     assert kernel_of(total, x).programs == programs
 

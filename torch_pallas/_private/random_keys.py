@@ -1,24 +1,38 @@
-"""The operations on JAX's random keys that take or give 64-bit integers, written out on the keys' words."""
+"""The operations on JAX's random keys, written out on the keys' words. Every target gets the same numbers."""
 
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from torch_pallas._private.types import Equation
 
-ON_WORDS = frozenset({"random_seed", "random_bits"})
+OPERATIONS = ("random_seed", "random_split", "random_fold_in", "random_bits")
 
 
-def written_out(eqn: Equation, operand: Any) -> Any:
-    params, is_seed = eqn.params, eqn.primitive.name == "random_seed"
-    impl = params["impl"] if is_seed else operand.dtype._impl
-    function = (
-        impl.seed if is_seed else lambda key: impl.random_bits(key, params["bit_width"], params["shape"])
-    )
-    for _ in operand.shape:
+def on_words(eqn: Equation, *operands: Any) -> Any:
+    """Compute one of the `OPERATIONS`. Each key, among the operands and in the result, is a last axis of words."""
+    name, params, first = eqn.primitive.name, eqn.params, eqn.invars[0].aval
+    generator, shape = params["impl"] if name == "random_seed" else first.dtype._impl, first.shape  # type: ignore[attr-defined]
+    function = {
+        "random_seed": generator.seed,
+        "random_split": lambda key: generator.split(key, params["shape"]),
+        "random_fold_in": generator.fold_in,
+        "random_bits": lambda key: generator.random_bits(key, params["bit_width"], params["shape"]),
+    }[name]
+    if name == "random_fold_in":
+        (words, data), shape = operands, eqn.outvars[0].aval.shape
+        operands = jnp.broadcast_to(words, (*shape, words.shape[-1])), jnp.broadcast_to(data, shape)
+    for _ in shape:
         function = jax.vmap(function)
-    return (
-        jax.random.wrap_key_data(function(operand), impl=impl)
-        if is_seed
-        else function(jax.random.key_data(operand))
+    return function(*operands)
+
+
+def written_out(eqn: Equation, *operands: Any) -> Any:
+    """The same on keys, or on their words."""
+    is_key = lambda x: jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+    result, aval = (
+        on_words(eqn, *(jax.random.key_data(x) if is_key(x) else x for x in operands)),
+        eqn.outvars[0].aval,
     )
+    return jax.random.wrap_key_data(result, impl=aval.dtype._impl) if is_key(aval) else result  # type: ignore[attr-defined]

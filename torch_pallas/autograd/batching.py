@@ -18,6 +18,7 @@ from torch_pallas.ir.read import read
 from torch_pallas.ir.record import Call, Operand
 from torch_pallas.ir.regions import CUSTOM_CALLS
 from torch_pallas.layouts.meshes import on_grids_if_possible
+from torch_pallas.schedule.remap import Remap
 
 
 def batched(program: Program, axes: Sequence[int | None], size: int) -> Program:
@@ -115,12 +116,8 @@ def _with_batch_axis(call: Call, size: int, own: Flags, limits: int) -> Call:
         for n, (old, has) in enumerate(zip(call.operands[scalars:], flags)):
             rest[n] = rest[n].at[member] if has and refs.in_main_memory(old.memory_space) else rest[n]
         sizes = {axis: limit[member] for axis, limit in zip(dynamic, body_refs)}
-        rules = {
-            "program_id": lambda eqn: pl.program_id(eqn.params["axis"] + 1),
-            "num_programs": lambda eqn: sizes.get(
-                eqn.params["axis"], pl.num_programs(eqn.params["axis"] + 1)
-            ),
-        }
+        size_of = remap.rules()["num_programs"]
+        rules = {**remap.rules(), "num_programs": lambda eqn: sizes.get(eqn.params["axis"], size_of(eqn))}
         inside = True
         for axis, length in sizes.items():
             inside &= pl.program_id(axis + 1) < length
@@ -129,21 +126,11 @@ def _with_batch_axis(call: Call, size: int, own: Flags, limits: int) -> Call:
         def _() -> None:
             evaluate(call.jaxpr, [*members(member, body_refs), *rest], rules)
 
-    params = call.compiler_params
-    if getattr(params, "dimension_semantics", None) is not None:
-        params = params.replace(dimension_semantics=("parallel", *params.dimension_semantics))
-    return call.replace(
-        grid=(size, *call.grid),
-        prefetch=(
-            *[Operand.whole("grid size", jax.ShapeDtypeStruct((size,), jnp.dtype("int32")))] * limits,
-            *(
-                Operand.whole(o.name, _with_batch(o, 0, size), o.memory_space) if has else o
-                for o, has in zip(call.prefetch, own)
-            ),
-        ),
-        inputs=tuple(operand(old, has) for old, has in zip(call.inputs, own[scalars:])),
-        outputs=tuple(operand(old, True) for old in call.outputs),
-        aliases=tuple((source + limits, result) for source, result in call.aliases),
-        body=body,
-        compiler_params=params,
-    )
+    sizes = (Operand.whole("grid size", jax.ShapeDtypeStruct((size,), jnp.dtype("int32"))),) * limits
+    remap, flags = Remap.with_first_axis(call, size, sizes), [*own, *[True] * len(call.outputs)]
+    tables = [
+        Operand.whole(o.name, _with_batch(o, 0, size), o.memory_space) if has else o
+        for o, has in zip(call.prefetch, own)
+    ]
+    placed = {ref: operand(call.operands[ref], flags[ref]) for ref in call.blocked}
+    return remap.apply(placed, body, prefetch=(*sizes, *tables))

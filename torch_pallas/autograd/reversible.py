@@ -19,13 +19,13 @@ from torch_pallas.errors import KernelError
 from torch_pallas.ir import memory_constraints
 from torch_pallas.ir.emit import emit
 from torch_pallas.ir.interpret import Rules, evaluate
+from torch_pallas.ir.operands import with_zeroed_outputs
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.read import read
 from torch_pallas.ir.record import Rewrite
 from torch_pallas.ir.regions import callee
 from torch_pallas.layouts.clearing import unfilled_outputs
 from torch_pallas.layouts.meshes import NoGrid, as_pallas_calls, has_outer_refs
-from torch_pallas.layouts.operands import with_zeroed_outputs
 
 
 def _all_gather(eqn: Equation, x: Any) -> Any:

@@ -26,10 +26,10 @@ from torch_pallas.executor.machine import WATCH, Machine, cells_among
 from torch_pallas.executor.memory.storage import Cell, Mode
 from torch_pallas.executor.operations import PRINTS
 from torch_pallas.ir import regions
-from torch_pallas.ir.primitives import ELEMENTWISE
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.read import arguments, read
 from torch_pallas.ir.record import Call
+from torch_pallas.ir.traits import ELEMENTWISE
 
 NEVER = np.iinfo(np.int32).max
 _MOST_OPERANDS = 3

@@ -8,7 +8,7 @@ from jax.experimental import pallas as pl
 
 from torch_pallas._private.jaxprs import opened
 from torch_pallas.ir import flow
-from torch_pallas.ir.analyses.scalars import Scalars
+from torch_pallas.ir.analyses.scalars import Scalars, tables_of
 from torch_pallas.ir.analyses.usage import Usage, usage_of
 from torch_pallas.ir.effects import uses_of
 from torch_pallas.ir.grid.per_step import Known, PerStep, grid_indices
@@ -58,7 +58,7 @@ class Analysis:
 
     @functools.cached_property
     def usages(self) -> list[Usage]:
-        return usage_of(self._call.jaxpr, self._ids)
+        return usage_of(self._call.jaxpr, self._ids, tables_of(self._call))
 
     def is_read(self, ref: int) -> bool:
         return self.usages[ref].reads.any()
@@ -95,7 +95,9 @@ class Analysis:
         if any(isinstance(dim, pl.BoundedSlice) for dim in block):
             unknown = (None,) * len(block)
             return Placement(unknown, (frozenset().union(*axes),) * len(block), unknown, data_dependent)
-        indices = walk(jaxpr, Scalars(self._ids), dict(zip(jaxpr.invars, self._ids))).results
+        indices = walk(
+            jaxpr, Scalars(self._ids), dict(zip(jaxpr.invars, [*self._ids, *tables_of(self._call)]))
+        ).results
         position = {id(var): axis for axis, var in enumerate(jaxpr.invars[:rank])}
         follows = tuple(position.get(id(atom)) for atom in jaxpr.outvars)
         return Placement(tuple(indices), tuple(axes), follows, data_dependent)

@@ -6,7 +6,9 @@ import jax
 
 from torch_pallas._private import jaxprs, kernels, refs
 from torch_pallas._private.types import Atom, Equation, Jaxpr, OpenJaxpr, Var
+from torch_pallas.ir.record import Call
 from torch_pallas.ir.regions import regions
+from torch_pallas.ir.traits import is_ordered
 
 COPIES = ("dma_start", "dma_wait")
 
@@ -55,6 +57,20 @@ def is_remote(eqn: Equation) -> bool:
     if eqn.primitive.name == "semaphore_signal":
         return bool(jax.tree.leaves(kernels.semaphore_arguments(eqn, eqn.invars)[3:]))
     return eqn.primitive.name in COPIES and refs.decode_copy(eqn, eqn.invars).device is not None
+
+
+def has_ordered_effects(call: Call) -> bool:
+    """Whether the body does something whose order the analysis of refs does not see."""
+    return any(map(is_ordered, jaxprs.primitives_in(call.jaxpr)))
+
+
+def has_copies(call: Call) -> bool:
+    return not jaxprs.primitives_in(call.jaxpr).isdisjoint(COPIES)
+
+
+def talks_to_others(call: Call) -> bool:
+    """Whether the body copies or signals to another device or core."""
+    return any(map(is_remote, jaxprs.equations(call.jaxpr)))
 
 
 def needed(

@@ -74,6 +74,13 @@ class Program:
         rules = {"pallas_call": lambda eqn, *args: handler(known.get(id(eqn)) or read(eqn), args)}
         return self.retrace(lambda *args: evaluate(self.jaxpr, args, rules))
 
+    def rescheduled(self, policy: Callable[[Call], Call]) -> "Program":
+        """Put each call through `policy`, which may make two of one. Nothing is traced if none changes."""
+        chosen = {id(call.original): policy(call) for call in self.calls if call.original}
+        if all(chosen.get(id(call.original), call) is call for call in self.calls):
+            return self
+        return self.repair_calls(lambda call: chosen.get(id(call.original), call))
+
     def repair_calls(self, repair: Callable[[Call], Call], handler: Handler = emit) -> "Program":
         """Put each call through `repair` and then `handler`, and list the repairs that were made."""
         repaired: dict[Call, Call] = {}

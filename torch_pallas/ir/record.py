@@ -35,6 +35,7 @@ class Rewrite:
     line: int | None = None
     argument: str | None = None  # the ref that it concerns
     cost: str | None = None  # in copies and padding; None where it is free
+    schedules: bool = False  # whether it changes which steps there are, or their order
 
     @staticmethod
     def at(location: Location | None, what: str, why: str, **more: Any) -> "Rewrite":
@@ -56,6 +57,12 @@ def describe(array: Any) -> str:
     return f"{name}[{', '.join(map(str, array.shape))}]"
 
 
+def space_of(allocation: Any) -> str:
+    """Name the memory of an operand, a scratch or a ref type: `vmem`, `smem`, `hbm` or something rarer."""
+    name = str(allocation.memory_space).lower()
+    return {"none": "vmem", "default": "vmem", "any": "hbm"}.get(name, name)
+
+
 def is_tiled(dim: BlockDim) -> bool:
     """Whether blocks are numbered along this dimension, so that two of them are the same or lie apart."""
     return isinstance(dim, pl.Blocked | pl.Squeezed)
@@ -72,6 +79,9 @@ class Operand:
     index_map: Callable[..., tuple[Any, ...]]  # of the grid indices, then the scalar prefetch refs
     memory_space: Any = None
     pipeline_mode: Any = None
+    values: np.ndarray | None = field(
+        default=None, compare=False
+    )  # of a scalar prefetch array that is a constant
 
     @staticmethod
     def whole(name: str, array: Any, memory_space: Any = None) -> "Operand":
@@ -116,6 +126,8 @@ class Operand:
         )
 
     def replace(self, **changes: Any) -> "Operand":
+        if "shape" in changes or "dtype" in changes:
+            changes.setdefault("values", None)
         return dataclasses.replace(self, **changes)
 
 
@@ -154,6 +166,11 @@ class Call:
         return (*self.prefetch, *self.inputs, *self.outputs)
 
     @property
+    def ref_names(self) -> list[str]:
+        names = pallas.ref_names_of(self.original or self.equation)[len(self.operands) :]
+        return [*(operand.name for operand in self.operands), *names]
+
+    @property
     def first_output(self) -> int:
         return len(self.prefetch) + len(self.inputs)
 
@@ -184,6 +201,12 @@ class Call:
         """Return the call whose body is this one's, with `rules` applied as `evaluate` applies them."""
         jaxpr = self.jaxpr
         return self.replace(body=lambda *body_refs: evaluate(jaxpr, body_refs, rules))
+
+    def with_traced(self, body: Callable[..., Any]) -> "Call":
+        """Give the call a new body, which runs once. Later repairs replay its trace, on views if they like."""
+        traced = self.replace(body=body)
+        jaxpr = traced.jaxpr
+        return traced._keeping_trace(body=lambda *body_refs: evaluate(jaxpr, body_refs))
 
     def around(self, before: Arrays | None = None, after: Arrays | None = None) -> "Call":
         """Add JAX code next to the call: `before(*arguments)` and `after(*results)` return new lists."""

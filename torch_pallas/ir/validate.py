@@ -2,7 +2,10 @@
 
 import math
 import warnings
+from collections.abc import Iterator
+from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 
@@ -10,27 +13,56 @@ from torch_pallas._private import jaxprs, refs
 from torch_pallas.errors import KernelError, KernelWarning, UnsupportedError
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.grid.per_step import PerStep
+from torch_pallas.ir.operands import Change, change_operands
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.record import Call, Operand, describe
 from torch_pallas.ir.window import covers
 
 
 def check_index_maps(program: Program) -> None:
-    """Raise if a block that is known before the kernel runs lies wholly outside its array."""
+    """Raise if a step uses a block that is known, before the kernel runs, to lie wholly outside its array."""
     for call in program.calls:
-        if 0 in call.grid:
-            continue
-        for operand, placement in zip(call.operands, analyse(call).placements):
-            for dim, index in enumerate(placement.indices if math.prod(operand.shape) else ()):
-                limit = operand.index_limit(dim)
-                if index is not None and (index.min() < 0 or index.max() >= limit):
-                    raise _out_of_range(program, call, operand, dim, index, limit)
+        for ref, dim, index, outside in strays(call):
+            usage = analyse(call).usages[ref]
+            if (used := outside & (usage.reads | usage.writes)).any():
+                raise _out_of_range(program, call, call.operands[ref], dim, index, used)
+
+
+def strays(call: Call) -> Iterator[tuple[int, int, PerStep, PerStep]]:
+    """Yield each ref and dimension whose known index leaves its range, the index, and the steps at which it does."""
+    for ref in call.blocked if 0 not in call.grid else ():
+        operand = call.operands[ref]
+        for dim, index in enumerate(
+            analyse(call).placements[ref].indices if math.prod(operand.shape) else ()
+        ):
+            if index is not None and (index.min() < 0 or index.max() >= operand.index_limit(dim)):
+                yield ref, dim, index, (index < 0) | (index > operand.index_limit(dim) - 1)
+
+
+def with_idle_blocks_in_range(call: Call) -> Call:
+    """A step that does not use a block may name one that does not exist, and a chip would still copy it."""
+
+    def clamped(operand: Operand, dim: int) -> Operand:
+        def index_map(*step: Any) -> tuple[Any, ...]:
+            indices = list(operand.index_map(*step))
+            indices[dim] = jnp.clip(indices[dim], 0, operand.index_limit(dim) - 1)
+            return tuple(indices)
+
+        return operand.replace(index_map=index_map)
+
+    for ref, dim, *_ in list(strays(call)):
+        call = change_operands(call, {ref: Change(clamped(call.operands[ref], dim))}).guarding(
+            "kept a block in range",
+            "the steps that name one outside do not use it",
+            argument=call.operands[ref].name,
+        )
+    return call
 
 
 def _out_of_range(
-    program: Program, call: Call, operand: Operand, dim: int, index: PerStep, limit: int
+    program: Program, call: Call, operand: Operand, dim: int, index: PerStep, steps: PerStep
 ) -> KernelError:
-    step = ((index < 0) | (index > limit - 1)).first(len(call.grid))
+    step, limit = steps.first(len(call.grid)), operand.index_limit(dim)
     wrong = index.at({axis: np.array([at]) for axis, at in enumerate(step, -len(step))}).item()
     return KernelError(
         f"In {program.name}, the index map of `{operand.name}` goes out of range: at grid step {step} it gives "

@@ -8,9 +8,9 @@ from jax.experimental import pallas as pl
 from torch_pallas._private import jaxprs
 from torch_pallas.ir.analyses.places import is_data, is_surely_filled, places_of
 from torch_pallas.ir.analysis import analyse
+from torch_pallas.ir.effects import talks_to_others
 from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.record import Call
-from torch_pallas.layouts.ordering import talks_to_others
 
 
 def unfilled_outputs(call: Call) -> list[int]:

@@ -15,11 +15,10 @@ from jax.experimental import pallas as pl
 from torch_pallas._private import jaxprs, refs
 from torch_pallas._private.types import Array, Equation
 from torch_pallas.ir.effects import COPIES
+from torch_pallas.ir.operands import Change, Relayout, change_operands
 from torch_pallas.ir.record import Call, Operand
-from torch_pallas.layouts.operands import Change, Relayout, change_operands
 from torch_pallas.layouts.stand_in_types import StandIn, bind, retyped
 from torch_pallas.layouts.tidying import without_pipelines
-from torch_pallas.rewrites.engine import with_traced_body
 
 _PARTS: dict[np.dtype, np.dtype] = {np.dtype("c8"): np.dtype("f4"), np.dtype("c16"): np.dtype("f8")}
 # These do the same to each part.
@@ -229,7 +228,7 @@ def without_complex_numbers(call: Call, target: str) -> Call:
     changed = change_operands(call, changes).replace(
         scratch=tuple(planes.allocation(var.aval) for var in body.invars[len(call.operands) :])
     )
-    changed = with_traced_body(changed, lambda *given: planes.replay(body, planes.viewed(given, body.invars)))
+    changed = changed.with_traced(lambda *given: planes.replay(body, planes.viewed(given, body.invars)))
     for ref in changes:
         what = "passed a complex operand as two planes"
         changed = changed.noting(what, why, argument=call.operands[ref].name, cost="one copy of the array")

@@ -12,9 +12,9 @@ from jax import lax
 
 from torch_pallas._private import jaxprs, refs
 from torch_pallas._private.types import Array, Equation
-from torch_pallas.ir.primitives import MOVES
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.record import Rewrite
+from torch_pallas.ir.traits import MOVES
 from torch_pallas.layouts.stand_in_types import StandIn, bind, retyped
 
 INT4, UINT4, FLOAT4 = map(np.dtype, (jnp.int4, jnp.uint4, jnp.float4_e2m1fn))

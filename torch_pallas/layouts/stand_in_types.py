@@ -15,7 +15,6 @@ from torch_pallas.ir.read import arguments, read
 from torch_pallas.ir.record import Operand, describe
 from torch_pallas.ir.regions import TRANSPARENT, Kind, kind_of, rebuild
 from torch_pallas.layouts.tidying import without_for_loops, without_pipelines
-from torch_pallas.rewrites.engine import with_traced_body
 
 
 class StandIn:
@@ -71,7 +70,7 @@ class StandIn:
             outputs=held(call.outputs),
             scratch=tuple(self.allocation(var.aval) for var in body.invars[len(call.operands) :]),
         )
-        return emit(with_traced_body(changed, lambda *given: self.replay(body, given)), arguments(eqn, args))
+        return emit(changed.with_traced(lambda *given: self.replay(body, given)), arguments(eqn, args))
 
     def refusal(self, eqn: Equation, kind: str) -> UnsupportedError:
         aval = next(atom.aval for atom in (*eqn.invars, *eqn.outvars) if self.is_in(atom.aval))

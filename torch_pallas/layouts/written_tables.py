@@ -7,8 +7,8 @@ from torch_pallas._private import jaxprs
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.effects import uses_of
 from torch_pallas.ir.interpret import evaluate
+from torch_pallas.ir.operands import without_input_fusion
 from torch_pallas.ir.record import Call, Operand
-from torch_pallas.layouts.operands import without_input_fusion
 
 
 def repair_written_tables(call: Call) -> Call:

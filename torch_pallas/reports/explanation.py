@@ -6,16 +6,17 @@ from dataclasses import dataclass, field, replace
 
 from jax.experimental import pallas as pl
 
-from torch_pallas._private import mosaic
+from torch_pallas._private import jaxprs, mosaic
 from torch_pallas.costs import estimate_program
 from torch_pallas.costs.chips import CHIPS
 from torch_pallas.costs.repairs import repair_costs
 from torch_pallas.costs.units import time_text
 from torch_pallas.errors import Location
+from torch_pallas.ir.operands import round_up
 from torch_pallas.ir.program import Program
-from torch_pallas.ir.record import Call, Operand, Rewrite, describe
-from torch_pallas.layouts.operands import round_up
-from torch_pallas.layouts.tpu.tiling import LANES, SUBLANES, Tiling, is_plain, packing, space_of
+from torch_pallas.ir.record import Call, Operand, Rewrite, describe, space_of
+from torch_pallas.layouts.tpu.tiling import LANES, SUBLANES, Tiling, is_plain, packing
+from torch_pallas.schedule import axes_of, loops_of
 from torch_pallas.targets import GpuTarget, Target, TpuTarget
 
 HEADINGS = ("operand", "", "array", "block", "tile", "notes")
@@ -67,6 +68,7 @@ class Layout:
     grid: tuple[int | None, ...]
     covers: tuple[Cover, ...]
     location: Location | None
+    orders: tuple[str, ...] = ()  # what ties together the steps of each axis, and the turns of each loop
 
     @property
     def title(self) -> str:
@@ -100,6 +102,11 @@ class Explanation:
         return f"{self.name} on {self.target}: {repairs}"
 
     @property
+    def schedule(self) -> list[str]:
+        """What was done to the grid, in order."""
+        return [rewrite.what for rewrite in self.rewrites if rewrite.schedules]
+
+    @property
     def sections(self) -> list[tuple[str, Layout]]:
         stages = (("As written", self.written), ("As repaired", self.repaired))
         return [(f"{stage}: {layout.title}", layout) for stage, layouts in stages for layout in layouts]
@@ -115,7 +122,7 @@ class Explanation:
 def explain(
     program: Program, target: Target, rewrites: Sequence[Rewrite], repaired: Program | None = None
 ) -> Explanation:
-    written = _layouts(program.calls, target)
+    written = tuple(dict.fromkeys(replace(_layout(c, target), orders=_orders(c)) for c in program.calls))
     after = _layouts(
         [_renamed(call, program) for call in repaired.calls] if repaired and rewrites else [], target
     )
@@ -139,6 +146,22 @@ def _renamed(call: Call, program: Program) -> Call:
         known = known if len(known) == len(operands) else tuple(f"{role}[{n}]" for n in range(len(operands)))
         changes[role] = tuple(operand.replace(name=name) for operand, name in zip(operands, known))
     return call.replace(**changes)
+
+
+def _orders(call: Call) -> tuple[str, ...]:
+    line = lambda location: f"line {location.line}" if location else "an unknown line"
+    said = lambda order: str(order) + (f", at {line(order.location)}" if order.location else "")
+    axes = zip(call.grid, axes_of(call))
+    return (
+        *(
+            f"axis {n} ({size or 'dynamic'} steps) is {said(order)}"
+            for n, (size, order) in enumerate(axes)
+            if size != 1
+        ),
+        *dict.fromkeys(
+            f"the loop at {line(jaxprs.location_of(eqn))} is {said(o)}" for eqn, o in loops_of(call)
+        ),
+    )
 
 
 def what_of(rewrite: Rewrite) -> str:

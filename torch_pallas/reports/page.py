@@ -27,6 +27,15 @@ def as_html(explanation: Explanation) -> str:
                     if time := explanation.time_of(location):
                         add(cell, "div", f"estimate: {time}")
                 _row(row, "td", (what_of(rewrite), rewrite.why, cost_of(rewrite)))
+    lists = {layout.title: layout.orders for layout in explanation.written} | {
+        "Schedule": explanation.schedule
+    }
+    for title, lines in lists.items():
+        if lines:
+            add(root, "h5", title)
+            items = add(root, "ul")
+            for line in lines:
+                add(items, "li", line)
     root.append(drawing(explanation))
     return tostring(root, "unicode", short_empty_elements=False)
 

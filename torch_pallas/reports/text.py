@@ -22,6 +22,9 @@ def as_text(explanation: Explanation) -> str:
     for title, layout in explanation.sections:
         lines += ["", f"  {title}  {place_of(layout.location) if layout.location else ''}".rstrip()]
         lines += [f"    {line}" for line in table([HEADINGS, *(cover.cells for cover in layout.covers)])]
+        lines += [f"    {line}" for line in layout.orders]
+    if explanation.schedule:
+        lines += ["", "  Schedule", *(f"    {n}. {what}" for n, what in enumerate(explanation.schedule, 1))]
     return "\n".join(lines)
 
 

@@ -27,6 +27,11 @@ def _slice(site: Site, x: Array) -> Any:
     return x[tuple(map(slice, site.params["start_indices"], site.params["limit_indices"], strides))]
 
 
+def _dynamic_slice(site: Site, x: Array, *starts: Array) -> Any:
+    firsts = np.clip(np.array(starts, int), 0, np.subtract(x.shape, site.out.shape))
+    return x[tuple(map(slice, firsts, firsts + site.out.shape))]
+
+
 def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda site, *operands: function(*operands)
 
@@ -44,7 +49,8 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     ),
     "squeeze": lambda site, x: x.reshape(site.out.shape),
     "select_n": lambda site, which, *cases: np.choose(which.astype(int), cases),
-    **dict.fromkeys(("convert_element_type", "copy", "stage"), lambda site, x: x),
+    **dict.fromkeys(("convert_element_type", "copy", "device_put", "stage"), lambda site, x, *_: x),
+    "dynamic_slice": _dynamic_slice,
     "add": _plain(np.add),
     "sub": _plain(np.subtract),
     "mul": _plain(np.multiply),
@@ -65,7 +71,7 @@ def constant(value: Value) -> Any:
         return None
     if value.array is not None and not isinstance(value.array, jax.core.Tracer):
         return np.asarray(value.array, value.dtype)
-    if site is None or site.name not in _FOLDS:
+    if site is None or site.name not in _FOLDS or len(site.eqn.outvars) > 1:
         return None
     operands = [constant(operand) for operand in site.inputs]
     if any(operand is None for operand in operands):

@@ -48,20 +48,11 @@ def apply_rules(call: Call, rules: Sequence[Rule], chip: Any) -> Call:
     if not matches:
         return call
     original, callers = call.jaxpr, {id(site.eqn): site.caller for site, _ in matches}
-    rewritten = with_traced_body(call, lambda *refs: _Rewriter(find, chip, callers).run_body(original, refs))
+    rewritten = call.with_traced(lambda *refs: _Rewriter(find, chip, callers).run_body(original, refs))
     for site, rule in matches:
         what = f"{describe_site(site)} {rule.what}"
         rewritten = rewritten.noting(what, rule.why, site.location)
     return rewritten
-
-
-def with_traced_body(call: Call, body: Callable[..., Any]) -> Call:
-    """Give `call` a new body, which runs once. Later repairs replay its trace, on views if they like."""
-    traced = call.replace(body=body)
-    jaxpr = traced.jaxpr
-    replayed = traced.replace(body=lambda *refs: evaluate(jaxpr, refs))
-    vars(replayed)["equation"] = traced.equation
-    return replayed
 
 
 def finder(rules: Sequence[Rule]) -> Callable[[Site], Rule | None]:

@@ -10,11 +10,10 @@ from torch_pallas._private.types import Equation
 from torch_pallas.ir.liveness import without_dead_code
 from torch_pallas.ir.record import Call
 from torch_pallas.rewrites.engine import apply_rules, finder, refuse
-from torch_pallas.rewrites.portable import numbers, ragged_dot, triangular
+from torch_pallas.rewrites.portable import numbers, ragged_dot, stencils, triangular
 from torch_pallas.rewrites.portable import reductions as portable_reductions
 from torch_pallas.rewrites.portable import shapes as portable_shapes
 from torch_pallas.rewrites.portable import sorting as portable_sorting
-from torch_pallas.rewrites.portable import stencils as portable_stencils
 from torch_pallas.rewrites.rules import NO_RULE, Rule, Table
 from torch_pallas.rewrites.tpu import carries, prints, scans
 from torch_pallas.rewrites.tpu.arithmetic import (
@@ -24,7 +23,6 @@ from torch_pallas.rewrites.tpu.arithmetic import (
     keys,
     reductions,
     sorting,
-    stencils,
 )
 from torch_pallas.rewrites.tpu.arithmetic.float16 import without_float16
 from torch_pallas.rewrites.tpu.chip import Chip, lacks_rule
@@ -71,7 +69,6 @@ _TABLES = [
         portable_reductions.RULES,
         portable_shapes.RULES,
         portable_sorting.RULES,
-        portable_stencils.RULES,
     ),
     _LAST,
 ]

@@ -105,6 +105,8 @@ def read_body(
 ) -> Body:
     """Read `jaxpr` without tracing it. `given` holds what is known of its parameters."""
     inner, env = jaxprs.opened(jaxpr), dict(given or {})
+    if chip is None:
+        env |= {var: Value(var.aval, array=x) for var, x in zip(inner.constvars, jaxprs.constants(jaxpr))}
 
     def read(atom: Atom) -> Value:
         if jaxprs.is_literal(atom):

@@ -6,7 +6,7 @@ from typing import Any
 from jax.tree_util import Partial
 
 from torch_pallas.autograd.body.nodes import Block, Op, Ref, Value, constant, refs_in
-from torch_pallas.autograd.common import Arrays, Flags, is_inexact, pick, present
+from torch_pallas.autograd.common import Arrays, Flags, holds, is_inexact, pick, present
 from torch_pallas.autograd.custom import Rule
 from torch_pallas.autograd.derived.backward import Backward, backward_of
 from torch_pallas.autograd.derived.block_places import tiled_bytes
@@ -19,6 +19,7 @@ from torch_pallas.autograd.derived.kernel import Kernel
 from torch_pallas.autograd.derived.preparing import prepared
 from torch_pallas.autograd.derived.primal import Primal
 from torch_pallas.autograd.derived.settling import Settled, settled
+from torch_pallas.autograd.derived.sinks import with_starts_as_updates
 from torch_pallas.autograd.derived.stripes import in_stripes
 from torch_pallas.autograd.derived.tape import changing, sites
 from torch_pallas.ir.emit import emit
@@ -39,10 +40,13 @@ def _on_static_grid(
     call: Call, moving: Flags, *, form: Form, padded: bool = False, budget: int | None = None
 ) -> Rule:
     """Checkpoints should fit in `budget` bytes, which is by default the size of the operands."""
-    kernel = read_kernel(with_groups_apart(call, moving), form)
+    grouped = with_groups_apart(call, moving)
+    kernel = read_kernel(grouped, form)
     primal = Primal(kernel, padded=padded)
-    budget = budget or max(primal.nbytes, _SMALL)
-    if plain := settled(primal):
+    budget, plain = budget or max(primal.nbytes, _SMALL), settled(primal)
+    if not plain and holds(call.jaxpr, "max") and (started := with_starts_as_updates(grouped)) is not grouped:
+        plain = settled(Primal(read_kernel(started, form), padded=padded))
+    if plain:
         best = _Derivation(call, Primal(plain.plain, padded=primal.padded), moving, plain)
         # Final values are as large as the outputs, but in float32.
         if plain.unsettled.isdisjoint(best.kept) and best.saved_bytes <= 2 * budget:

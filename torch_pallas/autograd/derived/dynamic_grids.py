@@ -18,6 +18,7 @@ from torch_pallas.ir.analysis import Placement, analyse
 from torch_pallas.ir.emit import emit
 from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.record import Call, Operand
+from torch_pallas.schedule.remap import Remap
 
 
 def within_bounds(call: Call, moving: Flags, derive: Callable[[Call, Flags], Rule]) -> Rule:
@@ -35,8 +36,8 @@ def within_bounds(call: Call, moving: Flags, derive: Callable[[Call, Flags], Rul
 def _bounded(call: Call) -> Call:
     """Return the call on a static grid. It skips the steps beyond the sizes in one more scalar prefetch array."""
     rank, dynamic = len(call.grid), [axis for axis, size in enumerate(call.grid) if size is None]
-    bounds = {axis: min(_limits(call, axis), default=None) for axis in dynamic}
-    if None in bounds.values():
+    bounds = {axis: min(_limits(call, axis), default=-1) for axis in dynamic}
+    if -1 in bounds.values():
         raise Underivable("the size of its grid is not static, and no operand bounds it")
 
     def operand(old: Operand, placement: Placement) -> Operand:
@@ -69,16 +70,9 @@ def _bounded(call: Call) -> Call:
                 {"num_programs": lambda eqn: lengths.get(eqn.params["axis"], NotImplemented)},
             )
 
-    blocked = list(map(operand, call.operands, analyse(call).placements))[len(call.prefetch) :]
+    blocked = {ref: operand(call.operands[ref], analyse(call).placements[ref]) for ref in call.blocked}
     sizes = Operand.whole("grid size", jax.ShapeDtypeStruct((len(dynamic),), np.dtype(np.int32)), pltpu.SMEM)
-    return call.replace(
-        grid=tuple(bounds.get(axis, size) for axis, size in enumerate(call.grid)),
-        prefetch=(sizes, *call.prefetch),
-        inputs=tuple(blocked[: len(call.inputs)]),
-        outputs=tuple(blocked[len(call.inputs) :]),
-        aliases=tuple((source + 1, result) for source, result in call.aliases),
-        body=body,
-    )
+    return Remap.resized(call, bounds, tables=(sizes,)).apply(blocked, body)
 
 
 def _limits(call: Call, axis: int) -> Iterator[int]:

@@ -66,6 +66,17 @@ class Maximum:
     def _makers(self) -> dict[Value, Op]:
         return {out: op for op in walk(self.primal.kernel.ops) for out in op.outs}
 
+    @functools.cached_property
+    def _firsts(self) -> set[Value]:
+        """What is stored to `home`, or starts it as the carry of a loop."""
+        ops = list(walk(self.primal.kernel.ops))
+        starts = (
+            pair for op in ops if op.kind == "loop" for pair in zip(op.blocks[0].params[1:], op.ins[1:])
+        )
+        return {op.ins[0] for op in ops if op.kind == "store" and op.ref is self.home} | {
+            start for carry, start in starts if carry is self.home
+        }
+
     def follow(self) -> None:
         """Raise `NoLaw` unless the outputs are sure not to depend on the maximum."""
         primal, state = self.primal, State()
@@ -130,6 +141,8 @@ class Maximum:
 
     def _compute(self, op: Op, state: State) -> None:
         facts = [self[value] for value in op.ins]
+        if op.primitive == "max" and op.outs[0] in self._firsts and not state.get(_LATEST):
+            facts[0] = self._start(facts[0], state)
         for old, new, other in zip(facts, facts[::-1], op.ins[::-1]) if op.primitive == "max" else ():
             if isinstance(old, Law) and old.version and old.version == _version(state.get(_LATEST)):
                 if isinstance(new, Law) or not self._varying(other) <= set(old.dims):
@@ -200,7 +213,8 @@ class Maximum:
     def _loop(self, op: Op, state: State) -> None:
         (body,), carry = op.blocks, op.blocks[0].params[1:]
         starts = [
-            self._start(self[v], state) if own is self.home else self[v] for own, v in zip(carry, op.ins[1:])
+            self._start(self[v], state) if own is self.home and not isinstance(self[v], Law) else self[v]
+            for own, v in zip(carry, op.ins[1:])
         ]
         refs = [ref for ref in refs_in([op], *WRITES) if ref not in refs_in([op], "alloc")]
         head: State = {**{key: state.get(key) for key in (_LATEST, *refs)}, **dict(zip(op.outs, starts))}

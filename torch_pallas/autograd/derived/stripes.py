@@ -5,6 +5,7 @@ queries are made again in the backward and dropped before the next stripe, so me
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -21,8 +22,8 @@ from torch_pallas.autograd.derived.block_places import Tiling, nbytes
 from torch_pallas.autograd.derived.primal import Primal
 from torch_pallas.ir.emit import emit
 from torch_pallas.ir.grid.per_step import ALWAYS
-from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.record import Call, Operand
+from torch_pallas.schedule.remap import Remap
 
 
 def in_stripes(
@@ -102,30 +103,13 @@ def _dim(tiling: Tiling, axis: int) -> int | None:
 
 def _stripe(call: Call, axis: int, width: int, dims: list[int | None]) -> Call:
     """Return the call for `width` indices of `axis`. One more scalar prefetch array gives the first of them."""
-    rank = len(call.grid)
-
-    def operand(old: Operand, dim: int | None) -> Operand:
-        def index_map(*args: Any) -> tuple[Any, ...]:
-            ids = list(args[:rank])
-            if dim is None:
-                ids[axis] += args[rank][0]
-            return old.index_map(*ids, *args[rank + 1 :])
-
-        shape = tuple(width * old.block_shape[d] if d == dim else n for d, n in enumerate(old.shape))
-        return old.replace(shape=shape, index_map=index_map)
-
-    def body(first: Any, *refs: Any) -> None:
-        shifted = lambda eqn: pl.program_id(axis) + first[0] if eqn.params["axis"] == axis else NotImplemented
-        evaluate(call.jaxpr, refs, {"program_id": shifted})
-
-    blocked = [operand(old, dim) for old, dim in list(zip(call.operands, dims))[len(call.prefetch) :]]
-    return call.replace(
-        grid=tuple(width if a == axis else n for a, n in enumerate(call.grid)),
-        prefetch=(
-            Operand.whole("stripe", jax.ShapeDtypeStruct((1,), np.dtype(np.int32)), pltpu.SMEM),
-            *call.prefetch,
-        ),
-        inputs=tuple(blocked[: len(call.inputs)]),
-        outputs=tuple(blocked[len(call.inputs) :]),
-        body=body,
-    )
+    table = Operand.whole("stripe", jax.ShapeDtypeStruct((1,), np.dtype(np.int32)), pltpu.SMEM)
+    within = Remap.resized(call, {axis: width}, tables=(table,))
+    cut = {
+        ref: within.moved(old).replace(
+            shape=tuple(width * old.block_shape[d] if d == dim else n for d, n in enumerate(old.shape))
+        )
+        for ref, (old, dim) in enumerate(zip(call.operands, dims))
+        if dim is not None
+    }
+    return replace(within, computed={axis: lambda at, first: at(axis) + first[0]}).apply(cut)

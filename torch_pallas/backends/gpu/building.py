@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from torch_pallas._private import mosaic
-from torch_pallas.backends.gpu import compiler, resources
+from torch_pallas.backends.gpu import compiler, policy, resources
 from torch_pallas.backends.gpu.kernel import Argument, Kernel
+from torch_pallas.backends.gpu.loops import Schedule, schedule
 from torch_pallas.backends.gpu.passes import PASSES, SPLIT, Lowering
 from torch_pallas.backends.gpu.translation import WORKSPACE, Settings, Translation, translate
 from torch_pallas.backends.gpu.ttir import text
@@ -16,8 +17,6 @@ from torch_pallas.backends.remedies import MORE_TIME, SMALLER_BLOCKS
 from torch_pallas.errors import CompileError, UnsupportedError
 from torch_pallas.ir.passes import run_passes
 from torch_pallas.ir.record import Call, describe
-from torch_pallas.layouts.gpu import blocks
-from torch_pallas.layouts.gpu.schedule import Schedule, schedule
 from torch_pallas.targets import MIB, GpuTarget
 
 _MOST_PROGRAMS = 2**31 - 1
@@ -123,7 +122,7 @@ def _translated(call: Call, plan: Schedule, settings: Settings) -> Translation:
     if programs == settings.programs and not translation.needs_padding:
         return translation
     for ref in translation.needs_padding:
-        operand = blocks.rounded(call.operands[ref])
+        operand = policy.rounded(call.operands[ref])
         why = "the kernel reads back what it stores in the padding"
         arrays[ref] = dataclasses.replace(arrays[ref], shape=operand.shape)
         call = call.noting(

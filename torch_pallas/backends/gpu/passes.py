@@ -3,12 +3,14 @@
 from dataclasses import dataclass, field
 
 from torch_pallas._private import gpu, refs
+from torch_pallas.backends.gpu import policy
 from torch_pallas.executor.generator import without_generator
 from torch_pallas.ir.passes import Pass
 from torch_pallas.ir.record import Call
+from torch_pallas.ir.validate import with_idle_blocks_in_range
 from torch_pallas.layouts import tidying
 from torch_pallas.layouts.complex_numbers import without_complex_numbers
-from torch_pallas.layouts.gpu import blocks, buffers, owners, recasts, sums
+from torch_pallas.layouts.gpu import buffers, recasts
 from torch_pallas.layouts.written_tables import repair_written_tables
 from torch_pallas.targets import GpuTarget
 
@@ -38,6 +40,7 @@ def _merge_aliases(call: Call, to: Lowering) -> Call:
 
 PASSES: list[Pass[Lowering]] = [
     Pass("Mosaic GPU", _as_triton),
+    Pass("idle blocks", lambda call, to: with_idle_blocks_in_range(call)),
     # Triton has loops, loads and stores, and none of a TPU's pipelines or its generator.
     Pass("for loops", lambda call, to: tidying.without_for_loops(call)),
     Pass("new semaphores", lambda call, to: tidying.with_new_refs_as_scratch(call, refs.EMPTY)),
@@ -49,10 +52,8 @@ PASSES: list[Pass[Lowering]] = [
     # Every program sees the same global memory, so what one writes there orders it with the others.
     Pass("unused outputs", lambda call, to: tidying.dropping_outputs(call, to.unused)),
     Pass("aliases", _merge_aliases),
-    # A sum over the whole grid would run on one of the card's hundred or so multiprocessors.
-    Pass("partial sums", lambda call, to: call if to.watching else sums.in_partial_sums(call)),
-    # So would the steps whose output blocks a table chooses.
-    Pass("owners", lambda call, to: call if to.watching or to.in_place else owners.among_owners(call)),
+    # The steps whose output blocks a table chooses would run on one of the card's hundred or so multiprocessors.
+    Pass("owners", lambda call, to: call if to.watching or to.in_place else policy.among_owners(call)),
 ]
 # A program's values live in its registers. This runs again on a smaller budget until the kernel fits.
-SPLIT: Pass[int] = Pass("large blocks", blocks.split_blocks)
+SPLIT: Pass[int] = Pass("large blocks", policy.split_blocks)

@@ -12,6 +12,7 @@ from jax import lax
 from torch_pallas import executor
 from torch_pallas._private import gpu, jaxprs, refs
 from torch_pallas._private.types import Equation
+from torch_pallas.backends.gpu import policy
 from torch_pallas.backends.gpu.building import Built, build
 from torch_pallas.backends.gpu.kernel import LAUNCH, Argument
 from torch_pallas.errors import KernelWarning, UnsupportedError
@@ -70,6 +71,7 @@ def repair(program: Program, target: GpuTarget, *, fallback: bool = False) -> Pr
         give_up(program.name, refusal)
         repaired = executor.run_program(program, tuned=False)
     else:
+        program = program.rescheduled(policy.in_partial_sums)
         repaired = program.map_calls(handle)
     return repaired.replace(rewrites=tuple(dict.fromkeys([*program.rewrites, *made])))
 

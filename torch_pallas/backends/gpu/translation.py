@@ -8,12 +8,12 @@ from torch_pallas.backends.gpu.codegen import body, grid
 from torch_pallas.backends.gpu.codegen.memory import Memory, stored_as
 from torch_pallas.backends.gpu.codegen.unit import Unit, translating
 from torch_pallas.backends.gpu.kernel import Argument, Kernel
+from torch_pallas.backends.gpu.loops import Schedule, written_for_triton
 from torch_pallas.backends.gpu.ttir import barriers, ops, passes, pipelines
 from torch_pallas.backends.gpu.ttir.ops import I32, Block, Value
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.record import Call
 from torch_pallas.layouts.gpu.buffers import needs_zeros
-from torch_pallas.layouts.gpu.schedule import Schedule, written_for_triton
 from torch_pallas.targets import GpuTarget
 
 WORKSPACE = "the workspace"

@@ -13,10 +13,9 @@ from jax.experimental.pallas import tpu as pltpu
 from torch_pallas._private import jaxprs, kernels, refs
 from torch_pallas._private.types import Array, Equation, Ref
 from torch_pallas.errors import UnsupportedError
-from torch_pallas.ir.effects import COPIES
+from torch_pallas.ir.effects import COPIES, talks_to_others
 from torch_pallas.ir.interpret import INLINE, Rules, evaluate
 from torch_pallas.ir.record import Call
-from torch_pallas.layouts.ordering import talks_to_others
 
 
 def reads_semaphores(call: Call) -> bool:

@@ -9,6 +9,7 @@ from torch_pallas.ir.analyses.ranges import Range
 from torch_pallas.ir.passes import Pass, run_passes, until_stable
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.record import Call
+from torch_pallas.ir.validate import with_idle_blocks_in_range
 from torch_pallas.layouts import tidying
 from torch_pallas.layouts.complex_numbers import without_complex_numbers
 from torch_pallas.layouts.tpu import fitting
@@ -73,6 +74,7 @@ PASSES: list[Pass[Lowering]] = [
     # A block is written back when the next step's differs, so a table must not lead back to it.
     Pass("unsorted schedules", lambda call, to: prefetch_tables.repair_schedules(call, to.program)),
     Pass("foreign parameters", lambda call, to: dimension_semantics.repair_parameters(call)),
+    Pass("idle blocks", lambda call, to: with_idle_blocks_in_range(call)),
     Pass("for loops", lambda call, to: tidying.without_for_loops(call)),
     Pass("new refs", lambda call, to: tidying.with_new_refs_as_scratch(call, refs.FILLED)),
     Pass("bare loops", lambda call, to: tidying.with_state_in_each_while(call)),

@@ -19,7 +19,9 @@ from torch_pallas.ir.validate import check_addressable
 from torch_pallas.layouts import four_bits
 from torch_pallas.layouts.meshes import on_grids_if_possible
 from torch_pallas.layouts.tpu.optimize.search import UNJUDGED
+from torch_pallas.layouts.tpu.pipeline.constant_tables import with_constant_tables
 from torch_pallas.layouts.tpu.tiling import Tiling
+from torch_pallas.rewrites.values import read_body
 from torch_pallas.targets import TpuTarget
 
 
@@ -28,7 +30,8 @@ def repair(program: Program, target: TpuTarget, *, fallback: bool = False) -> Pr
 
     def repair_or_refuse(call: Call) -> Call:
         try:
-            repaired = _repair_call(call, program, target, _operand_ranges(call, ranges))
+            known = with_constant_tables(call, sites()) if call.prefetch else call
+            repaired = _repair_call(call, known, program, target, _operand_ranges(call, ranges))
             if fallback and not trial.check(repaired, program.name, target):
                 return repaired.guarding(*UNJUDGED)
             return repaired
@@ -48,6 +51,7 @@ def repair(program: Program, target: TpuTarget, *, fallback: bool = False) -> Pr
         program = _with_known_types(program, target, fallback)
         on_grids = on_grids_if_possible(program, for_tpu=True)
         ranges = functools.cache(lambda: Ranges(on_grids.jaxpr))
+        sites = functools.cache(lambda: read_body(on_grids.jaxpr, None).sites)
         repaired = on_grids.repair_calls(repair_or_refuse, place)
     repaired = repaired.replace(unrepaired=program)
     # A mesh of cores that needs nothing reaches the compiler as the user wrote it.
@@ -74,15 +78,20 @@ def _operand_ranges(call: Call, ranges: Callable[[], Ranges]) -> list[Range]:
     return [ranges()[atom] for atom in call.original.invars[call.dynamic_sizes :]]
 
 
-def _repair_call(call: Call, program: Program, target: TpuTarget, operands: Sequence[Range]) -> Call:
+def _repair_call(
+    call: Call, known: Call, program: Program, target: TpuTarget, operands: Sequence[Range]
+) -> Call:
+    """`known` is `call` with the values of its constant tables."""
     if call.original is not None and not mosaic.is_tensor_core_call(call.original):
         return call
     unused = mosaic.dropped_results(call.original) if call.original is not None else []
     repaired = run_passes(
         PASSES,
-        call,
+        known,
         Lowering(program, target, Tiling(target.generation, mosaic.is_lenient()), unused, operands),
     )
+    if repaired is known:
+        return call
     if repaired.original is None:
         check_addressable(call, f"be repaired for {target}")
     return repaired

@@ -16,19 +16,18 @@ from torch_pallas._private.types import Array, Ref
 from torch_pallas.backends.tpu import bounds, counted_semaphores, dropped_reads, staged_copies, stand_ins
 from torch_pallas.errors import KernelError, Location, UnsupportedError
 from torch_pallas.ir.analysis import analyse
+from torch_pallas.ir.effects import has_copies, talks_to_others
 from torch_pallas.ir.emit import emit
 from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.memory_constraints import without_memory_constraints
+from torch_pallas.ir.operands import Change, change_operands, padding, step_of, with_donor
 from torch_pallas.ir.program import Program
-from torch_pallas.ir.record import Call, Operand
+from torch_pallas.ir.record import Call, Operand, space_of
 from torch_pallas.layouts.meshes import on_grids_if_possible
-from torch_pallas.layouts.operands import Change, change_operands, padding, step_of, with_donor
-from torch_pallas.layouts.ordering import has_copies, talks_to_others
 from torch_pallas.layouts.tidying import with_new_refs_as_scratch
 from torch_pallas.layouts.tpu.blocks.reshaping import reach_of
 from torch_pallas.layouts.tpu.pipeline.dimension_semantics import doubtful_scratch, in_order, parallel_axes
 from torch_pallas.layouts.tpu.pipeline.write_back import is_scheduled, moving_axes
-from torch_pallas.layouts.tpu.tiling import space_of
 from torch_pallas.targets import TpuTarget
 
 # What the interpreter says, what that means, and the remedy.

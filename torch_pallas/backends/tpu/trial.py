@@ -11,10 +11,10 @@ from torch_pallas.backends.tpu import compiler, layout_passes
 from torch_pallas.backends.tpu.lowering import lower
 from torch_pallas.backends.tpu.refusals import OutOfVmemError
 from torch_pallas.errors import CompileError, CompilerStoppedError, KernelWarning, UnsupportedError
+from torch_pallas.ir.effects import talks_to_others
 from torch_pallas.ir.emit import emit
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.record import Call
-from torch_pallas.layouts.ordering import talks_to_others
 from torch_pallas.targets import TpuTarget
 
 

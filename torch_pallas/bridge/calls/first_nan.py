@@ -17,9 +17,9 @@ from torch_pallas.backends.place import Runner
 from torch_pallas.errors import KernelError, UnsupportedError
 from torch_pallas.executor import nans
 from torch_pallas.executor.nans import Controls, Sighting, Site
-from torch_pallas.ir.primitives import ELEMENTWISE
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.record import describe
+from torch_pallas.ir.traits import ELEMENTWISE
 
 # The program is all small operations, and is run a few dozen times at most.
 _QUICKLY = {"xla_backend_optimization_level": 1} | (

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from torch_pallas._private import jaxprs, refs
 from torch_pallas._private.types import Equation
-from torch_pallas.ir.primitives import for_sums
+from torch_pallas.ir.traits import for_sums
 from torch_pallas.ir.window import covers
 
 

@@ -13,9 +13,9 @@ from torch_pallas.executor.memory.storage import fenced
 from torch_pallas.ir.analyses.scalars import Scalars
 from torch_pallas.ir.grid.per_step import Known
 from torch_pallas.ir.interpret import evaluate
-from torch_pallas.ir.primitives import ELEMENTWISE
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.regions import Loop, Region, regions
+from torch_pallas.ir.traits import ELEMENTWISE
 from torch_pallas.ir.walk import Domain, Visit, walk
 
 # Each store, and which of its operands is the update.

@@ -1,5 +1,6 @@
 """Where each access and copy of a body lands, at every step of the grid and every turn of the loops around it."""
 
+import functools
 import math
 import weakref
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,7 @@ from torch_pallas._private import jaxprs, kernels, refs
 from torch_pallas._private.types import Equation, Jaxpr, Var
 from torch_pallas.ir import window
 from torch_pallas.ir.analyses.edge_masks import spans_up_to_the_edge
-from torch_pallas.ir.analyses.scalars import Scalars
+from torch_pallas.ir.analyses.scalars import Scalars, tables_of
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.grid.per_step import (
     ALWAYS,
@@ -26,6 +27,7 @@ from torch_pallas.ir.grid.per_step import (
     grid_indices,
     merged_axes,
 )
+from torch_pallas.ir.grid.visits import are_apart, visits
 from torch_pallas.ir.record import Call
 from torch_pallas.ir.regions import Loop, Region, regions
 from torch_pallas.ir.walk import Facts, Visit, walk
@@ -77,7 +79,7 @@ def ends_of(eqn: Equation, args: Sequence[Any]) -> Iterator[End]:
 
 def places_of(call: Call) -> list[Place]:
     if call not in _PLACES:
-        _PLACES[call] = places_in(call.jaxpr, grid_indices(call.grid))
+        _PLACES[call] = places_in(call.jaxpr, grid_indices(call.grid), tables_of(call))
     return _PLACES[call]
 
 
@@ -199,6 +201,23 @@ def is_surely_filled(call: Call, ref: int) -> bool:
         return _covers(operand.shape, [(_in_array(call, ref, spans), runs) for spans, runs in windows])
     except TooManySteps:
         return False
+
+
+def are_apart_at_each_turn(loop: Loop, ref: Var) -> bool:
+    """Whether no two turns of a counted loop touch the same element of `ref`, which is a parameter of its body."""
+    turns, body = loop.length or 2, jaxprs.opened(loop.body.jaxpr)  # two stand for a number that data decides
+    counters = {loop.body.carries[n].var: loop.body.carries[n].start for n in loop.counters}
+    first = lambda start: int(start.val) if jaxprs.is_literal(start) else 0
+    index = PerStep.index(turns, enumerated=turns <= 4096)
+    given = [index + first(counters[var]) if var in counters else None for var in body.invars]
+    windows = [_spans(place) for place in places_in(body, (), given) if place.origin is ref]
+    for spans in zip(*windows) if None not in windows else ():  # type: ignore[type-var]
+        low = functools.reduce(functools.partial(compute, "min"), (span.start for span in spans))
+        high = functools.reduce(functools.partial(compute, "max"), (s.start + (s.reach - 1) for s in spans))
+        met = visits([turns], [low]) if len(low.axes) == len(high.axes) == 1 else None
+        if met is not None and not met.repeats and are_apart([turns], low, high):
+            return True
+    return False
 
 
 def is_data(var: Var) -> bool:

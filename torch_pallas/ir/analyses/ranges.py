@@ -16,8 +16,8 @@ import numpy as np
 
 from torch_pallas._private import jaxprs, pallas, refs
 from torch_pallas._private.types import Atom, Equation, Jaxpr, Literal, Var
-from torch_pallas.ir.primitives import MOVES
 from torch_pallas.ir.regions import Kind, Loop, Region, kind_of, regions
+from torch_pallas.ir.traits import MOVES
 from torch_pallas.ir.walk import Domain, Visit, walk
 
 _ROUNDS_BEFORE_WIDENING = 2

@@ -1,16 +1,31 @@
 """The integer scalars that depend on nothing but the grid's indices."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
+from torch_pallas._private import refs
 from torch_pallas._private.types import Atom, Aval, Equation, Literal, OpenJaxpr
-from torch_pallas.ir.grid.per_step import OPERATIONS, Known, PerStep, TooManySteps, compute
+from torch_pallas.ir.grid.per_step import OPERATIONS, Axis, Known, PerStep, TooManySteps, compute, merged_axes
+from torch_pallas.ir.record import Call
 from torch_pallas.ir.regions import Loop, Region
 from torch_pallas.ir.walk import Domain, Facts, Visit, walk
 
 # A scalar with no closed form is enumerated over the axes that it uses. Past this many steps it counts as data.
 MOST_ENUMERATED = 2**18
+
+
+class Table(PerStep):
+    """The fact of a ref whose `values` are a constant."""
+
+
+def tables_of(call: Call) -> list[Known]:
+    """The fact of each scalar prefetch ref."""
+    return [
+        None if table.values is None or 0 in table.shape else Table((), table.values)
+        for table in call.prefetch
+    ]
 
 
 class Scalars(Domain[Known]):
@@ -27,7 +42,25 @@ class Scalars(Domain[Known]):
         return PerStep.of(np.asarray(atom.val, atom.aval.dtype)) if is_integer_scalar(atom.aval) else None
 
     def transfer(self, visit: Visit[Known]) -> Sequence[Known]:
+        if visit.name == "get" and isinstance(table := visit.args[0], Table):
+            return [self._looked_up(table, visit)]
         return self.apply(visit.eqn, visit.args) if visit.name in _FOLDED else self.unknowns(visit)
+
+    def _looked_up(self, table: Table, visit: Visit[Known]) -> Known:
+        views = refs.transforms_of(visit.eqn)
+        if (
+            len(views) != 1
+            or not isinstance(views[0], refs.Indexer)
+            or not is_integer_scalar(visit.eqn.outvars[0].aval)
+        ):
+            return None
+        indices = [index for atom in views[0].indices if (index := visit.facts[atom]) is not None]
+        axes = tuple(axis and Axis.enumerated(axis.size) for axis in merged_axes(indices))
+        if len(indices) < table.values.ndim or math.prod(axis.size for axis in axes if axis) > self.limit:
+            return None
+        at = [(index.on(axes).astype(np.int64), size) for index, size in zip(indices, table.values.shape)]
+        found = table.values[tuple(np.clip(np.where(i < 0, i + size, i), 0, size - 1) for i, size in at)]
+        return PerStep(axes, np.asarray(found))
 
     def apply(self, eqn: Equation, args: Sequence[Known]) -> list[Known]:
         """Return the results of an operation that holds no jaxpr."""

@@ -31,11 +31,11 @@ class Usage:
         return self.reads, self.reads_old, self.writes, self.overwrites
 
 
-def usage_of(body: OpenJaxpr, ids: Sequence[Known]) -> list[Usage]:
+def usage_of(body: OpenJaxpr, ids: Sequence[Known], tables: Sequence[Known] = ()) -> list[Usage]:
     """Return the usage of each of the body's refs, where `ids` is what `program_id` gives."""
     domain = _Usages(body, ids)
     try:
-        walk(body, domain)
+        walk(body, domain, dict(zip(body.invars, tables)))
     except TooManySteps:  # conditions that are each within the limit, but not together
         return usage_of(body, [None] * len(ids))
     return list(domain.usages.values())

@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from jax.experimental.pallas import tpu as pltpu
 
 from torch_pallas.errors import UnsupportedError
+from torch_pallas.ir.operands import round_up
 from torch_pallas.ir.record import Call
-from torch_pallas.layouts import splitting
-from torch_pallas.layouts.operands import round_up
-from torch_pallas.layouts.splitting import Dimension
 from torch_pallas.layouts.tpu import vmem
 from torch_pallas.layouts.tpu.tiling import LANES, Tiling
 from torch_pallas.layouts.tpu.vmem import Buffer, size_text
+from torch_pallas.schedule import Tile, apply, is_legal, tiles
+from torch_pallas.schedule.tiles import Dimension
 from torch_pallas.targets import MIB, TpuTarget
 
 # Applies every other repair. Where its second argument is true, it also leaves large arrays in HBM.
@@ -62,7 +62,7 @@ def with_limit(call: Call, size: int, old: int, why: str) -> Call:
 
 def _split(call: Call, tiling: Tiling, need: int, goal: int, why: str) -> Call:
     """Keep halving the dimension that saves the most, until the call should need no more than `goal`."""
-    dimensions, buffers = splitting.splittable(call), vmem.buffers(call)
+    dimensions, buffers = tiles.splittable(call), vmem.buffers(call)
     pieces = {dimension: dimension.size for dimension in dimensions}
     # The body's values, and the buffers that other repairs add, are taken to shrink with the blocks.
     rest = max(need - vmem.total(buffers, tiling), 0)
@@ -85,14 +85,12 @@ def _split(call: Call, tiling: Tiling, need: int, goal: int, why: str) -> Call:
         return call
     before = call
     for dimension, piece in pieces.items():
-        if piece < dimension.size:
-            now = [dimension] if call is before else splitting.splittable(call)
-            same = next((d for d in now if d.ref_axes == dimension.ref_axes), None)
-            call = call if same is None else splitting.split(call, same, piece)
+        if piece < dimension.size and is_legal(call, tile := Tile.along(dimension, piece)):
+            call = apply(call, tile)
     for old, new in zip(before.outputs, call.outputs):
         cost = "one copy of the array, to pad it" if new.shape != old.shape else None
         what = f"split blocks of {old.block_shape} into {new.block_shape}"
-        call = call.noting(what, why, argument=old.name, cost=cost)
+        call = call.noting(what, why, argument=old.name, cost=cost, schedules=True)
     return call
 
 
@@ -100,7 +98,7 @@ def _axis_in(call: Call, buffer: Buffer, dimension: Dimension) -> int | None:
     if buffer.ref is None or buffer.ref not in dimension.ref_axes:
         return None
     axis = dimension.ref_axes[buffer.ref]
-    return axis if buffer.array is None else splitting.array_axis(call.operands[buffer.ref], axis)
+    return axis if buffer.array is None else tiles.array_axis(call.operands[buffer.ref], axis)
 
 
 def _resized(call: Call, buffer: Buffer, pieces: dict[Dimension, int]) -> Buffer:
@@ -117,7 +115,7 @@ def _half(call: Call, dimension: Dimension, piece: int, tiling: Tiling) -> int |
             tile = max(tile, own if piece > 2 * own else min(own, LANES))
     sizes: Sequence[int] = range(round_up(-(-piece // 2), tile), 0, -tile)
     dividing = next((n for n in sizes[:4096] if dimension.size % n == 0 and n < piece), None)
-    if not splitting.must_divide(call, dimension):
+    if not tiles.must_divide(call, dimension):
         return dividing if dividing and 4 * dividing > piece else next((n for n in sizes if n < piece), None)
     if dividing or piece <= tile:
         return dividing

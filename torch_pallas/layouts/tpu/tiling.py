@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from torch_pallas.ir.operands import round_up
 from torch_pallas.ir.record import Operand
-from torch_pallas.layouts.operands import round_up
 from torch_pallas.rewrites.tpu.chip import LANES, SUBLANES, bits
 from torch_pallas.rewrites.tpu.moves import next_power
 
@@ -24,12 +24,6 @@ def is_plain(dtype: Any) -> bool:
 def packing(dtype: Any) -> int:
     """How many elements share a 32-bit word. Mosaic keeps a bool in a word of its own."""
     return max(1, 32 // bits(dtype))
-
-
-def space_of(allocation: Any) -> str:
-    """Name the memory of an operand, a scratch or a ref type: `vmem`, `smem`, `hbm` or something rarer."""
-    name = str(allocation.memory_space).lower()
-    return {"none": "vmem", "default": "vmem", "any": "hbm"}.get(name, name)
 
 
 @dataclass(frozen=True)

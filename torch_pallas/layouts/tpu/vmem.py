@@ -9,9 +9,9 @@ import numpy as np
 
 from torch_pallas._private import jaxprs, refs
 from torch_pallas._private.types import Jaxpr
-from torch_pallas.ir.record import Call, describe
+from torch_pallas.ir.record import Call, describe, space_of
 from torch_pallas.layouts.tpu.pipeline.write_back import moving_axes
-from torch_pallas.layouts.tpu.tiling import Tiling, is_plain, space_of
+from torch_pallas.layouts.tpu.tiling import Tiling, is_plain
 from torch_pallas.targets import KIB, MIB, TpuTarget
 
 # The compiler computes these a register at a time, as their users need them.

@@ -23,17 +23,16 @@ from torch_pallas.ir.effects import COPIES, written_refs
 from torch_pallas.ir.emit import emit
 from torch_pallas.ir.interpret import environment
 from torch_pallas.ir.liveness import without_dead_code
+from torch_pallas.ir.operands import without_input_fusion, without_inputs
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.read import arguments, read
 from torch_pallas.ir.record import Call, Operand, Rewrite
 from torch_pallas.ir.regions import TRANSPARENT, Kind, Loop, kind_of, rebuild
 from torch_pallas.layouts.meshes import on_grids_if_possible
-from torch_pallas.layouts.operands import without_input_fusion, without_inputs
 from torch_pallas.layouts.stand_in_types import bind, retyped
 from torch_pallas.layouts.tidying import with_new_refs_as_scratch, without_for_loops, without_pipelines
 from torch_pallas.layouts.wide import operations, words
 from torch_pallas.layouts.wide.words import Words
-from torch_pallas.rewrites.engine import with_traced_body
 
 _I32 = np.dtype(np.int32)
 _NARROWED = {np.dtype(np.int64): _I32, np.dtype(np.uint64): _I32}
@@ -167,7 +166,7 @@ class _Replay:
             return self._construct(eqn, args)
         if any(refs.is_ref(atom.aval) for atom in eqn.invars):
             return self._access(eqn, args)
-        if name in random_keys.ON_WORDS:
+        if name in ("random_seed", "random_bits"):
             return self._written_out(eqn, args)
         return self._compute(eqn, args)
 
@@ -367,7 +366,7 @@ class _Replay:
             compiler_params=without_input_fusion(call.compiler_params),
             interface=None,
         )
-        return with_traced_body(changed, replay)
+        return changed.with_traced(replay)
 
     def _refusal(self, eqn: Equation) -> UnsupportedError:
         return UnsupportedError(

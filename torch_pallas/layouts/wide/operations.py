@@ -13,7 +13,7 @@ from jax import lax
 from torch_pallas._private import jaxprs
 from torch_pallas._private.types import Array, Equation
 from torch_pallas.ir.analyses.ranges import INT32, Range, data_operands
-from torch_pallas.ir.primitives import MOVES
+from torch_pallas.ir.traits import MOVES
 from torch_pallas.layouts.wide import words
 from torch_pallas.layouts.wide.words import MAX, MIN, Words, extended, joined
 

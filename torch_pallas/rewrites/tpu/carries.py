@@ -12,9 +12,10 @@ from torch_pallas._private import mosaic_rules
 from torch_pallas._private.types import Array, Aval, Equation, Jaxpr
 from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.regions import Loop, rebuild
+from torch_pallas.ir.traits import ELEMENTWISE
 from torch_pallas.rewrites.constants import constant
 from torch_pallas.rewrites.rules import Table
-from torch_pallas.rewrites.tpu.chip import ELEMENTWISE, is_packed
+from torch_pallas.rewrites.tpu.chip import is_packed
 from torch_pallas.rewrites.tpu.movement import dynamic_slices
 from torch_pallas.rewrites.tpu.moves import lay_flat, narrow, settle, widen
 from torch_pallas.rewrites.tpu.vector_layout import Form, is_column, layout, only_reshapes, source

@@ -8,30 +8,11 @@ import numpy as np
 
 from torch_pallas._private import mosaic_rules
 from torch_pallas._private.types import Equation
-from torch_pallas.rewrites.special import FUNCTIONS
 from torch_pallas.rewrites.tpu.choices import Choices
 from torch_pallas.rewrites.values import Site
 from torch_pallas.targets import TpuTarget
 
 SUBLANES, LANES = 8, 128
-
-
-def names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-COMPARISONS = names("eq ne lt le gt ge")
-BITWISE = names("and or xor not")
-SHIFTS = names("shift_left shift_right_logical shift_right_arithmetic")
-ARITHMETIC = frozenset(FUNCTIONS) | names(
-    "add add_any sub mul div rem neg abs sign max min clamp pow integer_pow square one_minus_square "
-    "exp exp2 log log2 log1p sqrt rsqrt logistic tanh sin cos tan erf_inv round floor ceil is_finite "
-    "clz population_count reciprocal"
-)
-ELEMENTWISE = ARITHMETIC | COMPARISONS | BITWISE | SHIFTS
-ELEMENTWISE |= names("select_n convert_element_type bitcast_convert_type stop_gradient nextafter stage")
-REDUCTIONS = names("reduce_sum reduce_max reduce_min reduce_prod reduce_and reduce_or reduce_xor")
-RESHAPES = names("reshape squeeze broadcast_in_dim")
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 import jax
 
 from torch_pallas._private import refs
-from torch_pallas.rewrites.tpu.chip import ELEMENTWISE, LANES, REDUCTIONS, RESHAPES, SUBLANES, bits
+from torch_pallas.ir.traits import ELEMENTWISE, REDUCTIONS, RESHAPES
+from torch_pallas.rewrites.tpu.chip import LANES, SUBLANES, bits
 from torch_pallas.rewrites.values import Site, Value, fact
 
 Shape = tuple[int, ...]

@@ -12,12 +12,12 @@ from torch_pallas.backends.gpu.codegen import accesses, arrays, body, flow, memo
 from torch_pallas.backends.gpu.codegen.memory import Memory
 from torch_pallas.backends.gpu.codegen.refs import Ref, Register
 from torch_pallas.backends.gpu.codegen.unit import unit
+from torch_pallas.backends.gpu.loops import Schedule
 from torch_pallas.backends.gpu.ttir import arith, control, ops, tensors
 from torch_pallas.backends.gpu.ttir.ops import I32, Value
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.effects import uses_of
 from torch_pallas.ir.record import Call
-from torch_pallas.layouts.gpu.schedule import Schedule
 
 
 def translate(call: Call, plan: Schedule, sizes: Sequence[Memory], memories: Sequence[Memory]) -> None:

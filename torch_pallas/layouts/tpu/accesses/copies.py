@@ -9,15 +9,14 @@ from jax.experimental.pallas import tpu as pltpu
 
 from torch_pallas._private import jaxprs, refs
 from torch_pallas._private.types import Equation
-from torch_pallas.ir.effects import COPIES
-from torch_pallas.ir.record import Call
-from torch_pallas.layouts.operands import inlined
-from torch_pallas.layouts.ordering import talks_to_others
+from torch_pallas.ir.effects import COPIES, talks_to_others
+from torch_pallas.ir.interpret import INLINE
+from torch_pallas.ir.record import Call, space_of
 from torch_pallas.layouts.tpu.accesses.legal_windows import as_stated, why_not_copied
 from torch_pallas.layouts.tpu.accesses.loads_and_stores import indexer_of, starts_of
 from torch_pallas.layouts.tpu.accesses.sites import Site, survey
 from torch_pallas.layouts.tpu.blocks.staging import copy
-from torch_pallas.layouts.tpu.tiling import Tiling, space_of
+from torch_pallas.layouts.tpu.tiling import Tiling
 
 Ends = Sequence[Site]  # a copy's source and destination
 
@@ -25,7 +24,7 @@ Ends = Sequence[Site]  # a copy's source and destination
 def repair_copies(call: Call, tiling: Tiling) -> Call:
     if not any(_obstacle(call, ends, tiling) for ends in survey(call, tiling).copies.values()):
         return call
-    call = inlined(call)  # so that each equation is at one place only
+    call = call.replaying(INLINE)  # so that each equation is at one place only
     copies = survey(call, tiling).copies
     refused = [(ends, why) for ends in copies.values() if (why := _obstacle(call, ends, tiling))]
     unaligned = [(ends, why) for ends, why in refused if not _only_unproven(call, ends, tiling)]

@@ -19,14 +19,15 @@ from torch_pallas._private import jaxprs, pallas, refs, windows
 from torch_pallas._private.types import Atom, Equation, Jaxpr, Var
 from torch_pallas.ir.analyses.places import End, Place, ends_of, places_in, places_of
 from torch_pallas.ir.analyses.ranges import Range, Ranges
+from torch_pallas.ir.analyses.scalars import tables_of
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.effects import COPIES, written_by
 from torch_pallas.ir.grid.per_step import TooManySteps, grid_indices
 from torch_pallas.ir.interpret import Rules, evaluate
+from torch_pallas.ir.operands import Change, change_operands
 from torch_pallas.ir.record import Call, Operand, is_tiled
 from torch_pallas.ir.regions import Region
 from torch_pallas.ir.walk import walk
-from torch_pallas.layouts.operands import Change, change_operands
 from torch_pallas.layouts.tpu.accesses.alignment import Alignment, Alignments
 
 _WHY = "Mosaic neither counts a negative index from the end nor checks its range"
@@ -55,7 +56,7 @@ def guard_indices(call: Call, operands: Sequence[Range]) -> Call:
         jaxpr, operand = call.index_map_jaxpr(ref), call.operands[ref]
         ranges = Ranges(jaxpr, dict(zip(jaxprs.opened(jaxpr).invars, [*steps, *operands])), call.grid)
         lookups, blocks = (
-            _guards(jaxpr, places_in(jaxpr, ids, ids), ranges)[0],
+            _guards(jaxpr, places_in(jaxpr, ids, [*ids, *tables_of(call)]), ranges)[0],
             _block_guards(call, ref, ranges),
         )
         if lookups or blocks:

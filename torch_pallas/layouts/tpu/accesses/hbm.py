@@ -10,8 +10,8 @@ from jax.experimental.pallas import tpu as pltpu
 
 from torch_pallas._private import refs
 from torch_pallas.ir.analysis import analyse
-from torch_pallas.ir.record import Call, Operand
-from torch_pallas.layouts.operands import Change, change_operands, padding, round_up, with_donor
+from torch_pallas.ir.operands import Change, change_operands, padding, round_up, with_donor
+from torch_pallas.ir.record import Call, Operand, space_of
 from torch_pallas.layouts.tpu.accesses.alignment import Alignment
 from torch_pallas.layouts.tpu.accesses.loads_and_stores import rebind, replace_sites
 from torch_pallas.layouts.tpu.accesses.sites import Site, survey
@@ -20,7 +20,7 @@ from torch_pallas.layouts.tpu.blocks import reshaping
 from torch_pallas.layouts.tpu.blocks.enclosing_tiles import PADDING_COST
 from torch_pallas.layouts.tpu.blocks.staging import copy
 from torch_pallas.layouts.tpu.pipeline.dimension_semantics import in_order
-from torch_pallas.layouts.tpu.tiling import Tiling, space_of
+from torch_pallas.layouts.tpu.tiling import Tiling
 from torch_pallas.targets import MIB
 
 

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from torch_pallas.ir.record import space_of
 from torch_pallas.layouts.tpu.accesses.alignment import Alignment
-from torch_pallas.layouts.tpu.tiling import LANES, REGISTER, SUBLANES, Tiling, packing, space_of
+from torch_pallas.layouts.tpu.tiling import LANES, REGISTER, SUBLANES, Tiling, packing
 
 _NEGATIVE = "Mosaic does not count a negative index from the end"
 _VIEWS = "a view of a ref must be made of whole tiles"

@@ -9,12 +9,12 @@ from jax.experimental import pallas as pl
 
 from torch_pallas._private import jaxprs, refs, windows
 from torch_pallas._private.types import Equation, Ref
-from torch_pallas.ir.record import Call
-from torch_pallas.layouts.operands import inlined
+from torch_pallas.ir.interpret import INLINE
+from torch_pallas.ir.record import Call, space_of
 from torch_pallas.layouts.tpu.accesses import smem, whole_tiles
 from torch_pallas.layouts.tpu.accesses.legal_windows import as_stated, why_refused
 from torch_pallas.layouts.tpu.accesses.sites import Site, past_casts, survey
-from torch_pallas.layouts.tpu.tiling import Tiling, space_of
+from torch_pallas.layouts.tpu.tiling import Tiling
 from torch_pallas.rewrites.tpu.moves import widen
 
 _WAYS = {"vmem": (whole_tiles, "through the tiles around it"), "smem": (smem, "one scalar at a time")}
@@ -52,7 +52,7 @@ def replace_sites(
     """Put `replace(site, access, starts)` in place of each wanted site, and return those sites too."""
     if not any(map(wanted, survey(call, tiling).sites)):
         return call, []
-    call = inlined(call)  # so that each equation is at one place only
+    call = call.replaying(INLINE)  # so that each equation is at one place only
     sites = {id(site.eqn): site for site in survey(call, tiling).sites if wanted(site)}
 
     def rule(eqn: Equation, *args: Any) -> Any:

@@ -13,11 +13,11 @@ from torch_pallas._private import refs
 from torch_pallas._private.types import Atom, Aval, Equation
 from torch_pallas.ir import window
 from torch_pallas.ir.effects import COPIES
-from torch_pallas.ir.record import Call, Operand
+from torch_pallas.ir.record import Call, Operand, space_of
 from torch_pallas.ir.walk import Facts, Visit, walk
 from torch_pallas.layouts.tpu.accesses.alignment import Alignment, Alignments
 from torch_pallas.layouts.tpu.accesses.legal_windows import Span, why_not_copied, why_refused
-from torch_pallas.layouts.tpu.tiling import Tiling, is_plain, space_of
+from torch_pallas.layouts.tpu.tiling import Tiling, is_plain
 
 
 @dataclass(frozen=True)

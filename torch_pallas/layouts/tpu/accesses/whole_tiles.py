@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from torch_pallas._private.types import Array, Ref
-from torch_pallas.layouts.operands import round_up
+from torch_pallas.ir.operands import round_up
 from torch_pallas.layouts.tpu.accesses.legal_windows import Span
 from torch_pallas.layouts.tpu.tiling import Tiling, packing
 from torch_pallas.rewrites.tpu.moves import extend, tile_size, widen

@@ -9,14 +9,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from torch_pallas.ir.analysis import analyse
-from torch_pallas.ir.interpret import evaluate
-from torch_pallas.ir.record import Call, Operand, describe
-from torch_pallas.layouts.operands import Change, change_operands
+from torch_pallas.ir.operands import Change, change_operands
+from torch_pallas.ir.record import Call, Operand, describe, space_of
 from torch_pallas.layouts.tpu.accesses.sites import survey
 from torch_pallas.layouts.tpu.blocks import reshaping
 from torch_pallas.layouts.tpu.pipeline.write_back import stays_in_sequence
-from torch_pallas.layouts.tpu.tiling import LANES, REGISTER, Tiling, is_plain, packing, space_of
+from torch_pallas.layouts.tpu.tiling import LANES, REGISTER, Tiling, is_plain, packing
 from torch_pallas.rewrites.tpu.choices import Choices, Way
+from torch_pallas.schedule.remap import Remap
 from torch_pallas.targets import KIB, MIB
 
 _SMEM_ELEMENTS = 256  # a v3 has 16 KiB of SMEM in all
@@ -67,20 +67,11 @@ def repair_missing_grid(call: Call) -> Call:
     if call.grid or all(operand.block_shape == operand.shape for operand in call.operands):
         return call
 
-    def stepped(operand: Operand) -> Operand:
-        return operand.replace(index_map=lambda _, *prefetch: operand.index_map(*prefetch))
-
     params = call.compiler_params and call.compiler_params.replace(dimension_semantics=None)
-    inputs, outputs = tuple(map(stepped, call.inputs)), tuple(map(stepped, call.outputs))
-    jaxpr = call.jaxpr
-    call = call.replace(
-        grid=(1,),
-        inputs=inputs,
-        outputs=outputs,
-        compiler_params=params,
-        body=lambda *refs: evaluate(jaxpr, refs),
+    stepped = Remap.with_first_axis(call, 1).apply(compiler_params=params)
+    return stepped.noting(
+        "gave the call a grid of one step", "Mosaic takes blocks only where there is a grid"
     )
-    return call.noting("gave the call a grid of one step", "Mosaic takes blocks only where there is a grid")
 
 
 def _why(need: _Need) -> str:

@@ -10,14 +10,14 @@ from jax.experimental import pallas as pl
 from torch_pallas._private import windows
 from torch_pallas._private.types import Ref
 from torch_pallas.ir.analysis import analyse
-from torch_pallas.ir.record import Call, Operand
+from torch_pallas.ir.operands import Change, Relayout, change_operands, padding, round_up
+from torch_pallas.ir.record import Call, Operand, space_of
 from torch_pallas.ir.walk import walk
-from torch_pallas.layouts.operands import Change, Relayout, change_operands, padding, round_up
 from torch_pallas.layouts.tpu.accesses.alignment import Alignment, Alignments
 from torch_pallas.layouts.tpu.accesses.whole_tiles import frame_base, frame_length
 from torch_pallas.layouts.tpu.blocks import reshaping
 from torch_pallas.layouts.tpu.pipeline.write_back import keeps_writes
-from torch_pallas.layouts.tpu.tiling import Tiling, space_of
+from torch_pallas.layouts.tpu.tiling import Tiling
 
 PADDING_COST = "one copy of the array, to pad it"
 

@@ -10,11 +10,11 @@ from jax.experimental.pallas import tpu as pltpu
 from torch_pallas._private import jaxprs, refs
 from torch_pallas._private.types import Array, Aval, Equation, Ref
 from torch_pallas.ir.interpret import evaluate
-from torch_pallas.ir.record import Call, Operand
-from torch_pallas.layouts.operands import Change, Relayout, change_operands
+from torch_pallas.ir.operands import Change, Relayout, change_operands
+from torch_pallas.ir.record import Call, Operand, space_of
 from torch_pallas.layouts.tpu.accesses.sites import survey
 from torch_pallas.layouts.tpu.blocks import reshaping
-from torch_pallas.layouts.tpu.tiling import Tiling, is_plain, packing, space_of
+from torch_pallas.layouts.tpu.tiling import Tiling, is_plain, packing
 from torch_pallas.rewrites.tpu.moves import wide_type, widen
 
 

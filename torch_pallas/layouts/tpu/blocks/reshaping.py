@@ -9,8 +9,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from torch_pallas._private.types import Array, Ref
+from torch_pallas.ir.operands import Change, Relayout, padding, round_up
 from torch_pallas.ir.record import Operand
-from torch_pallas.layouts.operands import Change, Relayout, padding, round_up
 from torch_pallas.layouts.tpu.tiling import LANES, Tiling
 
 

@@ -12,8 +12,8 @@ from jax.experimental.pallas import tpu as pltpu
 from torch_pallas._private.types import Ref
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.interpret import evaluate
+from torch_pallas.ir.operands import Change, change_operands, step_of, with_donor
 from torch_pallas.ir.record import Call, Operand
-from torch_pallas.layouts.operands import Change, change_operands, step_of, with_donor
 from torch_pallas.layouts.tpu.blocks.enclosing_tiles import EnclosingTiles, enclosing_tiles_of
 from torch_pallas.layouts.tpu.pipeline.dimension_semantics import in_order
 from torch_pallas.layouts.tpu.tiling import Tiling

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from jax.experimental import pallas as pl
 
 from torch_pallas.ir.effects import COPIES, uses_of
+from torch_pallas.ir.operands import Change, change_operands
 from torch_pallas.ir.record import Call, Operand
-from torch_pallas.layouts.operands import Change, change_operands
 
 
 def repair_copied_blocks(call: Call, lowers: Callable[[Call], bool]) -> Call:

@@ -7,6 +7,7 @@ This serves a body that mixes the whole of its block, and blocks of one row. The
 value's leading axes of size one, so that rows fill the registers. What the steps add to a total is summed first.
 """
 
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,37 +19,25 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from torch_pallas._private import jaxprs, refs
-from torch_pallas._private.types import Array, Equation, OpenJaxpr, Ref, Var
+from torch_pallas._private.types import Array, Equation, Ref
 from torch_pallas.ir import window
 from torch_pallas.ir.analysis import analyse
-from torch_pallas.ir.effects import needed
 from torch_pallas.ir.interpret import evaluate
-from torch_pallas.ir.primitives import ELEMENTWISE, for_sums
+from torch_pallas.ir.operands import inlined_body
 from torch_pallas.ir.record import Call, Operand
 from torch_pallas.ir.regions import CALLS, TRANSPARENT
-from torch_pallas.layouts.operands import inlined
-from torch_pallas.layouts.tpu.optimize import groups, totals
-from torch_pallas.rewrites.engine import with_traced_body
+from torch_pallas.ir.traits import ALONG, COMBINES, ELEMENTWISE, JOINS, for_sums
 from torch_pallas.rewrites.tpu.chip import LANES
 from torch_pallas.rewrites.tpu.moves import settle
+from torch_pallas.schedule import groups
+from torch_pallas.schedule.edges import Edges, edges_of
+from torch_pallas.schedule.ops import Illegal, Op, require
+from torch_pallas.schedule.parts import totals_between
 
 Shape = tuple[int, ...]
 
-# The parameters that name axes of the operands, and those that have an entry for each axis.
-_NAMING = {
-    **dict.fromkeys(("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp", "split"), "axis"),
-    **dict.fromkeys(("concatenate", "sort"), "dimension"),
-    **dict.fromkeys(
-        ("reduce_sum", "reduce_max", "reduce_min", "reduce_prod", "reduce_and", "reduce_or"), "axes"
-    ),
-    **dict.fromkeys(("argmax", "argmin"), "axes"),
-    "rev": "dimensions",
-}
-_LISTING = {"slice": ("start_indices", "limit_indices", "strides")}
-
-
-class _Unbatchable(Exception):
-    pass
+_LISTING = {"slice": ("start_indices", "limit_indices", "strides")}  # parameters with an entry for each axis
+_IRREGULAR = "the steps differ in a branch, a loop or an address"
 
 
 @dataclass(frozen=True)
@@ -75,92 +64,86 @@ def _core(shape: Sequence[int]) -> Shape:
     return tuple(shape[_ones(shape) :]) or (1,)
 
 
-def batched(call: Call, axis: int, factor: int) -> Call | None:
-    """Return `call` with `factor` steps along `axis` as one, or None if they are not independent or not regular."""
-    dims, analysis, size = groups.followed_dims(call, axis), analyse(call), call.grid[axis] or 1
-    if not dims or any(_ones(call.operands[ref].block_shape) < dim for ref, dim in dims.items()):
-        return None
-    jaxpr, old = inlined(call).jaxpr, call.operands
-    written = {ref for ref in range(len(jaxpr.invars)) if analysis.is_written(ref)}
-    # A last step that is short works on garbage, which must lie outside the arrays and enter no total.
-    if size % factor and any(ref not in dims or old[ref].index_limit(dims[ref]) > size for ref in written):
-        return None
-    shared = [jaxpr.invars[ref] for ref in sorted(written - dims.keys())]
-    edges = totals.edges_of(call, jaxpr, axis) if shared else {}
-    updates = [totals.plain_updates(jaxpr, total, edges) for total in shared]
-    if shared and (None in updates or groups.scratch_copies(call, {axis: factor}) is None):
-        return None
-    combines = {eqn: name for each in updates for eqn, name in (each or {}).items()}
-    operands = [groups.lengthened(o, dims[ref], factor) if ref in dims else o for ref, o in enumerate(old)]
+@dataclass(frozen=True)
+class Batch(Op):
+    """`factor` neighbouring steps along `axis` become one."""
+
+    axis: int
+    factor: int
+
+    def check(self, call: Call) -> None:
+        """Whether the steps are regular shows only as the new body is traced."""
+        if self not in _BATCHED.setdefault(call, {}):
+            _BATCHED[call][self] = _batched(call, self.axis, self.factor)
+
+    def rewrite(self, call: Call) -> Call:
+        return _BATCHED[call][self]
+
+    def describe(self, call: Call) -> str:
+        return f"{self.factor} along axis {self.axis} as one batch"
+
+
+_BATCHED: weakref.WeakKeyDictionary[Call, dict[Batch, Call]] = weakref.WeakKeyDictionary()
+
+
+def _batched(call: Call, axis: int, factor: int) -> Call:
+    groups.check_steps_may_merge(call, {axis: factor})
+    dims, old = groups.followed_dims(call, axis) or {}, call.operands
+    is_stack = dims and all(_ones(old[ref].block_shape) >= dim for ref, dim in dims.items())
+    require(is_stack, "the blocks of neighbouring steps do not follow each other in memory")
+    jaxpr = inlined_body(call)
+    shared = [
+        var for ref, var in enumerate(jaxpr.invars) if ref not in dims and analyse(call).is_written(ref)
+    ]
+    require(
+        (call.grid[axis] or 0) % factor == 0 or (not shared and groups.covers_short_group(call, axis, dims)),
+        "the last step would be short, and its garbage could reach a result",
+    )
+    edges = edges_of(jaxpr, call.grid, axis) if shared else Edges(jaxpr)
+    ends = jaxprs.used_by(edges.with_sources([*edges.first, *edges.last]))
+    require(
+        ends.isdisjoint(jaxpr.invars[ref] for ref in dims),
+        "the first or the last step takes its own block apart",
+    )
+    totals, middle = totals_between(edges, shared), jaxprs.part(jaxpr.invars, edges.middle, ())
+    require(not any(total.scale for total in totals.of.values()), "a sum depends on a running maximum")
 
     def rule(eqn: Equation, *args: object) -> object:
-        if id(eqn) in edges:
-            return _at_edge(
-                jaxpr, eqn, args, axis, pl.program_id(axis) * factor + (factor - 1) * edges[id(eqn)]
-            )
-        if id(eqn) in combines:
-            return _accumulated(jaxpr, eqn, args, combines[id(eqn)], shared, factor)
+        if id(eqn) in totals.terms:
+            return _accumulated(eqn, args, totals.terms[id(eqn)], factor)
         return _apply(axis, factor, eqn, *args)
 
     def body(*given: Ref) -> None:
-        evaluate(
-            jaxpr,
-            [_blocks(ref, old[n], dims[n]) if n in dims else ref for n, ref in enumerate(given)],
-            {"*": rule},
-        )
+        seen = [_blocks(ref, old[n], dims[n]) if n in dims else ref for n, ref in enumerate(given)]
+        with groups.between_edges(edges, given, axis, factor):
+            evaluate(middle, seen, {"*": rule})
 
-    merged = call.replace(
-        grid=groups.merged_grid(call, {axis: factor}),
-        inputs=tuple(operands[len(call.prefetch) : call.first_output]),
-        outputs=tuple(operands[call.first_output :]),
-    )
-    try:
-        return with_traced_body(merged, body)
-    except _Unbatchable:
-        return None
+    longer = {ref: groups.lengthened(old[ref], dim, factor) for ref, dim in dims.items()}
+    return groups.in_groups(call, {axis: factor}).apply(longer).with_traced(body)
 
 
 def _blocks(ref: Ref, operand: Operand, dim: int) -> _Blocks:
     return _Blocks(ref, groups.ref_position(operand, dim), isinstance(operand.block[dim], pl.Squeezed))
 
 
-def _at_edge(body: OpenJaxpr, eqn: Equation, args: Sequence[object], axis: int, index: Array) -> list[Array]:
-    """Compute again, for the one step that takes the branch, those of its operands that vary."""
-    varying = [atom for atom, arg in zip(eqn.invars, args) if isinstance(arg, _Batch | _Blocks)]
-    sources = needed(body.eqns, varying, lambda eqn: False)
-    if not jaxprs.used_by(sources, varying).isdisjoint(body.invars):
-        raise _Unbatchable
-    rules = {"program_id": lambda eqn: index if eqn.params["axis"] == axis else NotImplemented}
-    again = iter(evaluate(jaxprs.part([], sources, varying), [], rules))
-    return totals.run_edge(
-        eqn, [next(again) if isinstance(arg, _Batch) else arg for arg in args], axis, index
-    )
-
-
-def _accumulated(
-    body: OpenJaxpr, eqn: Equation, args: Sequence[object], combine: str, shared: Sequence[Var], count: int
-) -> object:
+def _accumulated(eqn: Equation, args: Sequence[object], term: int, count: int) -> object:
     """Combine the steps' terms with each other, and then with the total."""
-    olds = [e.outvars[0] for e in body.eqns if e.primitive.name == "get" and e.invars[0] in shared]
-    term = 0 if any(eqn.invars[1] is old for old in olds) else 1
+    combine = JOINS.get(eqn.primitive.name, "add")
     if any(isinstance(arg, _Batch | _Blocks) for n, arg in enumerate(args) if n != term):
-        raise _Unbatchable
+        raise Illegal(_IRREGULAR)
     shape = (eqn.outvars[0] if eqn.outvars else eqn.invars[term]).aval.shape
     terms = _spread(args[term], eqn.invars[term].aval, _core(shape), count)
     if combine == "add" and for_sums(terms.dtype) != terms.dtype:
         old: Any = (
             args[1 - term] if eqn.outvars else refs.view(args[0], refs.decode_access(eqn, args).transforms)
         )
-        total = jnp.asarray(old[...], np.float32) + terms.sum(0, np.float32, keepdims=True).reshape(shape)
+        added = terms.sum(0, np.float32, keepdims=True).reshape(shape)
+        total = jnp.asarray(old[...], np.float32) + (-added if eqn.primitive.name == "sub" else added)
         if eqn.outvars:
             return total.astype(terms.dtype)
         old[...] = total.astype(terms.dtype)
         return []
-    folded = (
-        getattr(terms, "sum" if combine == "add" else combine)(0, keepdims=True)
-        .astype(terms.dtype)
-        .reshape(shape)
-    )
+    folded = COMBINES[combine].fold(terms, (0,))[None].reshape(shape)
     results = jaxprs.bind(eqn, *(folded if n == term else arg for n, arg in enumerate(args)))
     return results if eqn.primitive.multiple_results else results[0]
 
@@ -174,14 +157,14 @@ def _apply(axis: int, count: int, eqn: Equation, *args: object) -> object:
     has_batch = any(isinstance(arg, _Batch | _Blocks) for arg in args)
     if name in TRANSPARENT:
         if has_batch or "program_id" in jaxprs.primitives_in(jaxprs.part([], [eqn], [])):
-            raise _Unbatchable
+            raise Illegal(_IRREGULAR)
         return NotImplemented
     if not has_batch:
         return NotImplemented
     if name in ("get", "swap") and isinstance(args[0], _Blocks):
         return _access(eqn, args[0], args, count)
     if any(refs.is_ref(atom.aval) for atom in eqn.invars):
-        raise _Unbatchable
+        raise Illegal(_IRREGULAR)
     results = zip(_computed(eqn, args, count), eqn.outvars)
     batches = [_Batch(array.reshape(count, *_core(var.aval.shape))) for array, var in results]
     return batches if eqn.primitive.multiple_results else batches[0]
@@ -190,13 +173,13 @@ def _apply(axis: int, count: int, eqn: Equation, *args: object) -> object:
 def _access(eqn: Equation, blocks: _Blocks, args: Sequence[object], count: int) -> _Batch:
     access, shape, at = refs.decode_access(eqn, args), eqn.outvars[0].aval.shape, blocks.position
     if len(access.transforms) > 1 or not all(map(window.is_plain, access.transforms)):
-        raise _Unbatchable
+        raise Illegal(_IRREGULAR)
     if any(isinstance(arg, _Batch | _Blocks) for arg in args[1 + (access.value is not None) :]):
-        raise _Unbatchable
+        raise Illegal(_IRREGULAR)
     own = eqn.invars[0].aval.shape
     indices = list(access.transforms[0].indices if access.transforms else (pl.Slice(0, size) for size in own))
     if not blocks.is_squeezed and not window.covers([refs.Indexer((indices.pop(at),), (own[at],), ())]):
-        raise _Unbatchable
+        raise Illegal(_IRREGULAR)
     index = (*[0] * at, slice(None), *indices[at:])
     old = blocks.ref[index]
     if access.value is not None:
@@ -253,21 +236,21 @@ def _computed(eqn: Equation, args: Sequence[object], count: int) -> list[Array]:
     try:
         return list(jax.vmap(lambda *values: jaxprs.bind(eqn, *values, **params), axes)(*arrays))
     except NotImplementedError as error:  # some of Mosaic's own operations have no batching rule
-        raise _Unbatchable from error
+        raise Illegal(_IRREGULAR) from error
 
 
 def _without_ones(eqn: Equation) -> tuple[int, Mapping[str, object]]:
     """Return how many leading axes of size one the operands may lose, and the parameters that then change."""
     name, params = eqn.primitive.name, eqn.params
-    if name not in _NAMING and name not in _LISTING:
+    if (name not in ALONG and name not in _LISTING) or name == "roll":
         return 0, {}
     ones = min(min(_ones(atom.aval.shape), len(atom.aval.shape) - 1) for atom in eqn.invars)
     if name in _LISTING:
         return ones, {key: params[key] and params[key][ones:] for key in _LISTING[name]}
-    named = params[_NAMING[name]]
+    named = params[ALONG[name]]
     if name.startswith("reduce_"):
         return ones, {"axes": tuple(axis - ones for axis in named if axis >= ones)}
     ones = min(ones, int(np.min(named, initial=ones)))
     return ones, {
-        _NAMING[name]: tuple(axis - ones for axis in named) if isinstance(named, tuple) else named - ones
+        ALONG[name]: tuple(axis - ones for axis in named) if isinstance(named, tuple) else named - ones
     }

@@ -12,9 +12,9 @@ from jax.experimental import pallas as pl
 from torch_pallas._private import jaxprs
 from torch_pallas._private.types import Aval, Equation, Jaxpr, Ref
 from torch_pallas.ir.interpret import evaluate
-from torch_pallas.ir.record import Call, Operand
+from torch_pallas.ir.record import Call, Operand, space_of
 from torch_pallas.layouts.tpu.accesses.loads_and_stores import repair_accesses
-from torch_pallas.layouts.tpu.tiling import Tiling, space_of
+from torch_pallas.layouts.tpu.tiling import Tiling
 from torch_pallas.rewrites.tpu.arithmetic.float16 import COPY_OF_BITS
 
 

@@ -7,7 +7,7 @@ Any body will do, and sums keep their order.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -19,13 +19,15 @@ from torch_pallas._private import refs, windows
 from torch_pallas._private.types import Array, Ref
 from torch_pallas.ir.analysis import Placement, analyse
 from torch_pallas.ir.interpret import evaluate
-from torch_pallas.ir.record import Call, Operand
-from torch_pallas.layouts.operands import without_input_fusion
+from torch_pallas.ir.operands import without_input_fusion
+from torch_pallas.ir.record import Call, Operand, space_of
 from torch_pallas.layouts.tpu.accesses.sites import survey
 from torch_pallas.layouts.tpu.blocks import reshaping
-from torch_pallas.layouts.tpu.optimize import groups
-from torch_pallas.layouts.tpu.optimize.groups import Factors
-from torch_pallas.layouts.tpu.tiling import REGISTER, Tiling, space_of
+from torch_pallas.layouts.tpu.optimize import growth
+from torch_pallas.layouts.tpu.tiling import REGISTER, Tiling
+from torch_pallas.schedule import groups
+from torch_pallas.schedule.groups import Factors
+from torch_pallas.schedule.ops import Op, require
 
 Index = Array | int
 _SMEM_BYTES = 4 * REGISTER  # a v3 has four times this in all
@@ -89,33 +91,58 @@ class _Grown:
         return reshaping.window(ref, self.old, [offset(dim) for dim in range(len(self.ratios))])
 
 
-def looped(call: Call, factors: Factors, tiling: Tiling, unroll: int = 1, apart: bool = False) -> Call | None:
-    """Return `call` with its steps merged, or None where that could change the result.
+@dataclass(frozen=True)
+class LoopOver(Op):
+    """`factors` neighbouring steps along each axis become the turns of loops in one step.
 
     `unroll` turns of the innermost loop are written out. With `apart` that loop is written out in full, and each
     turn fetches for itself the inputs whose blocks do not lie together.
     """
-    copies, analysis, last = groups.scratch_copies(call, factors), analyse(call), max(factors)
-    unroll = factors[last] if apart else math.gcd(unroll, factors[last])
-    scattered = [ref for ref in call.blocked if apart and is_scattered(call, ref, factors)]
-    if copies is None or (apart and not scattered):
-        return None
-    grown = {}
-    for ref in call.blocked:
-        if ref in scattered:
-            continue
-        placement, operand = analysis.placements[ref], call.operands[ref]
-        if not groups.can_grow(call, ref) and not placement.all_axes.isdisjoint(factors):
-            return None
-        grown[ref] = _Grown(operand, placement, groups.ratios(call, ref, factors), factors, tiling)
-        sizes = grown[ref].operand.block_shape
-        if sizes != operand.block_shape and (
-            ref in survey(call, tiling).pinned
-            or (space_of(operand) == "smem" and tiling.bytes(sizes, operand.dtype) > _SMEM_BYTES)
-        ):
-            return None
-    if not survey(call, tiling).pinned.isdisjoint(copies):
-        return None
+
+    factors: Factors
+    tiling: Tiling
+    unroll: int = 1
+    apart: bool = False
+
+    def _grown(self, call: Call) -> dict[int, _Grown]:
+        placements, factors = analyse(call).placements, self.factors
+        return {
+            ref: _Grown(
+                call.operands[ref], placements[ref], growth.ratios(call, ref, factors), factors, self.tiling
+            )
+            for ref in call.blocked
+            if not (self.apart and is_scattered(call, ref, factors))
+        }
+
+    def check(self, call: Call) -> None:
+        groups.check_steps_may_merge(call, self.factors)
+        grown, pinned = self._grown(call), survey(call, self.tiling).pinned
+        require(not self.apart or len(grown) < len(call.blocked), "no input is scattered")
+        require(
+            pinned.isdisjoint(groups.scratch_copies(call, self.factors) or ()), "a scratch takes no views"
+        )
+        for ref, own in grown.items():
+            stays = own.placement.all_axes.isdisjoint(self.factors)
+            require(stays or growth.can_grow(call, ref), "a block cannot grow")
+            if (sizes := own.operand.block_shape) != own.old.block_shape:
+                fits = space_of(own.old) != "smem" or self.tiling.bytes(sizes, own.old.dtype) <= _SMEM_BYTES
+                require(fits and ref not in pinned, "a block takes no views, or would not fit in SMEM")
+
+    def rewrite(self, call: Call) -> Call:
+        last = self.factors[max(self.factors)]
+        return _looped(
+            call, self.factors, self._grown(call), last if self.apart else math.gcd(self.unroll, last)
+        )
+
+    def describe(self, call: Call) -> str:
+        return ", ".join(
+            f"{factor} along axis {axis} in a loop" for axis, factor in sorted(self.factors.items())
+        )
+
+
+def _looped(call: Call, factors: Factors, grown: Mapping[int, _Grown], unroll: int) -> Call:
+    copies, last = groups.scratch_copies(call, factors) or {}, max(factors)
+    scattered = [ref for ref in call.blocked if ref not in grown]
     jaxpr, grid, first = call.jaxpr, call.static_grid or (), call.first_output
     extra = [(ref, turn) for ref in scattered for turn in range(1, unroll)]
 
@@ -151,8 +178,7 @@ def looped(call: Call, factors: Factors, tiling: Tiling, unroll: int = 1, apart:
         _stacked(own, [factors[axis] for axis in copies[ref]]) if ref in copies else own
         for ref, own in enumerate(call.scratch, len(call.operands))
     ]
-    merged = call.replace(
-        grid=groups.merged_grid(call, factors),
+    merged = groups.in_groups(call, factors).apply(
         inputs=(*map(placed, range(len(call.prefetch), first)), *(placed(*pair) for pair in extra)),
         outputs=tuple(map(placed, range(first, len(call.operands)))),
         scratch=tuple(scratch),
@@ -197,9 +223,9 @@ def is_scattered(call: Call, ref: int, factors: Factors) -> bool:
         return False
     if any(source == ref for source, _ in call.aliases) or space_of(call.operands[ref]) != "vmem":
         return False
-    if not groups.can_grow(call, ref) or not placement.known:
+    if not growth.can_grow(call, ref) or not placement.known:
         return True
-    return math.prod(groups.ratios(call, ref, factors)) > factors[last]
+    return math.prod(growth.ratios(call, ref, factors)) > factors[last]
 
 
 def _at_turn(call: Call, ref: int, factors: Factors, turn: int) -> Operand:

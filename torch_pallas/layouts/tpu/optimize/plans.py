@@ -17,8 +17,9 @@ from torch_pallas.costs.registers import tiled_bytes
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.record import Call
 from torch_pallas.layouts.tpu import vmem
-from torch_pallas.layouts.tpu.optimize import groups, looping
+from torch_pallas.layouts.tpu.optimize import growth, looping
 from torch_pallas.layouts.tpu.tiling import Tiling
+from torch_pallas.schedule import groups
 
 _MOST_AXES, _MOST_APART = 4, 16
 _PASSES_OF_A_COPY = 3  # a block that is not whole tiles costs about as much as a copy of its array
@@ -53,13 +54,13 @@ class _Sketch:
         self.call, self.tiling, self.chip, self.fusable = call, tiling, chip, fusable
         self.buffers = [buffer for buffer in vmem.buffers(call) if buffer.ref is not None]
         self.axes = [placement.all_axes for placement in analyse(call).placements]
-        self._ratios = functools.cache(lambda ref, factors: groups.ratios(call, ref, dict(factors)))
+        self._ratios = functools.cache(lambda ref, factors: growth.ratios(call, ref, dict(factors)))
         self._is_legal = functools.cache(self._allows)
         self._copies: dict[object, dict[int, list[int]] | None] = {}
 
     def plans(self, most: int) -> Iterator[Plan]:
         axes = sorted(analyse(self.call).moving_axes)[-_MOST_AXES:]
-        for rungs in itertools.product(*([1, *groups.ladder(self.call, a, self.tiling)] for a in axes)):
+        for rungs in itertools.product(*([1, *growth.ladder(self.call, a, self.tiling)] for a in axes)):
             factors = {axis: rung for axis, rung in zip(axes, rungs) if rung > 1}
             if not factors or (copies := self._scratch_copies(factors)) is None:
                 continue
@@ -91,7 +92,7 @@ class _Sketch:
             own = tuple((axis, factor) for axis, factor in factors.items() if axis in self.axes[ref])
             if ref in apart:
                 count = factors[max(factors)]
-            elif own and not groups.can_grow(call, ref):
+            elif own and not growth.can_grow(call, ref):
                 return None
             else:
                 shape = tuple(size * ratio for size, ratio in zip(shape, self._ratios(ref, own)))

@@ -16,13 +16,14 @@ from torch_pallas.costs.estimate import Bound
 from torch_pallas.costs.registers import plain_bytes
 from torch_pallas.costs.units import time_text
 from torch_pallas.errors import UnsupportedError
+from torch_pallas.ir.effects import has_ordered_effects
 from torch_pallas.ir.emit import emit
 from torch_pallas.ir.fingerprint import fingerprint
+from torch_pallas.ir.operands import round_up
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.record import Call
-from torch_pallas.layouts.operands import round_up
 from torch_pallas.layouts.tpu import fitting, vmem
-from torch_pallas.layouts.tpu.optimize import groups, merging
+from torch_pallas.layouts.tpu.optimize import policy
 from torch_pallas.layouts.tpu.optimize.bitcasts import without_outer_bitcasts
 from torch_pallas.layouts.tpu.optimize.plans import Plan, plans_of
 from torch_pallas.layouts.tpu.tiling import Tiling
@@ -121,9 +122,9 @@ def fastest(call: Call, bench: Bench) -> Call:
             recipe, is_judged = _Search(maker, first, progress).run()
         if key and is_judged:
             disk.write(key, json.dumps(asdict(recipe)).encode())
-    finished = maker(recipe)[0]
+    finished, _, merged = maker(recipe)
     for what, why in (*recipe.notes, *[UNJUDGED] * (not is_judged)):
-        finished = finished.noting(what, why)
+        finished = finished.noting(what, why, schedules=what == merged)
     return finished
 
 
@@ -186,7 +187,7 @@ class _Maker:
         name, bench = repr((recipe.factors, recipe.apart, recipe.fusable)), self.bench
         if name not in self._merged:
             factors = dict(recipe.factors)
-            self._merged[name] = merging.merged(
+            self._merged[name] = policy.merged(
                 self.call, factors, recipe.apart, recipe.fusable, bench.target, bench.tiling
             )
         if (done := self._merged[name]) is None:
@@ -265,9 +266,9 @@ class _Search:
 
     def _try_merging(self) -> bool:
         start, call, tiling = self.best, self.maker.call, self.bench.tiling
-        if not groups.is_mergeable(call) or self._is_at_the_limit():
+        if not call.static_grid or 0 in call.grid or has_ordered_effects(call) or self._is_at_the_limit():
             return False
-        held, fusable = vmem.total(vmem.buffers(call), tiling), merging.fusable_axes(call)
+        held, fusable = vmem.total(vmem.buffers(call), tiling), policy.fusable_axes(call)
         budgets = [min(held + int(share * self.maker.limit), self.maker.room) for share in _GROWTH]
         if fusable:
             self._try_plans(start, plans_of(call, tiling, self.chip, fusable, budgets), fusable)

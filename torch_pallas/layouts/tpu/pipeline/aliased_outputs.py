@@ -14,12 +14,11 @@ from torch_pallas.ir.analyses import aliases
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.grid.per_step import ALWAYS
 from torch_pallas.ir.interpret import evaluate
-from torch_pallas.ir.record import Call, Operand
-from torch_pallas.layouts.operands import Change, change_operands, step_of, with_donor
+from torch_pallas.ir.operands import Change, change_operands, step_of, with_donor
+from torch_pallas.ir.record import Call, Operand, space_of
 from torch_pallas.layouts.tpu.blocks.staging import all_of
 from torch_pallas.layouts.tpu.pipeline.dimension_semantics import parallel_axes
 from torch_pallas.layouts.tpu.pipeline.write_back import is_scheduled, moving_axes
-from torch_pallas.layouts.tpu.tiling import space_of
 
 
 def repair_aliases(call: Call) -> Call:

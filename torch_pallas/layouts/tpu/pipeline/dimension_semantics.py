@@ -10,12 +10,10 @@ from torch_pallas._private.types import Equation
 from torch_pallas.ir import flow
 from torch_pallas.ir.analyses.collisions import colliding_axes
 from torch_pallas.ir.analysis import analyse
-from torch_pallas.ir.effects import COPIES
+from torch_pallas.ir.effects import COPIES, has_copies, has_ordered_effects, talks_to_others
 from torch_pallas.ir.grid.per_step import ALWAYS
-from torch_pallas.ir.record import Call
-from torch_pallas.layouts.ordering import has_copies, has_ordered_effects, talks_to_others
+from torch_pallas.ir.record import Call, space_of
 from torch_pallas.layouts.tpu.pipeline.write_back import keeps_writes
-from torch_pallas.layouts.tpu.tiling import space_of
 
 
 def repair_parameters(call: Call) -> Call:

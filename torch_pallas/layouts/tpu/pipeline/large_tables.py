@@ -25,9 +25,9 @@ from torch_pallas.executor.run import RULES
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.effects import uses_of
 from torch_pallas.ir.interpret import evaluate
-from torch_pallas.ir.record import Call, Operand, describe
+from torch_pallas.ir.operands import Change, Relayout, change_operands, round_up, without_input_fusion
+from torch_pallas.ir.record import Call, Operand, describe, space_of
 from torch_pallas.ir.window import is_plain
-from torch_pallas.layouts.operands import Change, Relayout, change_operands, round_up, without_input_fusion
 from torch_pallas.layouts.tidying import without_pipelines
 from torch_pallas.layouts.tpu import tiling
 from torch_pallas.layouts.tpu.pipeline import paging
@@ -66,7 +66,7 @@ def _sizes(call: Call) -> dict[int, int]:
     """The bytes of each ref in SMEM, whose rows are padded to whole lanes."""
     sizes = {}
     for ref, aval in enumerate(var.aval for var in call.jaxpr.invars):
-        if (ref < len(call.prefetch) or tiling.space_of(aval) == "smem") and tiling.is_plain(aval.dtype):
+        if (ref < len(call.prefetch) or space_of(aval) == "smem") and tiling.is_plain(aval.dtype):
             width = aval.shape[-1] if len(aval.shape) > 1 else 0
             sizes[ref] = 4 * _words(aval) * (round_up(width, tiling.LANES) or 1) // (width or 1)
     return sizes

@@ -22,9 +22,7 @@ from torch_pallas._private.types import Array, Equation, Ref, Shaped
 from torch_pallas.executor.indices import TRACED, Index, clamp, index, plus, times, typed
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.interpret import INLINE, Rules, evaluate
-from torch_pallas.ir.record import Call, Operand
-from torch_pallas.ir.window import Window
-from torch_pallas.layouts.operands import (
+from torch_pallas.ir.operands import (
     Change,
     Relayout,
     change_operands,
@@ -32,10 +30,12 @@ from torch_pallas.layouts.operands import (
     round_up,
     without_input_fusion,
 )
+from torch_pallas.ir.record import Call, Operand, space_of
+from torch_pallas.ir.window import Window
 from torch_pallas.layouts.tpu.blocks import reshaping
 from torch_pallas.layouts.tpu.blocks.staging import all_of, copy
 from torch_pallas.layouts.tpu.pipeline.dimension_semantics import in_order, parallel_axes
-from torch_pallas.layouts.tpu.tiling import REGISTER, space_of
+from torch_pallas.layouts.tpu.tiling import REGISTER
 from torch_pallas.rewrites.tpu.moves import narrow, wide_type
 from torch_pallas.targets import TpuTarget
 

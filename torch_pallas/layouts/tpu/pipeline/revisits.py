@@ -4,15 +4,15 @@ from typing import Any
 
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.interpret import evaluate
-from torch_pallas.ir.record import Call
-from torch_pallas.layouts.operands import change_operands, with_donor
-from torch_pallas.layouts.ordering import has_ordered_effects, reorder
+from torch_pallas.ir.operands import change_operands, with_donor
+from torch_pallas.ir.record import Call, space_of
 from torch_pallas.layouts.tpu.accesses.sites import survey
 from torch_pallas.layouts.tpu.blocks import reshaping
 from torch_pallas.layouts.tpu.blocks.enclosing_tiles import PADDING_COST, has_illegal_elements
 from torch_pallas.layouts.tpu.blocks.staging import stage
 from torch_pallas.layouts.tpu.pipeline.write_back import keeps_writes, loses_writes, stays_in_sequence
-from torch_pallas.layouts.tpu.tiling import Tiling, space_of
+from torch_pallas.layouts.tpu.tiling import Tiling
+from torch_pallas.schedule import Reorder, apply, is_legal
 from torch_pallas.targets import KIB, MIB
 
 _WHY = "a TPU keeps a block only while consecutive steps use it"
@@ -26,7 +26,7 @@ def _losing(call: Call) -> list[int]:
 def repair_order(call: Call) -> Call:
     """Move outward the independent axes that choose the blocks, if that puts more of them in sequence."""
     losing = _losing(call)
-    if not losing or has_ordered_effects(call):
+    if not losing:
         return call
     analysis, rank = analyse(call), len(call.grid)
     written = [ref for ref in call.blocked if keeps_writes(call, ref)]
@@ -35,15 +35,13 @@ def repair_order(call: Call) -> Call:
         key=lambda axis: sum(axis not in analysis.placements[ref].all_axes for ref in written),
     )
     order = (*outer, *(axis for axis in range(rank) if axis not in outer))
-    if order == tuple(range(rank)):
+    if order == tuple(range(rank)) or not is_legal(call, op := Reorder(order)):
         return call
-    reordered = reorder(call, order)
-    saved = set(losing) - set(_losing(reordered))
-    if len(_losing(reordered)) >= len(losing):
+    left = _losing(reordered := apply(call, op))
+    if len(left) >= len(losing):
         return call
-    return reordered.noting(
-        f"ran the grid's axes in the order {order}", _WHY, argument=call.operands[min(saved)].name
-    )
+    name = call.operands[min(set(losing) - set(left))].name
+    return reordered.noting(op.describe(call), _WHY, argument=name, schedules=True)
 
 
 def repair_written_inputs(call: Call, tiling: Tiling) -> Call:

@@ -11,13 +11,13 @@ from jax.experimental.pallas import tpu as pltpu
 from torch_pallas.ir.analyses.aliases import interact, is_one_ref, reads_come_first, shared_pairs
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.interpret import evaluate
-from torch_pallas.ir.record import Call, Operand
-from torch_pallas.layouts.operands import Change, change_operands, padding, step_of
+from torch_pallas.ir.operands import Change, change_operands, padding, step_of
+from torch_pallas.ir.record import Call, Operand, space_of
 from torch_pallas.layouts.tpu.accesses.sites import survey
 from torch_pallas.layouts.tpu.blocks.reshaping import reach_of, starts_of, window
 from torch_pallas.layouts.tpu.pipeline.aliased_outputs import same_blocks
 from torch_pallas.layouts.tpu.pipeline.write_back import is_scheduled
-from torch_pallas.layouts.tpu.tiling import Tiling, space_of
+from torch_pallas.layouts.tpu.tiling import Tiling
 
 
 def repair_shared_pairs(call: Call, tiling: Tiling) -> Call:

@@ -8,14 +8,13 @@ from jax.experimental import pallas as pl
 
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.grid.per_step import ALWAYS
-from torch_pallas.ir.record import Call
+from torch_pallas.ir.operands import step_of, with_zeroed_outputs
+from torch_pallas.ir.record import Call, space_of
 from torch_pallas.layouts.clearing import clearing, stale_scratch, unfilled_outputs
-from torch_pallas.layouts.operands import step_of, with_zeroed_outputs
 from torch_pallas.layouts.tpu.blocks.staging import all_of
 from torch_pallas.layouts.tpu.pipeline.aliased_outputs import arrives
 from torch_pallas.layouts.tpu.pipeline.dimension_semantics import in_order, parallel_axes
 from torch_pallas.layouts.tpu.pipeline.write_back import loses_writes
-from torch_pallas.layouts.tpu.tiling import space_of
 
 _WHY = "it may be read or returned before it is written, and would show what other kernels left in memory"
 

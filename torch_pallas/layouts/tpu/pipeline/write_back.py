@@ -1,13 +1,18 @@
 """When a chip, which keeps a block only for as long as consecutive steps use it, loses what was written."""
 
+import itertools
 from collections.abc import Sequence
 
+import numpy as np
+
+from torch_pallas._private import jaxprs, refs
+from torch_pallas.ir.analyses.boxes import boxes_of
+from torch_pallas.ir.analyses.places import places_of
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.grid.per_step import PerStep, compute
 from torch_pallas.ir.grid.visits import visits
-from torch_pallas.ir.record import Call
+from torch_pallas.ir.record import Call, space_of
 from torch_pallas.layouts.tpu.blocks.reshaping import reach_of
-from torch_pallas.layouts.tpu.tiling import space_of
 
 
 def moving_axes(call: Call) -> list[int]:
@@ -20,8 +25,36 @@ def keeps_writes(call: Call, ref: int) -> bool:
     if space_of(call.operands[ref]) not in ("vmem", "smem") or 0 in call.grid:
         return False
     return ref >= call.first_output or (
-        analysis.is_written(ref) and bool(analysis.usages[ref].reads_old.any())
+        analysis.is_written(ref)
+        and bool(analysis.usages[ref].reads_old.any())
+        and not _stores_anew(call, ref)
     )
+
+
+def _stores_anew(call: Call, ref: int) -> bool:
+    """Whether all steps that get a block of an input store to the same parts of it before they read it.
+
+    A kernel that clears the padding of a ragged block does so, and no step then sees what another wrote.
+    """
+    places = [place for place in places_of(call) if place.origin is call.jaxpr.invars[ref]]
+    stores = list(itertools.takewhile(lambda place: place.eqn.primitive.name == "swap", places))
+    placement, grid = analyse(call).placements[ref], call.static_grid
+    if grid is None or not placement.known or analyse(call).blocks_overlap(ref) or ref in dict(call.aliases):
+        return False
+    if any(place.eqn.primitive.name not in refs.READS for place in places[len(stores) :]):
+        return False
+    for store in stores:
+        runs = store.surely_runs
+        is_fixed = len(boxes_of(store.end.transforms, store.facts.__getitem__)) == 1
+        is_sure = len(runs.axes) <= len(grid) and (runs | ~store.may_run).all()
+        met = visits(grid, placement.known_indices, [runs]) if is_fixed and is_sure else None
+        if met is None or np.intersect1d(met.blocks[met.at(runs)], met.blocks[~met.at(runs)]).size:
+            return False
+        if not jaxprs.used_by(store.facts.jaxpr.eqns, store.facts.jaxpr.outvars).isdisjoint(
+            store.eqn.outvars
+        ):
+            return False
+    return True
 
 
 def is_scheduled(call: Call, ref: int) -> bool:

@@ -7,13 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from torch_pallas.ir.traits import ARITHMETIC, COMPARISONS, RESHAPES, SHIFTS, names
 from torch_pallas.rewrites.rules import Table
 from torch_pallas.rewrites.tpu.chip import (
-    ARITHMETIC,
-    COMPARISONS,
     LANES,
-    RESHAPES,
-    SHIFTS,
     SUBLANES,
     bits,
     is_float,
@@ -22,7 +19,6 @@ from torch_pallas.rewrites.tpu.chip import (
     is_unsigned,
     is_word,
     lacks_rule,
-    names,
 )
 from torch_pallas.rewrites.tpu.movement.reshapes import is_free_reshape
 from torch_pallas.rewrites.tpu.moves import narrow, part, settle, widen

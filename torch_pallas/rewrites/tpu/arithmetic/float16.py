@@ -15,10 +15,10 @@ from torch_pallas._private.types import Array, Atom, Equation, Jaxpr
 from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.record import Call, Operand
 from torch_pallas.ir.regions import TRANSPARENT, rebuild
-from torch_pallas.rewrites.engine import refuse, with_traced_body
+from torch_pallas.ir.traits import RESHAPES, names
+from torch_pallas.rewrites.engine import refuse
 from torch_pallas.rewrites.special import round_to, with_sign
 from torch_pallas.rewrites.tpu.arithmetic.dots import FULL
-from torch_pallas.rewrites.tpu.chip import RESHAPES, names
 from torch_pallas.rewrites.tpu.choices import Choices, Way
 from torch_pallas.rewrites.values import PIPELINE, Site, Value
 
@@ -186,7 +186,7 @@ def without_float16(call: Call, choices: Choices) -> Call:
         ],
     )
     is_short = choices.take(Way.SHORT_FLOAT16)
-    changed = with_traced_body(changed, lambda *body_refs: _replay(_Rounding(is_short), body, body_refs))
+    changed = changed.with_traced(lambda *body_refs: _replay(_Rounding(is_short), body, body_refs))
     for operand in filter(_is_half, call.operands):
         changed = changed.noting(
             "float16 operand passed as its bits", _WHY, argument=operand.name, cost=COPY_OF_BITS

@@ -1,16 +1,14 @@
 """`jax.random` with its default keys, computed on their words. The numbers are those of any other device."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from torch_pallas._private import mosaic_rules
+from torch_pallas._private import mosaic_rules, random_keys
 from torch_pallas._private.types import Array
+from torch_pallas.ir.traits import RESHAPES, names
 from torch_pallas.rewrites.rules import Table
-from torch_pallas.rewrites.tpu.chip import RESHAPES, names
 from torch_pallas.rewrites.values import Site, Value
 
 RULES = Table()
@@ -31,38 +29,19 @@ def _keys(words: Array, like: Any) -> Any:
     return jax.random.wrap_key_data(words, impl=_functions(like).name)
 
 
-def _mapped(function: Callable[..., Any], rank: int) -> Callable[..., Any]:
-    return functools.reduce(lambda inner, _: jax.vmap(inner), range(rank), function)
+def _fails(site: Site) -> bool:
+    if site.name == "random_bits":
+        is_plain = not site.first.shape and site.params["bit_width"] == 32 and len(site.params["shape"]) > 1
+        return bool(_functions(site.first)) and not is_plain and len(site.eqn.outvars) == 1
+    return bool(_functions(site.out) and (site.name == "random_split" or site.out.shape))
 
 
-@RULES.rule("random_split", "on its words", _WHY, lambda site: _functions(site.first))
-def _split(site: Site, keys: Array) -> Any:
-    split = lambda words: _functions(keys).split(words, site.params["shape"])
-    return _keys(_mapped(split, keys.ndim)(_words(site.first)), keys)
-
-
-@RULES.rule("random_seed", "on its words", _WHY, lambda site: _functions(site.out) and site.out.shape)
-def _seed(site: Site, seeds: Any) -> Any:
-    return _keys(_mapped(_functions(site.out).seed, seeds.ndim)(seeds), site.out)
-
-
-@RULES.rule("random_fold_in", "on its words", _WHY, lambda site: _functions(site.out) and site.out.shape)
-def _fold_in(site: Site, keys: Array, data: Any) -> Any:
-    words, shape = _words(site.first), site.out.shape
-    operands = jnp.broadcast_to(words, (*shape, words.shape[-1])), jnp.broadcast_to(data, shape)
-    return _keys(_mapped(_functions(keys).fold_in, len(shape))(*operands), keys)
-
-
-def _bits_fail(site: Site) -> bool:
-    is_plain = not site.first.shape and site.params["bit_width"] == 32 and len(site.params["shape"]) > 1
-    return bool(_functions(site.first)) and not is_plain and len(site.eqn.outvars) == 1
-
-
-@RULES.rule("random_bits", "on its words", _WHY, _bits_fail)
-def _bits(site: Site, keys: Any) -> Any:
-    draw = lambda words: _functions(keys).random_bits(words, site.params["bit_width"], site.params["shape"])
-    bits = _mapped(draw, keys.ndim)(_words(site.first))
-    return [bits] if site.eqn.primitive.multiple_results else bits
+@RULES.rule(random_keys.OPERATIONS, "on its words", _WHY, _fails)
+def _written_out(site: Site, *args: Any) -> Any:
+    result = random_keys.written_out(
+        site.eqn, *(_words(v) if _functions(v) else x for v, x in zip(site.inputs, args))
+    )
+    return [result] if site.eqn.primitive.multiple_results else result
 
 
 @RULES.rule("random_clone", "left out", _WHY)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from torch_pallas._private.types import Array
+from torch_pallas.ir.traits import ALONG, SCANS
 from torch_pallas.rewrites.rules import NO_RULE, Table
 from torch_pallas.rewrites.tpu.arithmetic.sorting import LARGEST, from_key, key_of
 from torch_pallas.rewrites.tpu.chip import is_float
@@ -25,23 +26,19 @@ from torch_pallas.rewrites.tpu.moves import (
 from torch_pallas.rewrites.values import Site
 
 RULES = Table()
-_AXES = {
-    **dict.fromkeys(("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"), "axis"),
-    "sort": "dimension",
-}
 
 
 def _runs_along_lanes(site: Site) -> bool:
     # XLA's CPU back end takes minutes over a transposed network that moves positions, so it could not be simulated.
     if site.name == "sort" and not _has_one_operand(site):
         return False
-    is_wide_matrix = site.out.ndim == 2 and site.out.shape[0] > 1 and site.params[_AXES[site.name]] == 1
+    is_wide_matrix = site.out.ndim == 2 and site.out.shape[0] > 1 and site.params[ALONG[site.name]] == 1
     return is_wide_matrix and site.chip.choices.take(Way.DOWN_ROWS)
 
 
-@RULES.rule(_AXES, "on its transpose", NO_RULE, _runs_along_lanes)
+@RULES.rule([*SCANS, "sort"], "on its transpose", NO_RULE, _runs_along_lanes)
 def _down_rows(site: Site, *arrays: Array) -> Array | list[Array]:
-    turned = site.bind(*(widen(x).T for x in arrays), **{_AXES[site.name]: 0})
+    turned = site.bind(*(widen(x).T for x in arrays), **{ALONG[site.name]: 0})
     if site.name == "sort":
         return [narrow(result.T, x.dtype) for result, x in zip(turned, arrays)]
     return narrow(turned.T, site.out.dtype)

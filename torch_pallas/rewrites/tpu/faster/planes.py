@@ -17,9 +17,9 @@ import numpy as np
 from jax import lax
 
 from torch_pallas._private.types import Array
+from torch_pallas.ir.traits import ELEMENTWISE
 from torch_pallas.rewrites.rules import Table
 from torch_pallas.rewrites.tpu.arithmetic.reductions import COMBINERS
-from torch_pallas.rewrites.tpu.chip import ELEMENTWISE
 from torch_pallas.rewrites.tpu.choices import Way
 from torch_pallas.rewrites.tpu.movement.interleaving import MOST_PLANES, interleave, origin
 from torch_pallas.rewrites.tpu.moves import narrow, part, widen

@@ -10,8 +10,9 @@ import itertools
 from typing import NamedTuple
 
 from torch_pallas._private.types import Array
+from torch_pallas.ir.traits import ELEMENTWISE, RESHAPES
 from torch_pallas.rewrites.rules import Table
-from torch_pallas.rewrites.tpu.chip import ELEMENTWISE, LANES, RESHAPES, SUBLANES, bits
+from torch_pallas.rewrites.tpu.chip import LANES, SUBLANES, bits
 from torch_pallas.rewrites.tpu.moves import next_power, settle
 from torch_pallas.rewrites.tpu.vector_layout import UNKNOWN, Form, expanded_shape, layout, source
 from torch_pallas.rewrites.values import Site, Value, fact

@@ -9,8 +9,9 @@ from typing import Any
 from torch_pallas._private import refs
 from torch_pallas._private.types import Array, Ref
 from torch_pallas.ir.regions import TRANSPARENT
+from torch_pallas.ir.traits import ELEMENTWISE, REDUCTIONS, RESHAPES
 from torch_pallas.rewrites.rules import Table
-from torch_pallas.rewrites.tpu.chip import ELEMENTWISE, REDUCTIONS, RESHAPES, SUBLANES, is_packed
+from torch_pallas.rewrites.tpu.chip import SUBLANES, is_packed
 from torch_pallas.rewrites.tpu.moves import lay_flat, settle
 from torch_pallas.rewrites.tpu.vector_layout import Form, is_column, layout, reshaped
 from torch_pallas.rewrites.values import Site, Value

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from torch_pallas._private.types import Array
+from torch_pallas.ir.traits import RESHAPES
 from torch_pallas.rewrites.rules import Table
-from torch_pallas.rewrites.tpu.chip import LANES, RESHAPES, SUBLANES, Chip
+from torch_pallas.rewrites.tpu.chip import LANES, SUBLANES, Chip
 from torch_pallas.rewrites.tpu.movement import interleaving
 from torch_pallas.rewrites.tpu.moves import (
     lay_flat,

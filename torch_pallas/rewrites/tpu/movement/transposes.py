@@ -5,8 +5,9 @@ from typing import Any
 import jax.numpy as jnp
 
 from torch_pallas._private.types import Array
+from torch_pallas.ir.traits import ELEMENTWISE
 from torch_pallas.rewrites.rules import Table
-from torch_pallas.rewrites.tpu.chip import ELEMENTWISE, SUBLANES
+from torch_pallas.rewrites.tpu.chip import SUBLANES
 from torch_pallas.rewrites.tpu.moves import extend, narrow, part, settle, swap_minor, widen
 from torch_pallas.rewrites.tpu.vector_layout import Form, Shape, expanded_shape, layout, reshaped
 from torch_pallas.rewrites.values import Site, Value

@@ -1,4 +1,4 @@
-"""Which neighbouring steps of a grid may run as one, and which block then holds all of theirs.
+"""Which block holds those of several neighbouring steps, and how many steps are worth merging.
 
 x: block (8, 128) at (i, 0), 4 steps as one         block (32, 128) at (i // 4, 0)
 k: block (8, 128) at (min(i, j), 0), 4 along j      block (32, 128) at (min(i, j) // 4, 0)
@@ -6,54 +6,18 @@ t: block (1, 128) at (ids[i], 0)                    the whole array
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from jax.experimental import pallas as pl
 
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.grid.per_step import PerStep
-from torch_pallas.ir.record import Call, Operand
-from torch_pallas.layouts.ordering import has_ordered_effects
-from torch_pallas.layouts.tpu.tiling import Tiling, is_plain, space_of
-
-Factors = Mapping[int, int]  # for some axes of the grid, how many steps become one
+from torch_pallas.ir.record import Call, space_of
+from torch_pallas.layouts.tpu.tiling import Tiling, is_plain
+from torch_pallas.schedule.groups import Factors
 
 _MOST_ENUMERATED = 2**20
-
-
-def is_mergeable(call: Call) -> bool:
-    """Whether the analysis of refs sees all that ties one step to another."""
-    return bool(call.static_grid) and 0 not in call.grid and not has_ordered_effects(call)
-
-
-def merged_grid(call: Call, factors: Factors) -> tuple[int, ...]:
-    return tuple(pl.cdiv(size, factors.get(axis, 1)) for axis, size in enumerate(call.static_grid or ()))
-
-
-def scratch_copies(call: Call, factors: Factors) -> dict[int, list[int]] | None:
-    """For each scratch ref, the axes along which merged steps each need their own. None if they may not merge.
-
-    Merging an axis moves its steps inside every later axis that still has several.
-    """
-    analysis, grid = analyse(call), merged_grid(call, factors)
-    passed = {axis: {b for b in range(axis + 1, len(grid)) if grid[b] > 1} for axis in factors}
-    if not any(passed.values()):
-        return {}
-    carried = analysis.moving_axes - set(analysis.independent_axes)
-    if any(axis in carried and carried & later for axis, later in passed.items()):
-        return None
-    copies = {}
-    for ref in (ref for ref in range(len(call.jaxpr.invars)) if ref not in call.blocked):
-        if not (own := analysis.carried_axes(ref)):
-            continue
-        if own != {axis for axis in analysis.moving_axes if axis >= min(own)}:
-            return None  # other steps come between those that hand it on
-        if axes := [axis for axis in sorted(factors) if own & passed[axis]]:
-            if ref < len(call.prefetch):
-                return None
-            copies[ref] = axes
-    return copies
 
 
 def can_grow(call: Call, ref: int) -> bool:
@@ -117,27 +81,3 @@ def _unit(call: Call, axis: int, tiling: Tiling) -> int:
                 if axis in sources and size < extent
             ]
     return math.lcm(*units)
-
-
-def followed_dims(call: Call, axis: int) -> dict[int, int] | None:
-    """For each ref that moves along `axis`, the one dimension that it numbers. None if some ref has no such."""
-    dims = {}
-    for ref in call.blocked:
-        placement = analyse(call).placements[ref]
-        if moved := [dim for dim, axes in enumerate(placement.axes) if axis in axes]:
-            is_vmem = can_grow(call, ref) and space_of(call.operands[ref]) == "vmem"
-            if len(moved) > 1 or placement.follows[moved[0]] != axis or not is_vmem:
-                return None
-            dims[ref] = moved[0]
-    return dims
-
-
-def lengthened(operand: Operand, dim: int, factor: int) -> Operand:
-    block = list(operand.block)
-    block[dim] = pl.Blocked(operand.block_shape[dim] * factor)
-    return operand.replace(block=tuple(block))
-
-
-def ref_position(operand: Operand, dim: int) -> int:
-    """Where a dimension of the array lies in the ref, or would if it were not squeezed."""
-    return sum(not isinstance(each, pl.Squeezed) for each in operand.block[:dim])

@@ -3,11 +3,12 @@
     grid (64, 8), blocks (128, 128)         grid (16, 2), blocks (512, 512) and (512, 128)
     total[...] += a[...] @ b[...]           the same line
 
-The body must treat that dimension element by element, or fold it into a total that it only adds to. The step's
+The body must treat that dimension element by element, or fold it into totals as `parts.py` requires. The step's
 index becomes a vector along the dimension, so masks such as `program_id(0) * 128 + arange(128) < n` still hold.
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -17,79 +18,84 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from torch_pallas._private import jaxprs, refs
-from torch_pallas._private.types import Array, Equation, OpenJaxpr, Ref, Var
+from torch_pallas._private.types import Array, Equation, Ref, Var
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.effects import uses_of
 from torch_pallas.ir.interpret import evaluate
-from torch_pallas.ir.record import Call
+from torch_pallas.ir.operands import inlined_body
+from torch_pallas.ir.record import Call, space_of
 from torch_pallas.ir.regions import TRANSPARENT
-from torch_pallas.layouts import splitting
-from torch_pallas.layouts.dimensions import pointwise_dimensions
-from torch_pallas.layouts.operands import inlined
-from torch_pallas.layouts.tpu.optimize import groups, totals
-from torch_pallas.layouts.tpu.tiling import space_of
+from torch_pallas.schedule import groups, tiles
+from torch_pallas.schedule.dimensions import pointwise_dimensions
+from torch_pallas.schedule.edges import Edges, edges_of
+from torch_pallas.schedule.ops import Op, require
+from torch_pallas.schedule.parts import check_cuts_do_not_show, totals_between
 
 _MOST_SLABS = 32
 _EXACT_IN_FLOATS = 2**20  # a TPU has no instruction that divides integers
 
 
+@dataclass(frozen=True)
+class Merge(Op):
+    """`factor` neighbouring steps along `axis` become one."""
+
+    axis: int
+    factor: int
+
+    def check(self, call: Call) -> None:
+        groups.check_steps_may_merge(call, {self.axis: self.factor})
+        found = _widening(call, self.axis)
+        require(
+            not found.stacked or self.factor <= _MOST_SLABS, "too many squeezed blocks would be written out"
+        )
+        is_alone = not (found.has_totals or found.edges.first or found.edges.last)
+        require(
+            (call.grid[self.axis] or 0) % self.factor == 0
+            or (is_alone and groups.covers_short_group(call, self.axis, found.dims)),
+            "the last step would be short, and its garbage could reach a result",
+        )
+
+    def rewrite(self, call: Call) -> Call:
+        return _widening(call, self.axis).merged(call, self.factor)
+
+    def describe(self, call: Call) -> str:
+        way = "one longer reduction" if _widening(call, self.axis).has_totals else "one larger block"
+        return f"{self.factor} along axis {self.axis} as {way}"
+
+
 @dataclass(frozen=True, eq=False)
-class Widening:
-    call: Call
+class _Widening:
     axis: int  # of the grid
-    body: OpenJaxpr
+    edges: Edges
     axes: Mapping[Var, int]  # where the dimension lies in each variable that has it
     dims: Mapping[int, int]  # and in each operand that moves along the axis
-    stacked: Mapping[
-        int, int
-    ]  # the operands that have a slab for each step, and where that axis lies in their new refs
-    shared: totals.Shared
+    # The operands that have a slab for each step, and where that axis lies in their new refs.
+    stacked: Mapping[int, int]
+    has_totals: bool
 
-    def allows(self, factor: int) -> bool:
-        """A last step that is short works on garbage, which must lie outside the arrays and enter no total."""
-        size, call = self.call.grid[self.axis] or 1, self.call
-        if groups.scratch_copies(call, {self.axis: factor}) is None or (
-            self.stacked and factor > _MOST_SLABS
-        ):
-            return False
-        written = [
-            (call.operands[ref], dim) for ref, dim in self.dims.items() if analyse(call).is_written(ref)
-        ]
-        is_covered = all(operand.index_limit(dim) <= size for operand, dim in written)
-        return size % factor == 0 or (is_covered and not self.shared.has_totals and not self.shared.edges)
-
-    def merged(self, factor: int) -> Call:
-        call = self.call
-        operands = [
-            groups.lengthened(operand, self.dims[ref], factor) if ref in self.dims else operand
-            for ref, operand in enumerate(call.operands)
-        ]
+    def merged(self, call: Call, factor: int) -> Call:
+        variables, middle = self.edges.body.invars, self.edges.middle
+        operands = {ref: groups.lengthened(call.operands[ref], dim, factor) for ref, dim in self.dims.items()}
         scratch = [
-            splitting.resized_scratch(own, self.axes[var], own.shape[self.axes[var]] * factor)
+            tiles.resized_scratch(own, self.axes[var], own.shape[self.axes[var]] * factor)
             if var in self.axes
             else own
-            for own, var in zip(call.scratch, self.body.invars[len(operands) :])
+            for own, var in zip(call.scratch, variables[len(call.operands) :])
         ]
 
         def body(*given: Ref) -> None:
             seen = [_Slabs(ref, self.stacked[n]) if n in self.stacked else ref for n, ref in enumerate(given)]
-            evaluate(self.body, seen, {"*": functools.partial(self._apply, factor)})
+            with groups.between_edges(self.edges, given, self.axis, factor):
+                evaluate(
+                    jaxprs.part(variables, middle, ()), seen, {"*": functools.partial(self._apply, factor)}
+                )
 
-        return call.replace(
-            grid=groups.merged_grid(call, {self.axis: factor}),
-            inputs=tuple(operands[len(call.prefetch) : call.first_output]),
-            outputs=tuple(operands[call.first_output :]),
-            scratch=tuple(scratch),
-            body=body,
-        )
+        return groups.in_groups(call, {self.axis: factor}).apply(operands, body, scratch=tuple(scratch))
 
     def _apply(self, factor: int, eqn: Equation, *args: Array) -> object:
         name, varies = eqn.primitive.name, any(isinstance(arg, _OfStep) for arg in args)
         if name == "program_id" and eqn.params["axis"] == self.axis:
             return _OfStep(lambda index: index)
-        if id(eqn) in self.shared.edges:
-            index = pl.program_id(self.axis) * factor + (factor - 1) * self.shared.edges[id(eqn)]
-            return totals.run_edge(eqn, _at(index, args), self.axis, index)
         if name in TRANSPARENT:
             return NotImplemented
         if args and isinstance(args[0], _Slabs):
@@ -98,7 +104,7 @@ class Widening:
             return _OfStep(lambda index: _spread(eqn, _at(index, args), jnp.shape(index)))
         if varies:
             return self._with_indices(factor, eqn, args)
-        result = splitting.resized(eqn, args, self.axes, lambda size: size * factor)
+        result = tiles.resized(eqn, args, self.axes, lambda size: size * factor)
         if name == "iota" and self.axes.get(eqn.outvars[0]) == eqn.params["dimension"]:
             positions = lax.broadcasted_iota(jnp.int32, result.shape, eqn.params["dimension"])
             return _divmod(positions, eqn.params["shape"][eqn.params["dimension"]])[1].astype(result.dtype)
@@ -165,33 +171,45 @@ def _divmod(positions: Array, size: int) -> tuple[Array, Array]:
     return quotients, positions - quotients * size
 
 
-def widening_of(call: Call, axis: int) -> Widening | None:
-    """Return how the steps along `axis` can be widened, or None if that might change the result."""
-    dims = groups.followed_dims(call, axis)
-    if not dims:
-        return None
+_FOUND: weakref.WeakKeyDictionary[Call, dict[int, _Widening]] = weakref.WeakKeyDictionary()
+
+
+def _widening(call: Call, axis: int) -> _Widening:
+    if axis not in _FOUND.setdefault(call, {}):
+        _FOUND[call][axis] = _find_widening(call, axis)
+    return _FOUND[call][axis]
+
+
+def _find_widening(call: Call, axis: int) -> _Widening:
+    dims = groups.followed_dims(call, axis) or {}
+    require(dims, "the blocks of neighbouring steps do not lie side by side")
     positions = {ref: groups.ref_position(call.operands[ref], dim) for ref, dim in dims.items()}
     stacked = {
         ref: at
         for ref, at in positions.items()
         if isinstance(call.operands[ref].block[dims[ref]], pl.Squeezed)
     }
-    if stacked == positions:
-        return None
-    body, analysis = inlined(call).jaxpr, analyse(call)
+    require(stacked != positions, "no ref has a dimension that the axis moves along")
+    body, analysis = inlined_body(call), analyse(call)
     dimensions, axes = pointwise_dimensions(body, growing=True), dict[Var, int]()
     for ref in sorted(positions.keys() - stacked.keys()):
         var, position = body.invars[ref], positions[ref]
         own = next((each for each in dimensions if each.get(var) == position), None)
         own = {var: position} if analysis.is_unused(ref) else own
-        if own is None or any(axes.setdefault(other, at) != at for other, at in own.items()):
-            return None
+        is_apart = own and all(axes.setdefault(other, at) == at for other, at in own.items())
+        require(is_apart, "the body mixes the elements along the dimension")
     for var in (body.invars[ref] for ref in stacked if not analysis.is_unused(ref)):
-        if var not in axes or any(eqn.primitive.name not in ("get", "swap") for eqn in uses_of(body, var)):
-            return None
+        is_plain = var in axes and all(eqn.primitive.name in ("get", "swap") for eqn in uses_of(body, var))
+        require(is_plain, "a squeezed block lacks the dimension")
+    shared = []
     for ref, var in enumerate(body.invars):
-        is_scratch = ref >= len(call.operands) and space_of(var.aval) == "vmem"
-        if var in axes and ref not in dims and (not is_scratch or axis in analysis.carried_axes(ref)):
-            return None
-    shared = totals.shared_by_steps(call, body, axis, axes)
-    return None if shared is None else Widening(call, axis, body, axes, dims, stacked, shared)
+        is_shared = ref < len(call.operands) or axis in analysis.carried_axes(ref)
+        is_own = ref in dims or (not is_shared and space_of(var.aval) == "vmem")
+        require(var not in axes or is_own, "a ref that the steps share has the dimension")
+        shared += [var] * (is_shared and var not in axes)
+    edges = edges_of(body, call.grid, axis)
+    ends = edges.with_sources([*edges.first, *edges.last])
+    require(jaxprs.used_by(ends).isdisjoint(axes), "the first or the last step takes its own block apart")
+    totals = totals_between(edges, shared)
+    check_cuts_do_not_show(edges, totals, axes, axis)
+    return _Widening(axis, edges, axes, dims, stacked, bool(totals.of))

@@ -1,5 +1,6 @@
 """Change how operands reach a call while its body goes on seeing the refs that it was written for."""
 
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from torch_pallas._private import jaxprs, pallas
+from torch_pallas._private.types import OpenJaxpr
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.effects import needed
 from torch_pallas.ir.interpret import INLINE, Rules, evaluate
@@ -58,9 +60,14 @@ def padding(shape: Sequence[int], padded: Sequence[int], low: Sequence[int] = ()
     return Relayout(("pad", *widths), enter, lambda array: lax.slice(array, low, np.add(low, shape).tolist()))
 
 
-def inlined(call: Call) -> Call:
-    """Return `call` with the functions that its body calls written out."""
-    return call.replaying(INLINE)
+_INLINED: weakref.WeakKeyDictionary[Call, OpenJaxpr] = weakref.WeakKeyDictionary()
+
+
+def inlined_body(call: Call) -> OpenJaxpr:
+    """Return the body with the functions that it calls written out, so that each equation stands in one place."""
+    if call not in _INLINED:
+        _INLINED[call] = call.replaying(INLINE).jaxpr
+    return _INLINED[call]
 
 
 def with_donor(call: Call, output: int) -> Call:

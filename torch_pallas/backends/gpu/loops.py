@@ -1,18 +1,15 @@
 """Which grid axes a GPU runs at once, and which become loops inside each program."""
 
-import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from torch_pallas._private import gpu, jaxprs, refs
+from torch_pallas._private import gpu, jaxprs
 from torch_pallas._private.types import Equation
 from torch_pallas.ir.analyses.collisions import colliding_axes
-from torch_pallas.ir.analyses.scalars import scalars_in
-from torch_pallas.ir.analysis import analyse
-from torch_pallas.ir.grid.per_step import Known, PerStep, grid_indices
+from torch_pallas.ir.grid.per_step import PerStep
 from torch_pallas.ir.record import Call
+from torch_pallas.schedule.edges import edges_of, steps_of_branches
 
 # A causal mask has no closed form, and is worth enumerating further than other conditions: it bounds the loop.
 _MOST_GUARDED = 2**22
@@ -55,47 +52,24 @@ def schedule(call: Call, *, in_order: bool = False) -> tuple[Call, Schedule]:
         f"made grid {'axis' if len(loops) == 1 else 'axes'} {', '.join(map(str, loops))} a loop inside the program",
         f"a GPU runs its grid in any order, and steps may share {'an aliased array' if in_order else ', '.join(names)}",
         cost="those steps run one after another",
+        schedules=True,
     )
     return call, Schedule(tuple(parallel), loops, *_parts(call, loops[-1]))
 
 
-def steps_of_whens(call: Call) -> dict[int, PerStep]:
-    """For each `pl.when` that the grid decides, by its position in the body: the steps that run it."""
-    known = scalars_in(call.jaxpr, grid_indices(call.grid), _MOST_GUARDED)
-    whens = {position: known[eqn.invars[0]] for position, eqn in enumerate(call.jaxpr.eqns) if _is_when(eqn)}
-    return {position: runs.differs(0) for position, runs in whens.items() if runs is not None}
-
-
-def runs_only_at(call: Call, runs: PerStep, axis: int, turn: int) -> bool:
-    index = grid_indices(call.grid)[axis]
-    return index is not None and not (runs & index.differs(turn)).any()
-
-
 def _parts(call: Call, axis: int) -> tuple[tuple[int, ...], tuple[int, ...], int | None]:
-    """Find `pl.when(k == 0)` at the top of the body, `pl.when(k == last)` at its bottom, and a guard between.
-
-    With no branch left in the loop, Triton can pipeline it and keep its accumulator where the dot wants it.
-    """
-    body, size = call.jaxpr, call.grid[axis]
-    if not size:
-        return (), (), None
-    whens = steps_of_whens(call)
-    # What has the same value wherever in the body it is computed.
-    fixed = {var for ref, var in enumerate(body.invars) if not analyse(call).is_written(ref)}
-    acting: list[tuple[int, Known]] = []  # with the steps that run each, if it can be moved
-    for position, eqn in enumerate(body.eqns):
-        loose = [var for var in jaxprs.variables(eqn.invars) if var not in fixed]
-        if not loose and eqn.outvars:
-            fixed.update(eqn.outvars)
-        elif not eqn.outvars or any(refs.is_ref(atom.aval) for atom in loose):
-            movable = all(refs.is_ref(atom.aval) for atom in loose)
-            acting.append((position, whens.get(position) if movable else None))
-    opening = _leading(call, acting, axis, 0)
-    closing = _leading(call, acting[len(opening) :][::-1], axis, size - 1)[::-1]
-    middle = [position for position, _ in acting[len(opening) : len(acting) - len(closing)]]
-    turns = whens.get(middle[0]) if len(middle) == 1 else None
-    guarded = turns is not None and _is_unbroken(turns, axis - len(call.grid))
-    return opening, closing, middle[0] if guarded else None
+    """With no branch left in the loop, Triton can pipeline it and keep its accumulator where the dot wants it."""
+    body, edges = call.jaxpr, edges_of(call.jaxpr, call.grid, axis)
+    positions = {id(eqn): position for position, eqn in enumerate(body.eqns)}
+    acting = [eqn for eqn in edges.middle if not (eqn.outvars and edges.fixed.issuperset(eqn.outvars))]
+    guard = positions[id(acting[0])] if len(acting) == 1 and call.grid[axis] and _is_when(acting[0]) else None
+    turns = steps_of_branches(body, call.grid, _MOST_GUARDED).get(guard) if guard is not None else None
+    opening, closing = (tuple(positions[id(eqn)] for eqn in eqns) for eqns in (edges.first, edges.last))
+    return (
+        opening,
+        closing,
+        guard if turns is not None and _is_unbroken(turns, axis - len(call.grid)) else None,
+    )
 
 
 def _is_unbroken(runs: PerStep, axis: int) -> bool:
@@ -108,8 +82,3 @@ def _is_when(eqn: Equation) -> bool:
     if eqn.primitive.name != "cond" or eqn.outvars or jaxprs.is_literal(eqn.invars[0]):
         return False
     return len(eqn.params["branches"]) == 2 and not jaxprs.opened(eqn.params["branches"][0]).eqns
-
-
-def _leading(call: Call, acting: Sequence[tuple[int, Known]], axis: int, turn: int) -> tuple[int, ...]:
-    only_then = lambda pair: pair[1] is not None and runs_only_at(call, pair[1], axis, turn)
-    return tuple(position for position, _ in itertools.takewhile(only_then, acting))

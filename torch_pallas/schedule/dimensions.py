@@ -4,17 +4,16 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from jax.experimental import pallas as pl
 
 from torch_pallas._private import jaxprs, refs
 from torch_pallas._private.types import Equation, OpenJaxpr, Var
-from torch_pallas.ir.primitives import ELEMENTWISE
-from torch_pallas.ir.regions import Loop, regions
+from torch_pallas.ir.regions import CALLS, Loop, regions
+from torch_pallas.ir.traits import ALONG, ELEMENTWISE, REDUCTIONS
 
 Axis = tuple[Var, int]
 Group = list[tuple[Any, int]]  # axes that an operation treats as one, element by element
-
-_ALONG = {"axis": "cumsum cumprod cummax cummin cumlogsumexp roll split", "dimension": "concatenate sort"}
 
 
 def _shape(atom: Any) -> tuple[int, ...]:
@@ -116,19 +115,18 @@ def _nested(eqn: Equation) -> Iterator[Group]:
             yield from ([(inside, axis), (outside, axis + extra)] for axis in range(len(_shape(inside))))
 
 
-_REDUCTIONS = [f"reduce_{kind}" for kind in ("sum", "max", "min", "prod", "and", "or")] + ["argmax", "argmin"]
 _RULES: dict[str, Callable[[Equation], Iterable[Group]]] = {
     **dict.fromkeys([*ELEMENTWISE, "iota"], _same),
-    **dict.fromkeys(_ALONG["axis"].split(), lambda eqn: _same(eqn, [eqn.params["axis"]])),
-    **dict.fromkeys(_ALONG["dimension"].split(), lambda eqn: _same(eqn, [eqn.params["dimension"]])),
-    **dict.fromkeys(_REDUCTIONS, lambda eqn: _without(eqn, eqn.params["axes"])),
+    **dict.fromkeys(
+        ALONG, lambda eqn: _same(eqn, np.atleast_1d(eqn.params[ALONG[eqn.primitive.name]]).tolist())
+    ),
+    **dict.fromkeys((*REDUCTIONS, "argmax", "argmin"), lambda eqn: _without(eqn, eqn.params["axes"])),
     **dict.fromkeys(("slice", "dynamic_slice"), _cut),
     **dict.fromkeys(refs.ACCESSES, _access),
-    **dict.fromkeys(("cond", "scan", "while"), _nested),
+    **dict.fromkeys(("cond", "scan", "while", *CALLS), _nested),
     "top_k": lambda eqn: _same(eqn, [eqn.params.get("axis", -1) % len(_shape(eqn.invars[0]))]),
     "stack": lambda eqn: _stacked(eqn.outvars[0], eqn.invars, eqn.params["axis"]),
     "unstack": lambda eqn: _stacked(eqn.invars[0], eqn.outvars, eqn.params["axis"]),
-    "rev": lambda eqn: _same(eqn, eqn.params["dimensions"]),
     "pad": lambda eqn: _same(
         eqn, (a for a, widths in enumerate(eqn.params["padding_config"]) if any(widths))
     ),
@@ -158,7 +156,7 @@ def _taken_whole(eqn: Equation) -> Iterator[Group]:
 
 
 # How each reduction combines the results of two parts of its operand.
-FOLDS = {"dot_general": "add", "reduce_sum": "add", "reduce_max": "max", "reduce_min": "min"}
+FOLDS = {"dot_general": "add", **REDUCTIONS}
 _GROWING: dict[str, Callable[[Equation], Iterable[Group]]] = {
     **dict.fromkeys(FOLDS, lambda eqn: ([(eqn.invars[0], axis)] for axis in eqn.params["axes"])),
     "dot_general": _contracted,
@@ -169,7 +167,7 @@ _GROWING: dict[str, Callable[[Equation], Iterable[Group]]] = {
 def pointwise_dimensions(body: OpenJaxpr, growing: bool = False) -> list[dict[Var, int]]:
     """Return each such dimension as the axis that it is in every variable that has it.
 
-    `body` must have its calls inlined. An operation with no rule ties up all its axes. With `growing`, a dimension
+    Calls that are not inlined may hide some. An operation with no rule ties up its axes. With `growing`, a dimension
     may also end in one of the `FOLDS`, or pass whole through a gather.
     """
     leaders: dict[Axis, Axis] = {}

@@ -1,21 +1,33 @@
-"""Cut a call's blocks into pieces, along a dimension in which that provably keeps the result."""
+"""Cut a dimension of a call's blocks into pieces.
+
+Tile                blocks (512, 512), grid (4,)        blocks (128, 512), grid (4, 4)
+TileReduction       total += a[...] @ b[...]            for n in range(4): total += a[:, piece n] @ b[piece n]
+"""
 
 import dataclasses
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
+from jax import lax
 from jax.experimental import pallas as pl
 
 from torch_pallas._private import jaxprs, refs
-from torch_pallas._private.types import Equation, OpenJaxpr, Var
+from torch_pallas._private.types import Array, Equation, OpenJaxpr, Ref, Var
+from torch_pallas.ir.analyses import aliases
 from torch_pallas.ir.analysis import analyse
+from torch_pallas.ir.effects import has_ordered_effects
 from torch_pallas.ir.interpret import evaluate
+from torch_pallas.ir.operands import Change, change_operands, inlined_body, padding, round_up
 from torch_pallas.ir.record import Call, Operand
-from torch_pallas.layouts.dimensions import pointwise_dimensions
-from torch_pallas.layouts.operands import Change, change_operands, inlined, padding, round_up
-from torch_pallas.layouts.ordering import has_ordered_effects, renumbering
+from torch_pallas.schedule.dimensions import pointwise_dimensions
+from torch_pallas.schedule.edges import Edges, edges_of
+from torch_pallas.schedule.ops import Illegal, Op, require
+from torch_pallas.schedule.parts import check_cuts_do_not_show, totals_between
+from torch_pallas.schedule.remap import Remap
 
 # The parameter in which each primitive repeats its result's shape.
 _SHAPES = {
@@ -30,7 +42,7 @@ _SHAPES = {
 
 @dataclass(frozen=True, eq=False)
 class Dimension:
-    """A dimension that the body treats element by element, and that every written ref has."""
+    """A dimension of the body's refs and values."""
 
     size: int
     ref_axes: dict[int, int]  # for each ref that has it, which axis of the ref it is
@@ -38,11 +50,20 @@ class Dimension:
     axes: dict[Var, int]  # the same for each variable of `body`
 
 
+_SPLITTABLE: weakref.WeakKeyDictionary[Call, list[Dimension]] = weakref.WeakKeyDictionary()
+
+
 def splittable(call: Call) -> list[Dimension]:
-    """Return the dimensions along which `split` can cut `call`, outermost first."""
+    """Return the dimensions that every written ref has and the body treats element by element, outermost first."""
+    if call not in _SPLITTABLE:
+        _SPLITTABLE[call] = _splittable(call)
+    return _SPLITTABLE[call]
+
+
+def _splittable(call: Call) -> list[Dimension]:
     if has_ordered_effects(call):
         return []
-    body = inlined(call).jaxpr
+    body = inlined_body(call)
     written = [var for ref, var in enumerate(body.invars) if analyse(call).is_written(ref)]
     pointwise, dimensions = pointwise_dimensions(body), []
     for first in (axes for axes in pointwise if written and written[0] in axes):
@@ -81,38 +102,111 @@ def must_divide(call: Call, dimension: Dimension) -> bool:
     )
 
 
-def split(call: Call, dimension: Dimension, piece: int) -> Call:
-    """Cut the blocks into pieces of size `piece`. A new first axis of the grid runs over the pieces."""
+@dataclass(frozen=True)
+class Tile(Op):
+    """Cut dimension `dim` of ref `ref`, and all that goes with it. A new first grid axis runs over the pieces."""
+
+    ref: int
+    dim: int
+    piece: int
+
+    @staticmethod
+    def along(dimension: Dimension, piece: int) -> "Tile":
+        return Tile(*max(dimension.ref_axes.items()), piece)
+
+    def dimension(self, call: Call) -> Dimension:
+        for dimension in splittable(call):
+            if dimension.ref_axes.get(self.ref) == self.dim:
+                return dimension
+        raise Illegal("the body mixes the elements along the dimension, or writes a ref that lacks it")
+
+    def check(self, call: Call) -> None:
+        dimension = self.dimension(call)
+        require(
+            dimension.size % self.piece == 0 or not must_divide(call, dimension),
+            "pieces would span two blocks",
+        )
+
+    def rewrite(self, call: Call) -> Call:
+        return _split(call, self.dimension(call), self.piece)
+
+    def describe(self, call: Call) -> str:
+        return f"split a dimension of {self.dimension(call).size} into blocks of {self.piece}"
+
+
+@dataclass(frozen=True)
+class TileReduction(Op):
+    """Run the body, between its prologue and its epilogue, in a loop over the pieces of a dimension that it folds."""
+
+    ref: int
+    dim: int
+    piece: int
+
+    def _found(self, call: Call) -> tuple[Edges, dict[Var, int]]:
+        require(not has_ordered_effects(call), "the body copies, signals, prints or draws random bits")
+        body = inlined_body(call)
+        edges = edges_of(body, call.grid, len(call.grid) - 1) if call.grid else Edges(body)
+        for axes in pointwise_dimensions(jaxprs.part(body.invars, edges.middle, ()), growing=True):
+            if axes.get(body.invars[self.ref]) == self.dim:
+                return edges, axes
+        raise Illegal("the body does more with the dimension than to fold it")
+
+    def check(self, call: Call) -> None:
+        edges, axes = self._found(call)
+        require(
+            edges.body.invars[self.ref].aval.shape[self.dim] % self.piece == 0,
+            "the last piece would be short",
+        )
+        require(not aliases.shared_pairs(call), "an aliased input may show what an earlier piece wrote")
+        totals = totals_between(edges, [var for var in edges.body.invars if var not in axes])
+        check_cuts_do_not_show(edges, totals, axes, None)
+
+    def rewrite(self, call: Call) -> Call:
+        (edges, axes), piece = self._found(call), self.piece
+        variables = edges.body.invars
+
+        def body(*given: Ref) -> None:
+            def turn(number: Array, _: None) -> None:
+                part = pl.ds(pl.multiple_of(number * piece, piece), piece)
+                views = [
+                    r.at[(*[slice(None)] * axes[v], part)] if v in axes else r
+                    for r, v in zip(given, variables)
+                ]
+                evaluate(
+                    jaxprs.part(variables, edges.middle, ()),
+                    views,
+                    {"*": _resizing(axes, piece, lambda: number)},
+                )
+
+            edges.replay(edges.first, given)
+            lax.fori_loop(
+                np.int32(0), np.int32(variables[self.ref].aval.shape[self.dim] // piece), turn, None
+            )
+            edges.replay(edges.last, given)
+
+        return call.replace(body=body)
+
+    def describe(self, call: Call) -> str:
+        return f"looped over dimension {self.dim} of `{call.ref_names[self.ref]}` in pieces of {self.piece}"
+
+
+def _split(call: Call, dimension: Dimension, piece: int) -> Call:
     parts, count = -(-dimension.size // piece), len(call.operands)
-    assert dimension.size % piece == 0 or not must_divide(call, dimension)
+    remap = Remap.with_first_axis(call, parts)
     axes = {ref: array_axis(call.operands[ref], a) for ref, a in dimension.ref_axes.items() if ref < count}
-    operands = [_cut(operand, axes.get(ref), piece, parts) for ref, operand in enumerate(call.operands)]
+    operands = {ref: _cut(remap.moved(call.operands[ref]), axis, piece, parts) for ref, axis in axes.items()}
     scratch = [
         resized_scratch(allocation, dimension.ref_axes[ref], piece)
         if ref in dimension.ref_axes
         else allocation
         for ref, allocation in enumerate(call.scratch, count)
     ]
-    rules = {**renumbering(range(1, len(call.grid) + 1)), "*": _resizing(dimension, piece)}
-    params = call.compiler_params
-    if getattr(params, "dimension_semantics", None) is not None:
-        params = params.replace(dimension_semantics=("parallel", *params.dimension_semantics))
     for source, _ in call.aliases:
         if source >= len(call.prefetch) and analyse(call).is_unused(source):
-            operands[source] = Operand.whole(operands[source].name, operands[source], pl.ANY)
+            operands[source] = Operand.whole(call.operands[source].name, call.operands[source], pl.ANY)
             axes.pop(source, None)
-
-    def body(*body_refs: Any) -> None:
-        evaluate(dimension.body, body_refs, rules)
-
-    cut = call.replace(
-        grid=(parts, *call.grid),
-        inputs=tuple(operands[len(call.prefetch) : call.first_output]),
-        outputs=tuple(operands[call.first_output :]),
-        scratch=tuple(scratch),
-        body=body,
-        compiler_params=params,
-    )
+    rules = {**remap.rules(), "*": _resizing(dimension.axes, piece, lambda: pl.program_id(0))}
+    cut = remap.apply(operands, lambda *given: evaluate(dimension.body, given, rules), scratch=tuple(scratch))
     # A ragged last block may hold pieces that lie wholly outside the array.
     changes = {}
     for ref, axis in axes.items():
@@ -127,13 +221,11 @@ def _with(values: Sequence[Any], axis: int, value: Any) -> tuple[Any, ...]:
     return (*values[:axis], value, *values[axis + 1 :])
 
 
-def _cut(operand: Operand, axis: int | None, piece: int, parts: int) -> Operand:
-    if axis is None:
-        return operand.replace(index_map=lambda part, *step: operand.index_map(*step))
+def _cut(operand: Operand, axis: int, piece: int, parts: int) -> Operand:
     spans = operand.block[axis].block_size >= operand.shape[axis]
 
     def index_map(part: Any, *step: Any) -> tuple[Any, ...]:
-        indices = operand.index_map(*step)
+        indices = operand.index_map(part, *step)
         return _with(indices, axis, part if spans else indices[axis] * parts + part)
 
     return operand.replace(block=_with(operand.block, axis, pl.Blocked(piece)), index_map=index_map)
@@ -145,11 +237,13 @@ def resized_scratch(scratch: Any, axis: int, size: int) -> Any:
     return refs.Allocation(aval.update(inner_aval=inner))
 
 
-def _resizing(dimension: Dimension, piece: int) -> Callable[..., Any]:
+def _resizing(axes: Mapping[Var, int], piece: int, number: Callable[[], Any]) -> Callable[..., Any]:
+    """The rule under which a body works on the piece that `number` gives."""
+
     def rule(eqn: Equation, *args: Any) -> Any:
-        result = resized(eqn, args, dimension.axes, lambda size: piece)
-        if eqn.primitive.name == "iota" and dimension.axes.get(eqn.outvars[0]) == eqn.params["dimension"]:
-            return result + (pl.program_id(0) * piece).astype(result.dtype)
+        result = resized(eqn, args, axes, lambda size: piece)
+        if eqn.primitive.name == "iota" and axes.get(eqn.outvars[0]) == eqn.params["dimension"]:
+            return result + (number() * piece).astype(result.dtype)
         return result
 
     return rule
