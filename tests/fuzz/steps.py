@@ -25,7 +25,13 @@ UNARY = (
     "lax.fori_loop(0, 2, lambda n, v: jnp.tanh(v + n), {0})",
     "lax.cond(STEP > 1, jnp.tanh, jnp.negative, {0})",
 )
-BINARY = ("({0} + {1})", "({0} * {1})", "({0} - {1}[:1])", "({0} * {1}[:, :1])", "({0} @ {1}.T @ {0} * SMALL**2)")
+BINARY = (
+    "({0} + {1})",
+    "({0} * {1})",
+    "({0} - {1}[:1])",
+    "({0} * {1}[:, :1])",
+    "({0} @ {1}.T @ {0} * SMALL**2)",
+)
 # OUT is an output or scratch, and OLD what it holds.
 STORES = ("{0}", "OLD + {0}", "OLD / 2 + {0}")
 FOLDS = (
@@ -72,4 +78,6 @@ def generate(seed):
         step = rng.choice(["0", "1", f"n{axis} - 1", f"n{axis} - 1"])
         branch = Code(f"@pl.when(i{axis} == {step})\ndef _():\n    out0[...] = out0[...] / 2 + 1")
         statements.insert(rng.choice([0, len(statements), len(statements)]), branch)
-    return Kernel(seed, grid, (0,) * 4, width, tuple(inputs), tuple(outputs), (), Block("", tuple(statements)), ())
+    return Kernel(
+        seed, grid, (0,) * 4, width, tuple(inputs), tuple(outputs), (), Block("", tuple(statements)), ()
+    )

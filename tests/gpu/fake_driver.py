@@ -20,8 +20,8 @@ from corpus.kernels import CASES
 
 import torch_pallas as tp
 from torch_pallas.backends.gpu import compiler, runtime
-from torch_pallas.backends.gpu.kernel import kernels_in
 from torch_pallas.backends.gpu.simulation import run_kernel
+from torch_pallas.backends.host.launches import kernels_in
 from torch_pallas.comparison import mismatch
 
 STREAM, DEVICE = 0x5EED, 1

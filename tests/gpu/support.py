@@ -5,7 +5,7 @@ import numpy as np
 from jax.experimental import pallas as pl
 
 from torch_pallas.backends import gpu
-from torch_pallas.backends.gpu.kernel import kernels_in
+from torch_pallas.backends.host.launches import kernels_in
 from torch_pallas.ir.emit import emit
 from torch_pallas.ir.program import Program
 from torch_pallas.targets import find_target

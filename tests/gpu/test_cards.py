@@ -15,7 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_pallas as tp
 from torch_pallas.backends.gpu import runtime
-from torch_pallas.backends.gpu.execution.running import runner
+from torch_pallas.backends.host.running import runner
 from torch_pallas.targets import KIB
 
 

@@ -12,7 +12,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from torch_pallas.backends.gpu import compiler, simulate, simulation
-from torch_pallas.backends.gpu.kernel import kernels_in
+from torch_pallas.backends.host.launches import kernels_in
 from torch_pallas.targets import find_target
 
 pytest.importorskip("triton")

@@ -8,7 +8,7 @@ from judges import judged
 from rewrites.support import one_step
 
 import torch_pallas as tp
-from torch_pallas.backends.gpu.execution.running import runner
+from torch_pallas.backends.host.running import runner
 
 TAKEN = ["WARP_SZ", "vprintf", "global_smem", "__nv_sinf", "3 ü.x"]
 

@@ -8,7 +8,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 import torch_pallas as tp
 from torch_pallas.backends.gpu import compiler
-from torch_pallas.backends.gpu.kernel import kernels_in
+from torch_pallas.backends.host.launches import kernels_in
 from torch_pallas.targets import find_target
 
 

@@ -21,7 +21,7 @@ from jax.interpreters import mlir
 
 import torch_pallas as tp
 from torch_pallas.backends.gpu import compiler
-from torch_pallas.backends.gpu.kernel import kernels_in
+from torch_pallas.backends.host.launches import kernels_in
 from torch_pallas.comparison import mismatch
 from torch_pallas.errors import KernelWarning
 

@@ -14,9 +14,9 @@ from jax.experimental import pallas as pl
 import torch_pallas as tp
 from torch_pallas.backends import gpu
 from torch_pallas.backends.dtypes import TO_JAX, TO_TORCH
-from torch_pallas.backends.gpu.execution.plugin import Exchange
-from torch_pallas.backends.gpu.execution.running import runner
+from torch_pallas.backends.gpu.plugin import Exchange
 from torch_pallas.backends.gpu.simulation import run_kernel
+from torch_pallas.backends.host.running import runner
 from torch_pallas.comparison import mismatch
 
 QUICK = [case for case in CASES if "gpu" in case.families and "too_big" not in case.name][1::2]

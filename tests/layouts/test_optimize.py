@@ -24,7 +24,10 @@ PAIRS = [
     for chip in CHIPS
 ]
 # For these the estimate of a loop is a little below that of the case's own way.
-LOOPED = {*itertools.product(("masked_rows", "step_and_position"), ("v3", "v4")), ("a_slab_for_each_step", "v4")}
+LOOPED = {
+    *itertools.product(("masked_rows", "step_and_position"), ("v3", "v4")),
+    ("a_slab_for_each_step", "v4"),
+}
 
 
 @pytest.mark.parametrize(("name", "chip"), PAIRS)

@@ -6,6 +6,7 @@ from typing import Any
 from jax import tree_util
 from jax._src import config
 from jax._src.pallas import core as pallas_core
+from jax._src.pallas import utils
 
 from torch_pallas._private.jaxprs import opened
 from torch_pallas._private.types import Equation, Jaxpr
@@ -63,6 +64,11 @@ def ref_names_of(eqn: Equation) -> list[str]:
     if len(names) != len(body.invars):
         names = [""] * len(body.invars)
     return [name or f"ref {position}" for position, name in enumerate(names)]
+
+
+def erf_inv(x: Any) -> Any:
+    """The function in plain arithmetic, as XLA computes it."""
+    return utils.erf_inv_lowering_helper(x)
 
 
 def unchecked_variance() -> Any:

@@ -1,5 +1,6 @@
 """What torch is in the middle of: modes, transforms, tracers and the profiler."""
 
+import ctypes
 import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -143,3 +144,8 @@ def legacy_batch(tensor: torch.Tensor) -> torch.Tensor:
 def outside_transforms(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     """Unwrap the tensors of `torch.func` transforms that have returned, as `vjp`'s has before its backward."""
     return [torch._C._functorch.unwrap_if_dead(tensor) for tensor in tensors]
+
+
+def address_of(symbol: str) -> int:
+    """Find a function of one of the libraries that torch has loaded, such as its OpenMP runtime."""
+    return ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), symbol), ctypes.c_void_p).value or 0

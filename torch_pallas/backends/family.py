@@ -13,7 +13,7 @@ from torch_pallas.ir.program import Program
 class Payload:
     """One kernel, as its compiler is handed it."""
 
-    kind: Literal["mosaic", "triton", "mosaic_gpu"]
+    kind: Literal["mosaic", "triton", "mosaic_gpu", "llvm"]
     name: str
     render: Callable[[], str] = field(repr=False, compare=False)
     # What a compiler or a launcher needs beside the text: for Triton, num_warps, num_stages and grid.
@@ -40,8 +40,8 @@ class KernelReport:
     """What the compiler made of one payload."""
 
     name: str
-    on_chip_bytes: int | None = None  # VMEM on a TPU, shared memory on a GPU
-    assembly: str | None = field(default=None, repr=False)  # PTX or AMDGCN
+    on_chip_bytes: int | None = None  # VMEM on a TPU, shared memory on a GPU, one thread's workspace on a CPU
+    assembly: str | None = field(default=None, repr=False)  # PTX, AMDGCN or a CPU's
     binary: bytes | None = field(default=None, repr=False)  # a cubin or an hsaco
 
 

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 import torch
 
+from torch_pallas import executor
 from torch_pallas._private import meshes, stablehlo, startup, torch_xla_api
 from torch_pallas.backends import spmd
 from torch_pallas.backends.dtypes import TO_TORCH
@@ -44,7 +45,9 @@ def load(job: Job) -> Runner:
 
     def build() -> tuple[bytes, Callable[[], bytes] | None]:
         with meshes.as_gspmd():
-            module = family_of(job.target).lower(_marked(job.repaired(), job.target, marker), job.target)
+            # torch_xla's graph cannot call a native kernel, so its CPU device gets the executor.
+            repaired = executor.run_program(job.program) if job.target.family == "cpu" else job.repaired()
+            module = family_of(job.target).lower(_marked(repaired, job.target, marker), job.target)
             _refuse_host_routines(module)
             proto = torch_xla_api.hlo_proto(spmd.fit(module, devices))
         is_unjudged = any((rewrite.what, rewrite.why) == UNJUDGED for rewrite in module.program.rewrites)

@@ -219,7 +219,7 @@ class Plan:
             return op.default
 
         def waits() -> bool:
-            from torch_pallas.backends.gpu.execution.running import waits_on_host
+            from torch_pallas.backends.host.running import waits_on_host
 
             # Fake CUDA tensors on a machine with no card are traced for the CPU.
             card = target if target.family == "gpu" else TARGETS["sm90"]

@@ -164,7 +164,7 @@ class _Building(Domain[Node]):
 
     def transfer(self, visit: Visit[Node]) -> Sequence[Node]:
         eqn, name, args = visit.eqn, visit.name, visit.args
-        if name == "triton_launch":
+        if name == "launch":
             return self.other(visit)
         sources, results = [*map(_array, eqn.invars)], [*map(_array, eqn.outvars)]
         if not results:
@@ -216,7 +216,7 @@ class _Building(Domain[Node]):
         if visit.name == "shard_map":
             with self.graph.per_device():
                 return visit.enter(regions(eqn)[0]).results
-        if visit.name not in KERNELS and visit.name != "triton_launch":
+        if visit.name not in KERNELS and visit.name != "launch":
             return self._stored(
                 visit, [node for region in regions(eqn) for node in visit.enter(region).results]
             )
@@ -234,7 +234,7 @@ class _Building(Domain[Node]):
 
     def _kernel(self, visit: Visit[Node]) -> Part:
         eqn, target = visit.eqn, self.target
-        if isinstance(target, GpuTarget) and visit.name == "triton_launch":
+        if isinstance(target, GpuTarget) and visit.name == "launch":
             return gpu.estimate_call(eqn.params["kernel"].call, target, eqn.params["kernel"].programs)
         if (
             isinstance(target, GpuTarget)

@@ -24,12 +24,12 @@ from torch_pallas.ir.record import Call, Operand, describe, is_tiled
 
 def checked_operands(program: Program) -> list[tuple[Call, int]]:
     """Return each call and ref whose blocks cannot be placed before it runs. A status of n means the nth."""
-    return [
-        (call, ref)
-        for call in program.calls
-        for ref in call.blocked
-        if not analyse(call).placements[ref].known and 0 not in call.operands[ref].shape
-    ]
+    return [(call, ref) for call in program.calls for ref in checked_refs(call)]
+
+
+def checked_refs(call: Call) -> list[int]:
+    placements = analyse(call).placements
+    return [ref for ref in call.blocked if not placements[ref].known and 0 not in call.operands[ref].shape]
 
 
 def _assertions(program: Program) -> list[Equation]:
@@ -64,18 +64,19 @@ def status_error(program: Program) -> Callable[[int, Sequence[int]], KernelError
             return KernelError(
                 f"A check in {program.name} failed{where}: {message}", location=jaxprs.location_of(eqn)
             )
-        call, ref = operands[code - 1]
-        operand = call.operands[ref]
-        return KernelError(
-            f"The index map of `{operand.name}` in {program.name} went out of range for these inputs.",
-            location=call.location,
-            details=[
-                f"{operand.name}  {describe(operand)}  block {operand.block_shape}  at grid step {step}"
-            ],
-            remedy="Check the scalar prefetch arrays and the grid's size: a block must start inside its array.",
-        )
+        return out_of_range(program.name, *operands[code - 1], step)
 
     return error
+
+
+def out_of_range(name: str, call: Call, ref: int, step: Sequence[int]) -> KernelError:
+    operand = call.operands[ref]
+    return KernelError(
+        f"The index map of `{operand.name}` in {name} went out of range for these inputs.",
+        location=call.location,
+        details=[f"{operand.name}  {describe(operand)}  block {operand.block_shape}  at grid step {step}"],
+        remedy="Check the scalar prefetch arrays and the grid's size: a block must start inside its array.",
+    )
 
 
 def rules_for(program: Program) -> dict[str, Callable[..., list[Any]]]:

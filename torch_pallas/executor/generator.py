@@ -139,5 +139,5 @@ def without_generator(call: Call) -> Call:
     if not state_for(jaxpr):
         return call
     return call.replace(body=body, scratch=(*call.scratch, pltpu.SMEM((2,), np.uint32))).noting(
-        "drew random bits with Threefry, as on the CPU", "a GPU has no generator of its own"
+        "drew random bits with Threefry", "only a TPU has a generator of its own"
     )

@@ -23,7 +23,7 @@ def _axis_index(machine: Machine, eqn: Equation) -> Any:
     return typed(machine.cores[name]) if name in machine.cores else NotImplemented
 
 
-def _roll(machine: Machine, eqn: Equation, x: Any, shift: Any) -> Any:
+def _roll(eqn: Equation, x: Any, shift: Any) -> Any:
     axis, stride, shift = eqn.params["axis"], eqn.params["stride"], typed(index(shift))
     if stride is None:
         return jnp.roll(x, shift, axis)
@@ -33,12 +33,12 @@ def _roll(machine: Machine, eqn: Equation, x: Any, shift: Any) -> Any:
     )
 
 
-def _repeat(machine: Machine, eqn: Equation, x: Any) -> Any:
+def _repeat(eqn: Equation, x: Any) -> Any:
     """A TPU repeats the whole array, as newer interpreters do. That of jax 0.7.1 repeats each element."""
     return jnp.tile(x, [eqn.params["repeats"] if axis == eqn.params["axis"] else 1 for axis in range(x.ndim)])
 
 
-def _reciprocal(machine: Machine, eqn: Equation, x: Any) -> Any:
+def _reciprocal(eqn: Equation, x: Any) -> Any:
     if eqn.params["approx"]:
         return jnp.reciprocal(jnp.asarray(x, jnp.bfloat16)).astype(eqn.outvars[0].aval.dtype)
     return jnp.reciprocal(x)
@@ -56,14 +56,14 @@ def _unsigned(bits: int) -> Any:
     return jnp.dtype(f"uint{bits}")
 
 
-def _pack(machine: Machine, eqn: Equation, *parts: Any) -> Any:
+def _pack(eqn: Equation, *parts: Any) -> Any:
     packed, word = eqn.params["packed_dtype"], eqn.outvars[0].aval.dtype
     bits = kernels.bits_of(packed)
     fields = (lax.bitcast_convert_type(part.astype(packed), _unsigned(bits)).astype(word) for part in parts)
     return sum(field << (n * bits) for n, field in enumerate(fields))
 
 
-def _unpack(machine: Machine, eqn: Equation, x: Any) -> Any:
+def _unpack(eqn: Equation, x: Any) -> Any:
     packed = eqn.params["packed_dtype"]
     bits = kernels.bits_of(packed)
     field = lax.bitcast_convert_type(x, _unsigned(kernels.bits_of(x.dtype))) >> (eqn.params["index"] * bits)
@@ -72,7 +72,7 @@ def _unpack(machine: Machine, eqn: Equation, x: Any) -> Any:
     )
 
 
-def _assembly(machine: Machine, eqn: Equation, *args: Any) -> Any:
+def _assembly(eqn: Equation, *args: Any) -> Any:
     """The one piece of assembly that Pallas itself writes is `approx_tanh`."""
     return [jnp.tanh(*args)] if eqn.params["asm"].startswith("tanh.approx.") else NotImplemented
 
@@ -99,20 +99,24 @@ _SCHEDULING = (
     "trace_value",
 )
 
-RULES: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(_HINTS, lambda machine, eqn, x: x),
-    **dict.fromkeys((*_SCHEDULING, "free_ref"), lambda machine, eqn, *args: []),
-    **dict.fromkeys(_PROOF_AIDS, lambda machine, eqn, *args: args[0] if eqn.outvars else []),
+# Each is a function of an equation and its operands.
+ON_VALUES: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(_HINTS, lambda eqn, x: x),
+    **dict.fromkeys((*_SCHEDULING, "free_ref"), lambda eqn, *args: []),
+    **dict.fromkeys(_PROOF_AIDS, lambda eqn, *args: args[0] if eqn.outvars else []),
     **dict.fromkeys(("elementwise_inline_asm", "elementwise_inline_asm_p"), _assembly),
+    "roll": _roll,
+    "repeat": _repeat,
+    "reciprocal": _reciprocal,
+    "bitcast": lambda eqn, x: bitcast(x, eqn.params["ty"], eqn.params.get("dim", -2)),
+    "pack_elementwise": _pack,
+    "unpack_elementwise": _unpack,
+}
+RULES: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(ON_VALUES, lambda machine, eqn, *args: ON_VALUES[eqn.primitive.name](eqn, *args)),
     **dict.fromkeys(PRINTS, _print),
     "program_id": lambda machine, eqn: typed(machine.ids[eqn.params["axis"]]),
     "num_programs": lambda machine, eqn: typed(machine.sizes[eqn.params["axis"]]),
     "axis_index": _axis_index,
     "dynamic_slice": _dynamic_slice,
-    "roll": _roll,
-    "repeat": _repeat,
-    "reciprocal": _reciprocal,
-    "bitcast": lambda machine, eqn, x: bitcast(x, eqn.params["ty"], eqn.params.get("dim", -2)),
-    "pack_elementwise": _pack,
-    "unpack_elementwise": _unpack,
 }

@@ -15,8 +15,12 @@ def _acts(eqn: Equation) -> bool:
     return name not in refs.READS and (takes_ref or bool(eqn.effects) or not eqn.outvars or "prng" in name)
 
 
+def live_equations(jaxpr: Jaxpr) -> list[Equation]:
+    return needed(jaxpr.eqns, jaxprs.opened(jaxpr).outvars, _acts)
+
+
 def _live(jaxpr: Jaxpr) -> set[int]:
-    eqns = needed(jaxpr.eqns, jaxprs.opened(jaxpr).outvars, _acts)
+    eqns = live_equations(jaxpr)
     return {*map(id, eqns)}.union(*(_live(inner) for eqn in eqns for inner in jaxprs.subjaxprs(eqn)))
 
 

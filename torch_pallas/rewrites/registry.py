@@ -40,7 +40,7 @@ from torch_pallas.rewrites.tpu.movement import (
     transposes,
 )
 from torch_pallas.rewrites.values import Site, Value
-from torch_pallas.targets import GpuTarget, TpuTarget
+from torch_pallas.targets import Target, TpuTarget
 
 _LAST = Table()
 
@@ -87,19 +87,21 @@ def rewrite_for_tpu(call: Call, target: TpuTarget, choices: Choices | None = Non
 
 
 @dataclass(frozen=True)
-class _Card:
-    target: GpuTarget
+class _OwnCode:
+    """A GPU or a CPU, whose code we write ourselves."""
+
+    target: Target
 
     def lacks(self, eqn: Equation) -> bool:
-        """We write Triton's IR ourselves, and ask for a rule only once that has failed."""
+        """A rule is asked for only where the code generator has none."""
         return True
 
 
 _find_for_gpu = finder(rules_for("gpu"))
 
 
-def decomposition_for_gpu(eqn: Equation, target: GpuTarget) -> Callable[..., Any] | None:
+def decomposition_for(eqn: Equation, target: Target) -> Callable[..., Any] | None:
     """Return a JAX function of the operands that computes what `eqn` does with simpler operations."""
-    site = Site(eqn, tuple(Value(atom.aval) for atom in eqn.invars), _Card(target))
+    site = Site(eqn, tuple(Value(atom.aval) for atom in eqn.invars), _OwnCode(target))
     rule = _find_for_gpu(site)
     return None if rule is None else functools.partial(rule.expand, site)

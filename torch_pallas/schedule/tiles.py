@@ -102,6 +102,22 @@ def must_divide(call: Call, dimension: Dimension) -> bool:
     )
 
 
+def rounded(operand: Operand) -> Operand:
+    sides = [dim.block_size if isinstance(dim, pl.Blocked) else 1 for dim in operand.block]
+    return operand.replace(
+        shape=tuple(round_up(size, max(side, 1)) for size, side in zip(operand.shape, sides))
+    )
+
+
+def in_whole_blocks(call: Call) -> Call:
+    """Round the record's shapes up, so that a `Tile` pads nothing. The kernel gets the user's arrays, and masks."""
+    inputs, outputs = (tuple(map(rounded, operands)) for operands in (call.inputs, call.outputs))
+    is_whole = all(
+        old.shape == new.shape for old, new in zip((*call.inputs, *call.outputs), (*inputs, *outputs))
+    )
+    return call if is_whole else call.replace(inputs=inputs, outputs=outputs, interface=None)
+
+
 @dataclass(frozen=True)
 class Tile(Op):
     """Cut dimension `dim` of ref `ref`, and all that goes with it. A new first grid axis runs over the pieces."""

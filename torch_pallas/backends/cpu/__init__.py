@@ -1,6 +1,7 @@
-"""The CPU family: kernels become the executor's plain JAX, which XLA compiles."""
+"""The CPU family: a kernel becomes native code, or else the executor's plain JAX, which XLA compiles."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -9,7 +10,12 @@ import jax
 
 from torch_pallas import executor
 from torch_pallas._private import jaxprs, mosaic, xla_cpu
-from torch_pallas.backends.family import Module, Report
+from torch_pallas.backends.cpu import jit
+from torch_pallas.backends.cpu.processor import host
+from torch_pallas.backends.cpu.repairs import with_native_kernels
+from torch_pallas.backends.family import KernelReport, Module, Payload, Report
+from torch_pallas.backends.host.launches import kernels_in
+from torch_pallas.backends.host.running import passing_bytes
 from torch_pallas.ir.program import Program
 from torch_pallas.targets import Target
 
@@ -19,17 +25,29 @@ def tracing(target: Target) -> AbstractContextManager[Any]:
 
 
 def repair(program: Program, target: Target, *, fallback: bool = False) -> Program:
-    return executor.run_program(program)
+    return with_native_kernels(program, host())
 
 
 def lower(repaired: Program, target: Target) -> Module:
-    with jaxprs.x64(repaired.x64):
-        lowered = xla_cpu.lower(repaired.name, repaired, repaired.in_avals)
-    return Module(repaired, lowered.as_text(), (), lowered)
+    """The payloads are the native kernels. The StableHLO is the executor's, which torch_xla's CPU device runs."""
+    plain = executor.run_program(repaired.unrepaired) if repaired.unrepaired else repaired
+    with jaxprs.x64(plain.x64):
+        lowered = xla_cpu.lower(plain.name, plain, plain.in_avals)
+    payloads = (Payload("llvm", k.name, functools.partial(getattr, k, "text")) for k in kernels_in(repaired))
+    return Module(repaired, lowered.as_text(), tuple(payloads), lowered)
 
 
 def compile(module: Module, target: Target) -> Report:
-    compiled = xla_cpu.compile(module.lowered, executor.compiler_options(module.program))
+    program, kernels = module.program, kernels_in(module.program)
+    if kernels and not program.calls:
+        reports = tuple(KernelReport(k.name, k.workspace, jit.assembly(k.text, k.processor)) for k in kernels)
+        sizes = [
+            sum(a.size * a.dtype.itemsize for a in avals) for avals in (program.in_avals, program.out_avals)
+        ]
+        temp = max(k.workspace * min(k.most_threads or k.processor.cores, k.processor.cores) for k in kernels)
+        text = "\n".join(report.assembly or "" for report in reports)
+        return Report(target.name, reports, temp + passing_bytes(program), *sizes, text=text)
+    compiled = xla_cpu.compile(module.lowered, {})
     memory = compiled.memory_analysis()
     return dataclasses.replace(
         Report(target.name, text=compiled.as_text()),
@@ -41,7 +59,7 @@ def compile(module: Module, target: Target) -> Report:
 
 
 def simulate(repaired: Program, target: Target) -> Callable[..., Sequence[Any]]:
-    return jax.jit(repaired.__call__)
+    return jax.jit(executor.run_program(repaired.unrepaired or repaired).__call__)
 
 
 def unavailable(target: Target) -> str | None:

@@ -1,4 +1,4 @@
-"""Run programs on CPU tensors: the executor's, or another target's in simulation."""
+"""Run programs on CPU tensors: native kernels, the executor's plain JAX, or another target's in simulation."""
 
 import dataclasses
 import functools
@@ -10,11 +10,16 @@ import numpy as np
 import torch
 
 from torch_pallas import executor
-from torch_pallas._private import jax_config, jaxprs, meshes, xla_cpu
-from torch_pallas.backends import cpu
-from torch_pallas.backends.cpu import handoff, in_place, words
+from torch_pallas._private import jaxprs, meshes, xla_cpu
+from torch_pallas.backends.cpu import handoff, words
+from torch_pallas.backends.cpu.kernel import Kernel
+from torch_pallas.backends.host.card import Tensors
+from torch_pallas.backends.host.launches import kernels_in
+from torch_pallas.backends.host.running import runner
 from torch_pallas.backends.place import Job, Runner, family_of
 from torch_pallas.backends.stored import stored
+from torch_pallas.errors import Location
+from torch_pallas.ir.fingerprint import fingerprint
 from torch_pallas.ir.program import Program
 from torch_pallas.targets import CPU, Target
 
@@ -25,29 +30,45 @@ def target_of(device: torch.device) -> Target:
 
 def load(job: Job) -> Runner:
     program = job.program
-    if job.target.family == "cpu":
-        return in_place.runner(program, functools.partial(_load_part, job, jax_config.current()))
-    return words.on_floats(_simulated(job), program.in_avals, program.out_avals)
+    if job.target.family != "cpu":
+        return words.on_floats(_simulated(job), program.in_avals, program.out_avals)
+    repaired, host = job.repaired(), _Host(job)
+    return runner(repaired, host) if kernels_in(repaired) else host.through_jax(program)
 
 
-def _load_part(
-    job: Job,
-    settings: jax_config.Settings,
-    part: str,
-    program: Program,
-    translate: Callable[[], Program] | None,
-) -> Runner:
-    """Load `program`, or what `translate` makes of it. A part may be loaded long after the job was."""
-    with settings.applied(), cpu.tracing(job.target), jaxprs.x64(program.x64):
-        plain = None if translate is None else translate()
+class _Host:
+    """The CPU as a `Card`."""
+
+    device, target = torch.device("cpu"), CPU
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    def keep(self, constants: Tensors) -> list[torch.Tensor]:
+        return list(constants)
+
+    def note_use(self, constants: Tensors) -> None:
+        """No call is recorded for replays."""
+
+    def launcher(self, kernel: Kernel) -> Callable[[Tensors], None]:
+        return kernel.launcher()
+
+    def reader(self, what: str, location: Location | None) -> Callable[[torch.Tensor], int]:
+        return int
+
+    def through_jax(self, program: Program, what: str = "", location: Location | None = None) -> Runner:
+        def cache_key() -> str | None:
+            whole, own = self._job.cache_key(), fingerprint(program.jaxpr)
+            return f"{whole} {own.digest}" if whole and own.complete else None
+
         run = stored(
-            dataclasses.replace(job, cache_key=lambda: (key := job.cache_key()) and key + part),
-            lambda: _compile(plain or executor.run_program(program, checked=True, printing=True)),
+            dataclasses.replace(self._job, cache_key=cache_key),
+            lambda: _compile(executor.run_program(program, checked=True, printing=True)),
             lambda data: handoff.executable_runner(xla_cpu.deserialize(data)),
         )
         if executor.has_status(program):
             run = _checked(run, program)
-    return words.on_floats(run, program.in_avals, (plain or program).out_avals)
+        return words.on_floats(run, program.in_avals, program.out_avals)
 
 
 def _checked(run: Runner, program: Program) -> Runner:

@@ -7,16 +7,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from torch_pallas._private import mosaic
-from torch_pallas.backends.gpu import compiler, policy, resources
-from torch_pallas.backends.gpu.kernel import Argument, Kernel
+from torch_pallas.backends.gpu import compiler, resources
+from torch_pallas.backends.gpu.kernel import Kernel
 from torch_pallas.backends.gpu.loops import Schedule, schedule
 from torch_pallas.backends.gpu.passes import PASSES, SPLIT, Lowering
 from torch_pallas.backends.gpu.translation import WORKSPACE, Settings, Translation, translate
 from torch_pallas.backends.gpu.ttir import text
+from torch_pallas.backends.host.launches import Argument
 from torch_pallas.backends.remedies import MORE_TIME, SMALLER_BLOCKS
 from torch_pallas.errors import CompileError, UnsupportedError
 from torch_pallas.ir.passes import run_passes
 from torch_pallas.ir.record import Call, describe
+from torch_pallas.schedule.tiles import rounded
 from torch_pallas.targets import MIB, GpuTarget
 
 _MOST_PROGRAMS = 2**31 - 1
@@ -122,7 +124,7 @@ def _translated(call: Call, plan: Schedule, settings: Settings) -> Translation:
     if programs == settings.programs and not translation.needs_padding:
         return translation
     for ref in translation.needs_padding:
-        operand = policy.rounded(call.operands[ref])
+        operand = rounded(call.operands[ref])
         why = "the kernel reads back what it stores in the padding"
         arrays[ref] = dataclasses.replace(arrays[ref], shape=operand.shape)
         call = call.noting(

@@ -8,7 +8,8 @@ from typing import Any
 
 from torch_pallas import _private
 from torch_pallas.backends.family import KernelReport, Module, Report
-from torch_pallas.backends.gpu.kernel import Kernel, kernels_in
+from torch_pallas.backends.gpu.kernel import Kernel
+from torch_pallas.backends.host.launches import kernels_in
 from torch_pallas.backends.remedies import MORE_TIME, SMALLER_BLOCKS
 from torch_pallas.backends.worker import Worker
 from torch_pallas.errors import CompileError, MissingPackageError

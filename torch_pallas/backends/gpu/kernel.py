@@ -1,29 +1,17 @@
-"""A Triton kernel, and the JAX primitive that stands for its launch in a repaired program."""
+"""A Triton kernel, and its launch in a lowered program."""
 
 import functools
 from dataclasses import dataclass, field
 from typing import Any
 
-import jax
-import numpy as np
-from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from torch_pallas._private import gpu, jaxprs
+from torch_pallas._private import gpu
 from torch_pallas.backends.gpu.ttir import passes, text
 from torch_pallas.backends.gpu.ttir.ops import Block
+from torch_pallas.backends.host.launches import LAUNCH, Argument
 from torch_pallas.errors import Location
-from torch_pallas.ir.program import Program
 from torch_pallas.ir.record import Call
-
-
-@dataclass(frozen=True)
-class Argument:
-    """A contiguous array that the kernel gets a pointer to."""
-
-    name: str
-    shape: tuple[int, ...]
-    dtype: np.dtype
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,11 +34,6 @@ class Kernel:
         return text.module_text(self.name, passes.pruned(self.body, checks=False))
 
 
-LAUNCH = Primitive("triton_launch")
-LAUNCH.multiple_results = True
-LAUNCH.def_abstract_eval(lambda *_, kernel: [jax.core.ShapedArray(a.shape, a.dtype) for a in kernel.results])
-
-
 def _lower(context: Any, *operands: Any, kernel: Kernel) -> Any:
     aliases = {start: result for result, start in enumerate(kernel.starts) if start is not None}
     sizes = {"grid_x": kernel.programs, "grid_y": 1, "grid_z": 1}
@@ -59,9 +42,3 @@ def _lower(context: Any, *operands: Any, kernel: Kernel) -> Any:
 
 
 mlir.register_lowering(LAUNCH, _lower)
-
-
-def kernels_in(program: Program) -> list[Kernel]:
-    """Each kernel that a repaired program launches, however deeply nested."""
-    launches = (eqn for eqn in jaxprs.equations(program.jaxpr) if eqn.primitive is LAUNCH)
-    return list(dict.fromkeys(eqn.params["kernel"] for eqn in launches))

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from torch_pallas._private import gpu, jaxprs, mosaic, stablehlo
 from torch_pallas.backends.family import Module, Payload
-from torch_pallas.backends.gpu.kernel import Kernel, kernels_in
+from torch_pallas.backends.gpu.kernel import Kernel
+from torch_pallas.backends.host.launches import kernels_in
 from torch_pallas.errors import KernelError, UnsupportedError
 from torch_pallas.ir.program import Program
 from torch_pallas.targets import GpuTarget

@@ -8,9 +8,8 @@ from torch_pallas.executor.generator import without_generator
 from torch_pallas.ir.passes import Pass
 from torch_pallas.ir.record import Call
 from torch_pallas.ir.validate import with_idle_blocks_in_range
-from torch_pallas.layouts import tidying
+from torch_pallas.layouts import buffers, recasts, tidying
 from torch_pallas.layouts.complex_numbers import without_complex_numbers
-from torch_pallas.layouts.gpu import buffers, recasts
 from torch_pallas.layouts.written_tables import repair_written_tables
 from torch_pallas.targets import GpuTarget
 

@@ -8,11 +8,10 @@ from torch_pallas._private import gpu, jaxprs, refs
 from torch_pallas.backends.gpu.loops import written_for_triton
 from torch_pallas.ir.analyses.collisions import colliding_axes
 from torch_pallas.ir.analysis import analyse
-from torch_pallas.ir.operands import round_up
-from torch_pallas.ir.record import Call, Operand
+from torch_pallas.ir.record import Call
 from torch_pallas.schedule import Owners, Tile, apply, is_legal
 from torch_pallas.schedule.partial_sums import shared_out
-from torch_pallas.schedule.tiles import Dimension, must_divide, splittable
+from torch_pallas.schedule.tiles import Dimension, in_whole_blocks, must_divide, splittable
 
 # Elements of the largest value: where splitting starts, and what it aims for without dots and with them.
 _LARGE, _AIM, _AIM_WITH_DOTS = 128 * 128, 64 * 64, 128 * 128
@@ -75,11 +74,8 @@ def split_blocks(call: Call, budget: int) -> Call:
         dimension, piece = next(((d, piece) for d, piece in pieces if piece < d.size), (None, 0))
         if dimension is None:
             return call
-        # The launch still takes the user's arrays, so the record's shapes no longer say what it is given.
-        whole = call.replace(
-            inputs=tuple(map(rounded, call.inputs)), outputs=tuple(map(rounded, call.outputs)), interface=None
-        )
-        call = apply(whole, Tile.along(dimension, piece), "the block is too big for one program's registers")
+        why = "the block is too big for one program's registers"
+        call = apply(in_whole_blocks(call), Tile.along(dimension, piece), why)
 
 
 def _piece(call: Call, dimension: Dimension, aim: int, has_dots: bool) -> int:
@@ -92,10 +88,3 @@ def _piece(call: Call, dimension: Dimension, aim: int, has_dots: bool) -> int:
     while piece < dimension.size and dimension.size % piece and must_divide(call, dimension):
         piece -= 1
     return piece
-
-
-def rounded(operand: Operand) -> Operand:
-    sides = [dim.block_size if isinstance(dim, pl.Blocked) else 1 for dim in operand.block]
-    return operand.replace(
-        shape=tuple(round_up(size, max(side, 1)) for size, side in zip(operand.shape, sides))
-    )

@@ -11,14 +11,13 @@ from jax import lax
 
 from torch_pallas import executor
 from torch_pallas._private import gpu, jaxprs, refs
-from torch_pallas._private.types import Equation
 from torch_pallas.backends.gpu import policy
 from torch_pallas.backends.gpu.building import Built, build
-from torch_pallas.backends.gpu.kernel import LAUNCH, Argument
+from torch_pallas.backends.host.launches import LAUNCH, Argument
 from torch_pallas.errors import KernelWarning, UnsupportedError
 from torch_pallas.ir.emit import apply
-from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.memory_constraints import without_memory_constraints
+from torch_pallas.ir.platforms import for_platform
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.record import Call, Rewrite
 from torch_pallas.layouts.four_bits import without_four_bits
@@ -61,7 +60,7 @@ def repair(program: Program, target: GpuTarget, *, fallback: bool = False) -> Pr
             return executor.execute(call, args, tuned=False)
         return apply(outcome.call, args, lambda call, args: _launch(outcome, args))
 
-    program = _with_cores_as_grids(_for_platform(program, target.platform))
+    program = _with_cores_as_grids(for_platform(program, target.platform))
     try:
         program = without_four_bits(program, str(target))
     except UnsupportedError:
@@ -92,18 +91,6 @@ def _needs_triton(call: Call) -> bool:
     ]
     is_ragged = any(size % _WARPGROUP for size in (*blocks, *(size for size in sizes if size > 1)))
     return is_ragged and not any(map(gpu.is_mosaic_gpu_operation, equations))
-
-
-def _for_platform(program: Program, platform: str) -> Program:
-    """Keep one branch of each `lax.platform_dependent`. The others may hold kernels that a GPU cannot run."""
-
-    def choose(eqn: Equation, index: Any, *args: Any) -> Any:
-        branch = gpu.platform_branch(eqn, platform)
-        return NotImplemented if branch is None else evaluate(branch, args, {"cond": choose})
-
-    if "platform_index" not in jaxprs.primitives_in(program.jaxpr):
-        return program
-    return program.retrace(lambda *args: evaluate(program.jaxpr, args, {"cond": choose}))
 
 
 def _with_cores_as_grids(program: Program) -> Program:

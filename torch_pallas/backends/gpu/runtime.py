@@ -11,10 +11,10 @@ import jax
 import torch
 
 from torch_pallas.backends.gpu import compiler
-from torch_pallas.backends.gpu.execution.card import Tensors
-from torch_pallas.backends.gpu.execution.plugin import Exchange
-from torch_pallas.backends.gpu.execution.running import runner
 from torch_pallas.backends.gpu.kernel import Kernel
+from torch_pallas.backends.gpu.plugin import Exchange
+from torch_pallas.backends.host.card import Tensors
+from torch_pallas.backends.host.running import runner
 from torch_pallas.backends.place import Job, Runner
 from torch_pallas.errors import KernelWarning, Location, MissingPackageError, UnsupportedError
 from torch_pallas.ir.program import Program

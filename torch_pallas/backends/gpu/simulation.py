@@ -11,8 +11,9 @@ import numpy as np
 from torch_pallas._private import jaxprs
 from torch_pallas._private.types import Equation
 from torch_pallas.backends.gpu.codegen.memory import stored_as
-from torch_pallas.backends.gpu.kernel import LAUNCH, Argument, Kernel
+from torch_pallas.backends.gpu.kernel import Kernel
 from torch_pallas.backends.gpu.ttir import machine, tensors
+from torch_pallas.backends.host.launches import LAUNCH, Argument
 from torch_pallas.errors import KernelError, UnsupportedError
 from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.program import Program

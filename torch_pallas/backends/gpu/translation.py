@@ -7,13 +7,12 @@ from torch_pallas.backends.gpu import resources
 from torch_pallas.backends.gpu.codegen import body, grid
 from torch_pallas.backends.gpu.codegen.memory import Memory, stored_as
 from torch_pallas.backends.gpu.codegen.unit import Unit, translating
-from torch_pallas.backends.gpu.kernel import Argument, Kernel
+from torch_pallas.backends.gpu.kernel import Kernel
 from torch_pallas.backends.gpu.loops import Schedule, written_for_triton
 from torch_pallas.backends.gpu.ttir import barriers, ops, passes, pipelines
-from torch_pallas.backends.gpu.ttir.ops import I32, Block, Value
-from torch_pallas.ir.analysis import analyse
+from torch_pallas.backends.gpu.ttir.ops import Block, Value
+from torch_pallas.backends.host.launches import Argument, pointers_of
 from torch_pallas.ir.record import Call
-from torch_pallas.layouts.gpu.buffers import needs_zeros
 from torch_pallas.targets import GpuTarget
 
 WORKSPACE = "the workspace"
@@ -41,40 +40,20 @@ class Translation:
 
 
 def translate(call: Call, plan: Schedule, settings: Settings) -> Translation:
-    sizes, arrays, analysis = call.dynamic_sizes, settings.arrays, analyse(call)
-    written = [*range(call.first_output, len(arrays)), *filter(analysis.is_written, range(call.first_output))]
-    operands = [*[Argument("a size of the grid", (), I32)] * sizes, *arrays[: call.first_output]]
-    sources: list[int | None] = list(range(len(operands)))
-    starts: list[int | None] = []
-    donors = {call.first_output + result: source for source, result in call.aliases}
-    for ref in written:
-        donor = donors.get(ref, ref if ref < call.first_output else None)
-        if donor is None and not needs_zeros(call, ref):
-            starts.append(None)
-        elif donor == ref or (
-            donor is not None
-            and _is_spare(call, donor, settings)
-            and arrays[donor].shape == arrays[ref].shape
-        ):
-            starts.append(sizes + donor)
-        else:
-            starts.append(len(operands))
-            operands.append(arrays[ref])
-            sources.append(None if donor is None else sizes + donor)
-
+    sizes, arrays = call.dynamic_sizes, settings.arrays
+    given = pointers_of(call, arrays, settings.watching)
+    operands, written, starts = given.operands, given.written, list(given.starts)
     results = [arrays[ref] for ref in written]
     pointers = [Value((), stored_as(a.dtype), argument=n) for n, a in enumerate([*operands, *results])]
-    read_only = [Memory(pointer, a.shape, a.dtype, None) for pointer, a in zip(pointers, operands)]
-    memories = dict(enumerate(read_only[sizes:]))
-    for ref, pointer in zip(written, pointers[len(operands) :]):
-        memories[ref] = Memory(pointer, arrays[ref].shape, arrays[ref].dtype, ref)
-    memories.update({source: memories[ref] for ref, source in donors.items() if source in settings.watching})
-
+    owners = [*[None] * len(operands), *written]
+    memories = [
+        Memory(p, a.shape, a.dtype, ref) for p, a, ref in zip(pointers, [*operands, *results], owners)
+    ]
     noted, triton = _noting_operands(call, written), written_for_triton(call)
     unit = Unit(noted, settings.target, settings.budget, settings.shared, settings.programs, triton, body.run)
     unit.first_workspace = len(pointers)
     with ops.function(pointers) as block, translating(unit), ops.located(call.location):
-        grid.translate(call, plan, read_only[:sizes], [memories[ref] for ref in range(len(arrays))])
+        grid.translate(call, plan, memories[:sizes], [memories[n] for n in given.of_refs])
     for dtype, (pointer, size) in unit.workspaces.items():
         block.args.append(pointer)
         results.append(Argument(WORKSPACE, (size,), dtype))
@@ -93,22 +72,13 @@ def translate(call: Call, plan: Schedule, settings: Settings) -> Translation:
         block,
         call,
     )
-    return Translation(unit.call, kernel, tuple(sources), tuple(sorted(unit.needs_padding)))
+    return Translation(unit.call, kernel, tuple(given.sources), tuple(sorted(unit.needs_padding)))
 
 
 def _entry_name(name: str) -> str:
     """An assembler's identifier has a letter or two characters, and must not be a name that it knows already."""
     name = re.sub(r"\W", "_", name, flags=re.ASCII)
     return f"kernel_{name}" if re.fullmatch(_TAKEN_NAMES, name) else name
-
-
-def _is_spare(call: Call, source: int, settings: Settings) -> bool:
-    """Whether the kernel has no use for an aliased input's own memory."""
-    analysis = analyse(call)
-    in_index_maps = source < len(call.prefetch)
-    return source in settings.watching or not (
-        in_index_maps or analysis.is_read(source) or analysis.is_written(source)
-    )
 
 
 def _finished(block: Block, target: GpuTarget) -> Block:

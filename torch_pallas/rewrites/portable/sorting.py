@@ -22,7 +22,7 @@ def _arg_best(site: Site, x: Array) -> Any:
     return jnp.where(wins, positions, np.int32(x.shape[axis])).min(axis).astype(site.params["index_dtype"])
 
 
-def _ordinal(x: Array, *, canonical: bool) -> Any:
+def ordinal(x: Array, *, canonical: bool) -> Any:
     """Integers in the order of the floats. With `canonical`, the zeros are equal and every NaN is last."""
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return x.astype(np.int32) if x.dtype == bool else x
@@ -48,14 +48,14 @@ def _sort(site: Site, *operands: Array) -> list[Any]:
     axis = site.params["dimension"]
     moved = [jnp.moveaxis(x, axis, -1) for x in operands]
     sources = _sources(
-        [_ordinal(x, canonical=True) for x in moved[: site.params["num_keys"]]], moved[0].shape[-1]
+        [ordinal(x, canonical=True) for x in moved[: site.params["num_keys"]]], moved[0].shape[-1]
     )
     return [jnp.moveaxis(jnp.take_along_axis(x, sources, -1, mode="clip"), -1, axis) for x in moved]
 
 
-def _top_k(x: Array, k: int, axis: int) -> list[Any]:
+def top_k(x: Array, k: int, axis: int) -> list[Any]:
     x = jnp.moveaxis(x, axis, -1)
-    keys, positions = _ordinal(x, canonical=False), lax.broadcasted_iota(np.int32, x.shape, x.ndim - 1)
+    keys, positions = ordinal(x, canonical=False), lax.broadcasted_iota(np.int32, x.shape, x.ndim - 1)
 
     def take_best(turn: Any, state: tuple[Any, Any]) -> tuple[Any, Any]:
         left, selected = state
@@ -74,7 +74,7 @@ def _top_k(x: Array, k: int, axis: int) -> list[Any]:
 def _approximate_top_k(site: Site, x: Array) -> Any:
     """Exact, as on the CPU."""
     axis, sign = site.params["reduction_dimension"], 1 if site.params["is_max_k"] else -1
-    values, sources = _top_k(sign * x, site.out.shape[axis], axis)
+    values, sources = top_k(sign * x, site.out.shape[axis], axis)
     return [sign * values, sources]
 
 
@@ -89,8 +89,8 @@ def _cumlogsumexp(site: Site, x: Array) -> Any:
 
 @RULES.of("lt_to le_to", "on integer keys")
 def _total_order(site: Site, a: Array, b: Array) -> Any:
-    a, b = _ordinal(a, canonical=False), _ordinal(b, canonical=False)
+    a, b = ordinal(a, canonical=False), ordinal(b, canonical=False)
     return a < b if site.name == "lt_to" else a <= b
 
 
-RULES.of("top_k", "one at a time")(lambda site, x: _top_k(x, site.params["k"], site.params.get("axis", -1)))
+RULES.of("top_k", "one at a time")(lambda site, x: top_k(x, site.params["k"], site.params.get("axis", -1)))

@@ -15,7 +15,7 @@ from torch_pallas.rewrites.rules import NO_RULE, Table
 from torch_pallas.rewrites.values import Site
 
 RULES = Table(("tpu", "gpu"))
-_MOST_UNROLLED = 9  # taps, on a GPU; the gradient of a convolution's weights has one for each pixel
+_MOST_UNROLLED = 9  # taps, off a TPU; the gradient of a convolution's weights has one for each pixel
 
 
 def _over_taps(site: Site, window: Sequence[int], step: Callable[[list[Any], Any], Any], state: Any) -> Any:
@@ -25,7 +25,7 @@ def _over_taps(site: Site, window: Sequence[int], step: Callable[[list[Any], Any
         return step([number // math.prod(window[a + 1 :]) % size for a, size in enumerate(window)], state)
 
     count = math.prod(window)
-    if count > _MOST_UNROLLED and site.chip.target.family == "gpu":
+    if count > _MOST_UNROLLED and site.chip.target.family != "tpu":
         return lax.fori_loop(0, count, turn, state)
     return functools.reduce(lambda state, number: turn(number, state), range(count), state)
 
@@ -123,7 +123,7 @@ def _in_groups(site: Site, x: Array, matrix: Array, groups: int) -> Any:
     (width, count), each = matrix.shape, matrix.shape[1] // groups
     if width == 1 and groups in (1, count):
         return x * matrix.reshape((1,) * (x.ndim - 1) + (count,))
-    if site.chip.target.family == "gpu":
+    if site.chip.target.family != "tpu":
         x, matrix = x.reshape(*x.shape[:-1], groups, width), matrix.reshape(width, groups, each)
         product = jnp.einsum("...gi,igo->...go", x, matrix, precision=site.params["precision"])
         return product.reshape(*product.shape[:-2], count)

@@ -24,7 +24,7 @@ from torch_pallas.backends.gpu.ttir import ops, text
 from torch_pallas.ir import effects
 from torch_pallas.ir.record import describe
 from torch_pallas.ir.regions import CONTROL_FLOW
-from torch_pallas.rewrites.registry import decomposition_for_gpu
+from torch_pallas.rewrites.registry import decomposition_for
 
 _RULES: dict[str, Rule] = {
     name: rule
@@ -109,7 +109,7 @@ def _apply(eqn: Equation, args: list[Any]) -> list[Any]:
         return list(result) if eqn.primitive.multiple_results else [result]
     if (plain := jaxprs.in_plain_operations(eqn)) is not None:
         return run(plain, args)
-    if (decomposition := decomposition_for_gpu(eqn, current.target)) is None:
+    if (decomposition := decomposition_for(eqn, current.target)) is None:
         raise current.refusal(f"Triton has nothing for its `{name}` operation")
     if name not in ("argmax", "argmin"):
         current.note(f"wrote `{name}` with simpler operations", "Triton has no such operation")

@@ -10,8 +10,7 @@ import numpy as np
 from torch_pallas.backends.gpu.ttir.casts import FLOAT8
 from torch_pallas.backends.gpu.ttir.ops import BOOL, Block, Op, Value
 from torch_pallas.backends.gpu.ttir.tensors import bits_of
-
-ALIGNMENT = 16  # of every pointer argument, in bytes
+from torch_pallas.backends.host.launches import ALIGNMENT
 
 _FLOATS = {"bfloat16": "bf16", "float16": "f16", "float32": "f32", "float64": "f64"}
 _CAST = "{operands} : {t[0]} to {result}"

@@ -1,4 +1,4 @@
-"""A pointer in Triton has one type, so the bitcast of a ref is applied to the value that is loaded or stored."""
+"""A pointer off a TPU has one type, so the bitcast of a ref is applied to the value that is loaded or stored."""
 
 import itertools
 from typing import Any
@@ -17,7 +17,7 @@ def without_bitcast_refs(call: Call) -> Call:
     if first is None:
         return call
     rules = {**dict.fromkeys(refs.READS | refs.WRITES, _access), "dma_start": _copy, "dma_wait": _copy}
-    what, why = "made the bitcast of a ref one of its value", "a pointer in Triton has one type"
+    what, why = "made the bitcast of a ref one of its value", "a pointer has one type"
     return call.replaying(rules).noting(what, why, jaxprs.location_of(first))
 
 

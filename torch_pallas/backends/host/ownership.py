@@ -5,8 +5,8 @@ from typing import Any
 
 from torch_pallas._private import jaxprs
 from torch_pallas._private.types import OpenJaxpr, Var
-from torch_pallas.backends.gpu.execution.steps import Kind, Step
-from torch_pallas.backends.gpu.execution.torch_ops import may_be_view
+from torch_pallas.backends.host.steps import Kind, Step
+from torch_pallas.backends.host.torch_ops import may_be_view
 
 
 class Ownership:

@@ -7,7 +7,7 @@ from jax.experimental import pallas as pl
 
 from torch_pallas._private import jaxprs
 from torch_pallas._private.types import Jaxpr
-from torch_pallas.backends.gpu.execution.steps import Step
+from torch_pallas.backends.host.steps import Step
 from torch_pallas.ir.interpret import INLINE, evaluate
 from torch_pallas.ir.program import Program
 

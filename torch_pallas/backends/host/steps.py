@@ -4,20 +4,27 @@ import enum
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from torch_pallas._private.jaxprs import variables
 from torch_pallas._private.types import Equation, OpenJaxpr, Var
-from torch_pallas.backends.gpu.execution import control
-from torch_pallas.backends.gpu.execution.torch_ops import Function, has_torch_types, torch_function
-from torch_pallas.backends.gpu.kernel import LAUNCH
+from torch_pallas.backends.host import control
+from torch_pallas.backends.host.launches import LAUNCH
+from torch_pallas.backends.host.torch_ops import (
+    Function,
+    has_torch_types,
+    is_reshape,
+    may_be_view,
+    torch_function,
+)
 from torch_pallas.ir.effects import needed
 from torch_pallas.ir.regions import nested
 
 _SMALL = 4096  # elements: one tile of one program
+_ONE_PASS = ("broadcast_in_dim", "concatenate", "pad", "reduce_sum")  # as fast in torch, on a CPU
 _PICKING = ("gather", "slice", "dynamic_slice")
 _MANY_LAUNCHES = ("gather", "scatter-add", "scatter_add", "dynamic_update_slice")  # as torch does them
 
@@ -39,8 +46,12 @@ class Step:
     in_torch: Function | None = None
 
 
-def steps_of(body: OpenJaxpr, device: torch.device) -> Iterator[Step]:
+def steps_of(body: OpenJaxpr, device: torch.device, *, prefer_jax: bool = False) -> Iterator[Step]:
+    """With `prefer_jax`, which suits a CPU, XLA fuses all the arithmetic between two launches."""
     steps = [_alone(eqn, device) for eqn in needed(body.eqns, body.outvars, lambda eqn: bool(eqn.effects))]
+    if prefer_jax:
+        runs = itertools.groupby(steps, lambda step: step.kind in (Kind.LAUNCH, Kind.CONTROL))
+        steps = [step for launching, run in runs for step in (run if launching else _gathered(list(run)))]
     last_read, done = last_reads(steps, body), 0
     for span in _spans(steps):
         yield from steps[done : span.start]
@@ -67,6 +78,27 @@ def _alone(eqn: Equation, device: torch.device) -> Step:
     else:
         kind = Kind.SMALL if small else Kind.JAX
     return Step(kind, [eqn], eqn.invars, eqn.outvars, function)
+
+
+def _gathered(steps: Sequence[Step]) -> list[Step]:
+    """Put the steps for JAX next to each other. Views stay with torch, so that a large cache is not copied."""
+    wanted, in_jax = set[Var](), set[int]()
+    for at, step in reversed(list(enumerate(steps))):
+        eqn = step.eqns[0]
+        is_move = step.kind is Kind.TORCH and (may_be_view(eqn) or eqn.primitive.name in _ONE_PASS)
+        if not is_move or not wanted.isdisjoint(step.outputs):
+            in_jax.add(at)
+            wanted.update(variables(step.inputs))
+    made, groups = set[Var](), [list[Step]() for _ in range(3)]  # before, in and after JAX
+    for at, step in enumerate(steps):
+        is_early = made.isdisjoint(variables(step.inputs))
+        if at in in_jax and not (is_early and step.kind is Kind.TORCH and is_reshape(step.eqns[0])):
+            groups[1].append(replace(step, kind=Kind.JAX))
+        else:
+            groups[0 if is_early else 2].append(step)
+        if not groups[0] or groups[0][-1] is not step:
+            made.update(step.outputs)
+    return [step for group in groups for step in group]
 
 
 def _is_small(eqn: Equation) -> bool:

@@ -10,15 +10,13 @@ import torch
 from torch_pallas._private import jaxprs
 from torch_pallas._private.types import OpenJaxpr
 from torch_pallas.backends.dtypes import TO_TORCH
-from torch_pallas.backends.gpu.execution import control, parts
-from torch_pallas.backends.gpu.execution.card import Card, Tensors
-from torch_pallas.backends.gpu.execution.ownership import Ownership
-from torch_pallas.backends.gpu.execution.steps import Kind, Step, last_reads, steps_of
-from torch_pallas.backends.gpu.execution.torch_ops import Function
-from torch_pallas.backends.gpu.kernel import Kernel
-from torch_pallas.backends.gpu.repairs import repair
-from torch_pallas.backends.gpu.ttir.text import ALIGNMENT
-from torch_pallas.backends.place import Runner
+from torch_pallas.backends.host import control, parts
+from torch_pallas.backends.host.card import Card, Tensors
+from torch_pallas.backends.host.launches import ALIGNMENT, Launched
+from torch_pallas.backends.host.ownership import Ownership
+from torch_pallas.backends.host.steps import Kind, Step, last_reads, steps_of
+from torch_pallas.backends.host.torch_ops import Function, may_be_view
+from torch_pallas.backends.place import Runner, family_of
 from torch_pallas.errors import UnsupportedError
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.regions import Loop
@@ -50,10 +48,29 @@ def waits_on_host(repaired: Program) -> bool:
     return waits(jaxprs.opened(parts.inlined(repaired).jaxpr))
 
 
+def passing_bytes(repaired: Program) -> int:
+    """The most memory that values take on their way between steps, beyond the arguments and the results."""
+    body = jaxprs.opened(parts.inlined(repaired).jaxpr)
+    steps = list(steps_of(body, torch.device("meta"), prefer_jax=True))
+    last_read, size = last_reads(steps, body), lambda aval: aval.size * aval.dtype.itemsize
+    alive, most = {var: size(var.aval) * (n in repaired.donated) for n, var in enumerate(body.invars)}, 0
+    for at, step in enumerate(steps):
+        is_view = step.kind is Kind.TORCH and may_be_view(step.eqns[0])
+        alive = {var: held for var, held in alive.items() if last_read.get(var, -1) >= at}
+        starts = step.eqns[0].params["kernel"].starts if step.kind is Kind.LAUNCH else ()
+        passed_on = [step.inputs[start] for start in starts if start is not None] + list(
+            step.inputs[:1] * is_view
+        )
+        alive |= {var: 0 for var in jaxprs.variables(passed_on) if last_read[var] == at}
+        alive |= {var: size(var.aval) for var in step.outputs}
+        most = max(most, sum(alive.values()))
+    return max(most - sum(map(size, repaired.out_avals)), 0)
+
+
 def runner(program: Program, card: Card) -> Runner:
     flat = parts.inlined(program).jaxpr
     body = jaxprs.opened(flat)
-    steps = list(steps_of(body, card.device))
+    steps = list(steps_of(body, card.device, prefer_jax=card.target.family == "cpu"))
     ownership = Ownership(body, steps, program.donated)
     last_read = last_reads(steps, body)
 
@@ -158,13 +175,13 @@ def _function(program: Program, step: Step, may_overwrite: Sequence[bool], card:
     if step.kind is Kind.SMALL:
         # JAX has the few operations that a kernel cannot, and the card warns when it takes that way.
         with contextlib.suppress(UnsupportedError):
-            in_kernel = runner(repair(parts.as_kernel(part), card.target), card)
+            in_kernel = runner(family_of(card.target).repair(parts.as_kernel(part), card.target), card)
             return lambda *tensors: in_kernel(tensors)
     in_jax = card.through_jax(part, what, location)
     return lambda *tensors: in_jax([_addressable(tensor) for tensor in tensors])
 
 
-def _launch(kernel: Kernel, may_overwrite: Sequence[bool], card: Card) -> Function:
+def _launch(kernel: Launched, may_overwrite: Sequence[bool], card: Card) -> Function:
     launch, device = card.launcher(kernel), card.device
     results = [(a.shape, TO_TORCH[a.dtype], start) for a, start in zip(kernel.results, kernel.starts)]
     copied = [start in kernel.starts and not free for start, free in enumerate(may_overwrite)]

@@ -10,7 +10,7 @@ import torch
 from torch_pallas._private import jaxprs
 from torch_pallas._private.types import Equation
 from torch_pallas.backends.dtypes import TO_TORCH
-from torch_pallas.backends.gpu.execution import indexing
+from torch_pallas.backends.host import indexing
 
 Function = Callable[..., Any]
 Maker = Callable[[Equation, torch.device], Function | None]  # None where torch's meaning would differ
@@ -219,6 +219,11 @@ def has_torch_types(eqn: Equation) -> bool:
 
 def may_be_view(eqn: Equation) -> bool:
     return eqn.primitive.name in _VIEWS and not _fills(eqn)
+
+
+def is_reshape(eqn: Equation) -> bool:
+    keeps_order = eqn.primitive.name in ("reshape", "squeeze", "broadcast_in_dim")
+    return keeps_order and eqn.invars[0].aval.size == eqn.outvars[0].aval.size
 
 
 def torch_function(eqn: Equation, device: torch.device) -> Function | None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from torch_pallas._private.types import Equation, Jaxpr
-from torch_pallas.backends.gpu.execution.torch_ops import Function
+from torch_pallas.backends.host.torch_ops import Function
 from torch_pallas.backends.place import Runner
 from torch_pallas.ir.regions import Loop
 

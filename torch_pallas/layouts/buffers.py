@@ -1,6 +1,6 @@
 """What each output holds when the kernel starts, and which inputs share its memory.
 
-Pallas gives an aliased input and its output a block each. On a GPU they are one piece of memory, so they
+Pallas gives an aliased input and its output a block each. On a GPU or a CPU they are one piece of memory, so they
 share it only where no step can tell the difference.
 """
 
@@ -17,8 +17,8 @@ from torch_pallas.ir.interpret import INLINE, evaluate
 from torch_pallas.ir.record import Call
 
 
-def needs_zeros(call: Call, ref: int) -> bool:
-    """Whether an output must start as zeros, or it would show what torch's allocator last held there."""
+def may_stay_unwritten(call: Call, ref: int) -> bool:
+    """Whether an output must be filled first, or it would show what torch's allocator last held there."""
     is_read_first = analyse(call).usages[ref].reads_old.any()
     return not fills_all(call, ref) and (is_read_first or not is_surely_filled(call, ref))
 

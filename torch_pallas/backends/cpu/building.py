@@ -1,0 +1,121 @@
+"""Turn a call into a native kernel, or raise `NotNative` and say why not."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+from jax.experimental import pallas as pl
+
+from torch_pallas.backends.cpu import operations, policy
+from torch_pallas.backends.cpu.codegen import module, numbers
+from torch_pallas.backends.cpu.codegen.grid import Loops, overhangs
+from torch_pallas.backends.cpu.codegen.instructions import NotNative
+from torch_pallas.backends.cpu.kernel import Kernel
+from torch_pallas.backends.cpu.processor import Processor
+from torch_pallas.backends.host.launches import Argument, pointers_of
+from torch_pallas.executor.checks import checked_refs
+from torch_pallas.executor.generator import without_generator
+from torch_pallas.ir.analyses.ramps import with_masked_ramps_as_slices
+from torch_pallas.ir.analysis import analyse
+from torch_pallas.ir.passes import Pass, run_passes
+from torch_pallas.ir.record import Call, describe
+from torch_pallas.ir.validate import check_addressable, with_idle_blocks_in_range
+from torch_pallas.layouts import buffers, recasts, tidying
+from torch_pallas.layouts.complex_numbers import without_complex_numbers
+from torch_pallas.layouts.written_tables import repair_written_tables
+
+
+@dataclass
+class _Lowering:
+    in_place: bool  # whether the program updates its inputs
+    # The inputs that read the memory of the output that they are aliased to. Their steps then run in order.
+    watching: list[int] = field(default_factory=list)
+
+
+def _merge_aliases(call: Call, to: _Lowering) -> Call:
+    call, to.watching = buffers.merge_aliases(call, in_place=to.in_place)
+    return call
+
+
+_PASSES: list[Pass[_Lowering]] = [
+    Pass("idle blocks", lambda call, to: with_idle_blocks_in_range(call)),
+    # Native code has loops, loads and stores, and none of a TPU's pipelines, copies or generator.
+    Pass("for loops", lambda call, to: tidying.without_for_loops(call)),
+    Pass("pipelines", lambda call, to: tidying.without_pipelines(call)),
+    Pass("new refs", lambda call, to: tidying.with_new_refs_as_scratch(call)),
+    Pass("copies", lambda call, to: operations.without_copies(call)),
+    Pass("random bits", lambda call, to: without_generator(call)),
+    Pass("written tables", lambda call, to: repair_written_tables(call)),
+    Pass("bitcast refs", lambda call, to: recasts.without_bitcast_refs(call)),
+    Pass("complex numbers", lambda call, to: without_complex_numbers(call, "native code")),
+    Pass("ramps", lambda call, to: with_masked_ramps_as_slices(call)),
+    Pass("aliases", _merge_aliases),
+]
+
+
+@dataclass(frozen=True)
+class Built:
+    call: Call  # with its repairs listed, and the code around it
+    kernel: Kernel
+    sources: list[int | None]  # for each operand of the kernel: the call's argument, or None for blanks
+
+
+def build(call: Call, processor: Processor, name: str, *, in_place: bool) -> Built:
+    """`name` is that of the user's function."""
+    check_addressable(call, "run on the CPU")
+    _require_blocks(call)
+    lowering = _Lowering(in_place)
+    written = run_passes(_PASSES, call, lowering)
+    for operand in written.operands:
+        if not numbers.has_type(operand.dtype):
+            raise NotNative(f"`{operand.name}` is of the type {describe(operand)}")
+    arrays = [Argument(operand.name, operand.shape, np.dtype(operand.dtype)) for operand in written.operands]
+    call = written if lowering.watching else policy.tiled(written, processor)
+    loops = policy.loops_for(call, [array.shape for array in arrays], in_order=bool(lowering.watching))
+    _require_no_kept_padding(call, arrays, loops)
+    pointers, checked = pointers_of(written, arrays, lowering.watching), checked_refs(written)
+    results = [arrays[ref] for ref in pointers.written]
+    plain = operations.in_plain_operations(call)
+    maps = (
+        plain
+        if call is written or not checked
+        else operations.in_plain_operations(written.replace(body=lambda *_: None))
+    )
+    source = module.Source(
+        call, plain, loops, [*pointers.operands, *results], pointers.of_refs, maps, checked
+    )
+    text, workspace = module.write(source, processor)
+    sizes = [call.grid[axis] for axis in loops.parallel]
+    threads = (
+        1 if policy.work(call) < policy.WORTH_THREADS else math.prod(size or 0 for size in sizes) or None
+    )
+    layout = tuple(pointers.operands), tuple(results), tuple(pointers.starts)
+    return Built(
+        call,
+        Kernel(call.name, *layout, text, processor, workspace, threads, (name, written, checked)),
+        pointers.sources,
+    )
+
+
+def _require_blocks(call: Call) -> None:
+    if 0 in call.grid or any(0 in (*operand.shape, *operand.block_shape) for operand in call.operands):
+        raise NotNative("its grid or one of its arrays is empty")
+    if any(isinstance(dim, pl.BoundedSlice) for operand in call.operands for dim in operand.block):
+        raise NotNative("data decides the size of a block")
+    if call.original is None:
+        raise NotNative("it uses a ref from outside the kernel")
+
+
+def _require_no_kept_padding(call: Call, arrays: list[Argument], loops: Loops) -> None:
+    """Staging drops what a step leaves in a block's padding, which the interpreter shows to a later visit."""
+    analysis, aliased = analyse(call), {call.first_output + result for _, result in call.aliases}
+    for ref in call.blocked:
+        placement, is_read = analysis.placements[ref], analysis.usages[ref].reads_old.any()
+        if not (is_read and analysis.is_written(ref) and any(overhangs(call, ref, arrays[ref].shape))):
+            continue
+        is_staged_once = all(axis in placement.follows for axis in loops.serial[: loops.level(call, ref)])
+        meets_again = analysis.blocks_overlap(ref) or (analysis.revisited(ref) and not is_staged_once)
+        if meets_again and not (placement.data_dependent and ref in aliased):
+            raise NotNative(
+                f"a later step may read what it stores in the padding of `{call.operands[ref].name}`"
+            )

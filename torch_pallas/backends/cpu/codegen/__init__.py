@@ -1,0 +1,1 @@
+"""Write a call as LLVM IR."""

@@ -1,1 +1,0 @@
-"""How a call's grid and blocks map onto a GPU's programs."""
