@@ -8,7 +8,6 @@ from jax.experimental.pallas import tpu as pltpu
 from judges import libtpu_report
 
 import torch_pallas as tp
-from torch_pallas.executor import updates
 
 
 @tp.kernel(mutates=("cache",))
@@ -164,10 +163,9 @@ def test_a_cache_that_is_returned_last_is_found_by_its_alias(device, mode, size,
     torch.testing.assert_close((out.cpu(), cache.cpu()), (query + 1, expected))
 
 
-def test_the_cpu_writes_only_the_changed_pages_of_a_cache_that_is_returned_last():
+def test_the_cpu_needs_no_room_for_a_cache_that_is_returned_last():
     args = torch.ones(1, 8, 128), torch.zeros(128, 8, 128), torch.zeros(1, dtype=torch.int32)
-    update = updates.first_update(tp.lower(attend_in_place, args, target="cpu").program)
-    assert update.targets == (1,) and update.boxes_written() == [[(8, 128)]]
+    assert tp.lower(attend_in_place, args, target="cpu").compile().temp_bytes < args[1].nbytes / 8
 
 
 def test_new_values_are_taken_out_of_nested_results():

@@ -399,8 +399,8 @@ def test_a_strided_load_of_a_large_bfloat16_ref():
     assert torch.equal(tp.kernel(lambda x: pl.pallas_call(body, like(x, 129, 128))(x))(x), x[::2])
 
 
-def test_steps_that_cannot_be_batched_run_one_by_one_with_a_warning():
-    twice = Primitive("twice")  # with no batching rule
+def test_an_operation_that_only_xla_knows_runs_in_the_executor_and_is_named():
+    twice = Primitive("twice")
     twice.def_abstract_eval(lambda x: x)
     mlir.register_lowering(twice, mlir.lower_fun(lambda x: x + x, multiple_results=False))
 
@@ -408,11 +408,10 @@ def test_steps_that_cannot_be_batched_run_one_by_one_with_a_warning():
         out[...] = twice.bind(x[...]).cumsum(0)
 
     rows = pl.BlockSpec((2, 16), lambda i: (i, 0))
-    with pytest.warns(tp.KernelWarning, match="one step at a time"):
-        got = tp.kernel(
-            lambda x: pl.pallas_call(body, like(x), grid=(4,), in_specs=[rows], out_specs=rows)(x)
-        )(torch.tensor(X))
-    np.testing.assert_array_equal(got, (2 * X).reshape(4, 2, 16).cumsum(1).reshape(8, 16))
+    kernel = tp.kernel(lambda x: pl.pallas_call(body, like(x), grid=(4,), in_specs=[rows], out_specs=rows)(x))
+    np.testing.assert_array_equal(kernel(torch.tensor(X)), (2 * X).reshape(4, 2, 16).cumsum(1).reshape(8, 16))
+    (rewrite,) = tp.lower(kernel, (torch.tensor(X),), target="cpu").rewrites
+    assert (rewrite.what, rewrite.file) == ("ran body in the executor", __file__) and "`twice`" in rewrite.why
 
 
 def test_nextafter_moves_with_its_first_operand():

@@ -10,9 +10,7 @@ from jax.experimental import pallas as pl
 
 import torch_pallas as tp
 from torch_pallas import executor
-from torch_pallas._private import jaxprs
 from torch_pallas._private.refs import masked_load, masked_store
-from torch_pallas.executor.grid import widths
 from torch_pallas.ir.program import Program
 
 
@@ -38,28 +36,22 @@ def column_sums(x):
     return by_rows(body, x, out=(1, x.shape[1]))
 
 
-def steps_of(function, *args, **options):
-    plain = executor.run_program(Program.trace(lambda *args: [function(*args)], args), **options)
-    return [eqn.params["length"] for eqn in jaxprs.equations(plain.jaxpr) if eqn.primitive.name == "scan"]
-
-
-def test_small_blocks_are_merged():
-    x = jax.ShapeDtypeStruct((2**16, 1024), jnp.float32)
-    assert steps_of(affine, x) == []
-    assert steps_of(column_sums, x) == [x.size // widths.CHUNK_ELEMENTS]
-    assert steps_of(affine, x, tuned=False) == [2**13]
+def temporary_bytes(function, x):
+    """Of the executor's program, and of the native kernel."""
+    plain = executor.run_program(Program.trace(lambda x: jax.tree.leaves(function(x)), [x]))
+    native = tp.lower(tp.kernel(function), (torch.empty(x.shape, device="meta"),), target="cpu").compile()
+    return jax.jit(plain).lower(x).compile().memory_analysis().temp_size_in_bytes, native.temp_bytes
 
 
 @pytest.mark.parametrize("function", [affine, softmax, column_sums])
 @pytest.mark.parametrize("rows", [2**16, 2**16 - 3])
 def test_no_array_is_copied(function, rows):
-    x = torch.empty(rows, 1024, device="meta")
-    assert tp.lower(tp.kernel(function), (x,), target="cpu").compile().temp_bytes < x.nbytes / 8
+    x = jax.ShapeDtypeStruct((rows, 1024), np.float32)
+    assert max(temporary_bytes(function, x)) < 4 * x.size / 8
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
-def test_large_narrow_floats_in_a_loop(dtype, device, monkeypatch):
-    monkeypatch.setattr(widths, "CHUNK_ELEMENTS", 2**13)
+def test_large_narrow_floats_in_a_loop(dtype, device):
     x = torch.randint(-3, 3, (301, 128), generator=torch.Generator().manual_seed(0)).float()
     kernel = tp.kernel(
         lambda x: by_rows(lambda x, out: out.set(jnp.flip(x[...], 1) - x[...].max(1)[:, None]), x)
@@ -67,14 +59,8 @@ def test_large_narrow_floats_in_a_loop(dtype, device, monkeypatch):
     assert torch.equal(kernel(x.to(dtype).to(device)).cpu().float(), x.flip(1) - x.amax(1, keepdim=True))
 
 
-def test_merged_sums_with_a_remainder(monkeypatch):
-    monkeypatch.setattr(widths, "CHUNK_ELEMENTS", 512)
-    x = torch.arange(88 * 16).reshape(88, 16)
-    assert torch.equal(tp.kernel(lambda x: column_sums(x))(x), x.sum(0, keepdim=True))
-
-
-@pytest.mark.parametrize("tuned", [False, True])
-def test_a_differentiable_program_keeps_custom_rules_and_ignores_padding(tuned):
+@pytest.mark.parametrize("for_cpu", [False, True])
+def test_a_differentiable_program_keeps_custom_rules_and_ignores_padding(for_cpu):
     halved = jax.custom_vjp(lambda x: pl.reciprocal(x))
     halved.defvjp(lambda x: (pl.reciprocal(x), None), lambda _, g: (g / 2,))
 
@@ -82,7 +68,7 @@ def test_a_differentiable_program_keeps_custom_rules_and_ignores_padding(tuned):
         return [by_rows(lambda x, out: out.set(halved(x[...] + 1) + x[...] ** 2), x)]
 
     x = np.arange(40, dtype=np.float32).reshape(10, 4)
-    plain = executor.run_program(Program.trace(function, [x]), tuned=tuned, differentiable=True)
+    plain = executor.run_program(Program.trace(function, [x]), for_cpu=for_cpu, differentiable=True)
     np.testing.assert_array_equal(jax.grad(lambda x: plain(x)[0].sum())(x), 0.5 + 2 * x)
 
 
@@ -118,8 +104,8 @@ def test_a_part_that_is_read_and_then_overwritten_copies_no_array():
 
         return pl.pallas_call(body, [like(x)] * 2, grid=(len(x) // 8,), input_output_aliases={0: 1})(x)
 
-    x = torch.empty(4096, 128, device="meta")
-    assert tp.lower(tp.kernel(taken), (x,), target="cpu").compile().temp_bytes < x.nbytes / 8
+    x = jax.ShapeDtypeStruct((4096, 128), np.float32)
+    assert max(temporary_bytes(taken, x)) < 4 * x.size / 8
 
 
 def test_masked_ramps_are_slices_forward_and_backward():
@@ -139,7 +125,7 @@ def test_masked_ramps_are_slices_forward_and_backward():
         assert "stablehlo.gather" not in text and "stablehlo.scatter" not in text
 
 
-def test_merged_products_of_bfloat16_into_float32():
+def test_products_of_bfloat16_into_float32(device):
     @tp.kernel
     def scores(q, k):
         body = lambda q, k, out: out.set(jnp.dot(q[...], k[...].T, preferred_element_type=jnp.float32))
@@ -151,4 +137,4 @@ def test_merged_products_of_bfloat16_into_float32():
         return pl.pallas_call(body, like(q, dtype=jnp.float32), grid=(2, 2), **specs)(q, k)
 
     q, k = torch.randn(2, 2, 32, 32).bfloat16()
-    torch.testing.assert_close(scores(q, k), q.float() @ k.float().mT)
+    torch.testing.assert_close(scores(q.to(device), k.to(device)).cpu(), q.float() @ k.float().mT)

@@ -1,18 +1,18 @@
 """Seeded random kernels must give exactly what `interpret=True` gives, unwritten memory included."""
 
-import math
 import random
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from cpu.support import guard_pages, to_numpy, to_torch
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+import torch_pallas as tp
 from torch_pallas import executor
-from torch_pallas.executor.grid import widths
 from torch_pallas.executor.memory import storage
 from torch_pallas.ir.program import Program
 
@@ -152,13 +152,16 @@ def check(seed, monkeypatch):
         monkeypatch.setattr(storage, "SMALL_ARRAY", 0)
         monkeypatch.setattr(storage, "FEW_PARTS", 0)
     kernel, args = random_kernel(seed)
-    monkeypatch.setattr(widths, "CHUNK_ELEMENTS", math.prod(BLOCK) * [2, 3, 8, 1000][seed % 4])
-    plain = executor.run_program(Program.trace(kernel, args), tuned=seed % 7 > 0)
+    plain = executor.run_program(Program.trace(kernel, args), for_cpu=seed % 7 > 0)
     assert not plain.calls
     found = jax.jit(plain).lower(*args).compile(executor.compiler_options(plain))(*args)
     expected = jax.jit(lambda *args: kernel(*args, interpret=True))(*args)
     for one, other in zip(found, expected, strict=True):
         np.testing.assert_array_equal(one, other)
+    with guard_pages():
+        found = tp.kernel(lambda *args: kernel(*args))(*map(to_torch, args))
+    for one, other in zip(found, expected, strict=True):
+        np.testing.assert_array_equal(to_numpy(one), other)
 
 
 @pytest.mark.parametrize("seed", range(28))

@@ -20,10 +20,6 @@ ALIASES_SEE_WRITES = "alias_input_written" in (*_INTERPRETER.co_varnames, *_INTE
 
 # Whether XLA's CPU fusion emitters pass over a whole row, or vector, to update a part of it.
 UPDATES_WHOLE_ROWS = jax.__version_info__ < (0, 8)
-# Whether its transposes miss the cache at every element of a column. Seen on 0.7.1, and not on 0.12.1.
-TRANSPOSES_BY_ELEMENT = jax.__version_info__ < (0, 8)
-# Whether XLA's CPU compiler can run a row's reductions and what lies between them without storing it.
-FUSES_REDUCTIONS = jax.__version_info__ >= (0, 10)
 # Whether its runtime multiplies bfloat16 into float32 for every arrangement of dimensions.
 HAS_MIXED_DOTS = jax.__version_info__ >= (0, 12)
 

@@ -42,7 +42,7 @@ def reference_rule(program: Program, moving: Flags) -> Rule:
         return merge(moving, guarded(linear, given) if guard else linear(*given))
 
     with differentiating(program):
-        meaning = run_program(program, tuned=False, differentiable=True)
+        meaning = run_program(program, for_cpu=False, differentiable=True)
         jax.eval_shape(
             pullback, program.in_avals, [like(a) if is_inexact(a) else None for a in program.out_avals]
         )

@@ -12,8 +12,8 @@ from jax.experimental import pallas as pl
 from torch_pallas._private import debugging, jaxprs
 from torch_pallas._private.types import Equation
 from torch_pallas.errors import KernelError, KernelWarning
+from torch_pallas.executor import blocks
 from torch_pallas.executor.control import repeat
-from torch_pallas.executor.grid import blocks
 from torch_pallas.executor.indices import Index, typed
 from torch_pallas.executor.machine import STATUS, Machine
 from torch_pallas.executor.memory.storage import Cell

@@ -98,7 +98,7 @@ def watched(program: Program, sites: list[Site]) -> Callable[..., list[Array]]:
         start = Sighting(
             zero, zero - 1, jnp.zeros(rank, np.int32), zero, jnp.zeros(_MOST_OPERANDS, np.float32)
         )
-        mode, cell = _Mode(tuned=False, filling=controls.blank), Cell(start)
+        mode, cell = _Mode(for_cpu=False, filling=controls.blank), Cell(start)
         machine = _Machine(dict.fromkeys(names, watcher.apply), mode, hidden={WATCH: cell}, watcher=watcher)
         results = machine.run(program.jaxpr, args)
         return [*cell.value, *results]

@@ -62,7 +62,7 @@ def as_pallas_calls(program: Program, *, for_tpu: bool = False, sparse: bool = F
         **({} if for_tpu else memory_constraints.RULES),
         "pallas_call": _kernel,
     }
-    machine = Machine(rules, Mode(tuned=False, differentiable=not for_tpu))
+    machine = Machine(rules, Mode(for_cpu=False, differentiable=not for_tpu))
     return program.retrace(lambda *args: machine.run(program.jaxpr, args))
 
 

@@ -47,7 +47,7 @@ def differentiable(eqn: Equation) -> Callable[..., Arrays]:
     if derivatives.has_derivative(eqn.primitive):
         return function
     return run_program(
-        Program.trace(function, [atom.aval for atom in eqn.invars]), tuned=False, differentiable=True
+        Program.trace(function, [atom.aval for atom in eqn.invars]), for_cpu=False, differentiable=True
     )
 
 

@@ -13,6 +13,7 @@ from torch_pallas.backends.cpu.codegen.instructions import NotNative
 from torch_pallas.backends.cpu.kernel import Kernel
 from torch_pallas.backends.cpu.processor import Processor
 from torch_pallas.backends.host.launches import Argument, pointers_of
+from torch_pallas.executor.blocks import rereads_padding
 from torch_pallas.executor.checks import checked_refs
 from torch_pallas.executor.generator import without_generator
 from torch_pallas.ir.analyses.ramps import with_masked_ramps_as_slices
@@ -108,14 +109,9 @@ def _require_blocks(call: Call) -> None:
 
 def _require_no_kept_padding(call: Call, arrays: list[Argument], loops: Loops) -> None:
     """Staging drops what a step leaves in a block's padding, which the interpreter shows to a later visit."""
-    analysis, aliased = analyse(call), {call.first_output + result for _, result in call.aliases}
-    for ref in call.blocked:
-        placement, is_read = analysis.placements[ref], analysis.usages[ref].reads_old.any()
-        if not (is_read and analysis.is_written(ref) and any(overhangs(call, ref, arrays[ref].shape))):
-            continue
-        is_staged_once = all(axis in placement.follows for axis in loops.serial[: loops.level(call, ref)])
-        meets_again = analysis.blocks_overlap(ref) or (analysis.revisited(ref) and not is_staged_once)
-        if meets_again and not (placement.data_dependent and ref in aliased):
+    for ref in filter(analyse(call).is_written, call.blocked):
+        outer = loops.serial[: loops.level(call, ref)]
+        if any(overhangs(call, ref, arrays[ref].shape)) and rereads_padding(call, ref, outer):
             raise NotNative(
                 f"a later step may read what it stores in the padding of `{call.operands[ref].name}`"
             )

@@ -57,7 +57,7 @@ def repair(program: Program, target: GpuTarget, *, fallback: bool = False) -> Pr
             return gpu.bind_for_mosaic_gpu(call.original, args)
         outcome = built[call] = built[call] if call in built else attempt(call)
         if outcome is None:
-            return executor.execute(call, args, tuned=False)
+            return executor.execute(call, args, for_cpu=False)
         return apply(outcome.call, args, lambda call, args: _launch(outcome, args))
 
     program = _with_cores_as_grids(for_platform(program, target.platform))
@@ -68,7 +68,7 @@ def repair(program: Program, target: GpuTarget, *, fallback: bool = False) -> Pr
             raise
     if (refusal := _refusal_of_tpu_cores(program, target)) is not None:
         give_up(program.name, refusal)
-        repaired = executor.run_program(program, tuned=False)
+        repaired = executor.run_program(program, for_cpu=False)
     else:
         program = program.rescheduled(policy.in_partial_sums)
         repaired = program.map_calls(handle)

@@ -45,7 +45,7 @@ def repair(program: Program, target: TpuTarget, *, fallback: bool = False) -> Pr
             return noted
 
     def place(call: Call, args: Sequence[Any]) -> Sequence[Any]:
-        return executor.execute(call, args, tuned=False) if call in refused else emit(call, args)
+        return executor.execute(call, args, for_cpu=False) if call in refused else emit(call, args)
 
     with mosaic.on_chip(target):
         program = _with_known_types(program, target, fallback)

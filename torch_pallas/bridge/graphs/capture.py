@@ -21,7 +21,8 @@ from torch_pallas.bridge.keys.statics import Global
 from torch_pallas.bridge.offline.simulation import SIMULATION
 from torch_pallas.bridge.planning import plan_of
 from torch_pallas.errors import KernelError
-from torch_pallas.executor import updates
+
+_WORTH_DONATING = 2**18  # bytes, below which a copy costs less than cutting torch_xla's graph
 
 
 def call(definition: Definition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -161,7 +162,7 @@ def _donations(context: dynamo.Context, signature: Signature) -> tuple[int, ...]
     if signature.device.type != "xla" or not signature.mutated:
         return ()
     is_input, specs = dynamo.unchanged_inputs(context, "tensors"), signature.specs
-    is_large = [math.prod(spec.shape) * spec.dtype.itemsize >= updates.SMALLEST_BYTES for spec in specs]
+    is_large = [math.prod(spec.shape) * spec.dtype.itemsize >= _WORTH_DONATING for spec in specs]
     donated = tuple(position for position in signature.mutated if is_input[position] and is_large[position])
     if donated:
         # A lazy tensor may still need the old contents, and a guard is all of ours that runs before the graph.

@@ -13,7 +13,7 @@ from torch_pallas.executor.memory.storage import Cell, Mode
 from torch_pallas.executor.memory.views import View
 from torch_pallas.ir.window import has_no_stride
 
-MODE = Mode(tuned=False)
+MODE = Mode(for_cpu=False)
 
 
 def split(ref: Ref, transforms: Sequence[Any] = ()) -> tuple[Ref, tuple[Any, ...]]:

@@ -14,7 +14,6 @@ from torch_pallas._private import kernels
 from torch_pallas._private.types import Array
 from torch_pallas.executor.indices import Index, is_static, typed
 from torch_pallas.executor.memory.bits import Bits, packed
-from torch_pallas.executor.memory.journal import Journal, NoJournal
 
 # Copying an array costs little below this many elements, or this many times the part that is read.
 SMALL_ARRAY, FEW_PARTS = 2**14, 16
@@ -31,7 +30,7 @@ class Cell:
 class Mode:
     """What the program is for."""
 
-    tuned: bool = True  # for XLA's CPU compiler
+    for_cpu: bool = True  # for XLA's CPU compiler
     differentiable: bool = False
     printing: bool = False  # whether host callbacks may be used for debug_print
 
@@ -52,7 +51,7 @@ class Mode:
         """Return a box that lies inside `array`."""
         if tuple(sizes) == array.shape:
             return array
-        if isinstance(array, Journal | Bits):
+        if isinstance(array, Bits):
             return array.take(starts, sizes, self)
         if is_static(*starts):
             return lax.slice(array, starts, [start + size for start, size in zip(starts, sizes)])
@@ -62,7 +61,7 @@ class Mode:
         """Return `array` with a box inside it replaced."""
         if box.shape == array.shape:
             return in_form_of(array, box)
-        if isinstance(array, Journal | Bits):
+        if isinstance(array, Bits):
             return array.place(box, starts, self)
         return lax.dynamic_update_slice(array, box, [typed(s) for s in starts], allow_negative_indices=False)
 
@@ -72,7 +71,7 @@ class Mode:
         XLA would otherwise put the read off until the part is used, and copy the whole array to keep it.
         """
         is_small = math.prod(cell.value.shape) <= max(SMALL_ARRAY, FEW_PARTS * math.prod(part.shape))
-        if not self.tuned or self.differentiable or is_small or is_journaled(cell.value):
+        if not self.for_cpu or self.differentiable or is_small:
             return part
         origin = [0] * len(cell.value.shape)
         corner = dense(self.take(cell.value, origin, [1] * len(origin)))
@@ -82,7 +81,7 @@ class Mode:
 
     def kept(self, array: Array) -> Any:
         """Return `array` in the form that a cell is best off holding it in."""
-        return packed(array) if self.tuned and not self.differentiable else array
+        return packed(array) if self.for_cpu and not self.differentiable else array
 
 
 def fenced(*arrays: Array) -> tuple[Any, ...]:
@@ -93,24 +92,16 @@ def fenced(*arrays: Array) -> tuple[Any, ...]:
     return lax.cond(always, lambda: arrays, lambda: tuple(map(jnp.zeros_like, arrays)))
 
 
-def is_journaled(array: Array) -> bool:
-    return isinstance(array.words if isinstance(array, Bits) else array, Journal)
-
-
 def dense(array: Array) -> Any:
     """Return what a cell holds as a JAX array, to be used as a whole."""
-    if is_journaled(array):
-        raise NoJournal
     return lax.bitcast_convert_type(array.words, array.dtype) if isinstance(array, Bits) else array
 
 
 def in_form_of(old: Array, new: Array) -> Any:
     """Return `new` in the form of `old`, since what a loop carries must keep its form."""
-    if is_journaled(old) and not is_journaled(new):
-        raise NoJournal
     if isinstance(old, Bits) and not isinstance(new, Bits):
         return Bits(lax.bitcast_convert_type(new, old.words.dtype), old.dtype)
-    return new if isinstance(old, Bits | Journal) else dense(new)
+    return new if isinstance(old, Bits) else dense(new)
 
 
 def reshaped(array: Array, shape: Sequence[int]) -> Any:
@@ -119,6 +110,6 @@ def reshaped(array: Array, shape: Sequence[int]) -> Any:
 
 def strong(value: Array, dtype: Any) -> Any:
     """Return `value` as an array whose type is not weak, as what a loop carries must be."""
-    if isinstance(value, Journal | Bits) or jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
+    if isinstance(value, Bits) or jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
         return value
     return lax.convert_element_type(value, dtype)

@@ -1,4 +1,4 @@
-"""The options for XLA's CPU compiler that suit a program of plain JAX."""
+"""The option under which older XLA updates a small part of an array in time that does not grow with the array."""
 
 import math
 from collections.abc import Iterator
@@ -9,31 +9,11 @@ from torch_pallas._private.types import Equation
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.regions import Loop
 
-# A sum of up to this many terms is accurate enough without being split into a tree.
-_LONGEST_FLAT_SUM = 2**15
-
 
 def compiler_options(program: Program) -> dict[str, Any]:
-    if kernels.FUSES_REDUCTIONS:
-        return {}
-    eqns, options = list(jaxprs.equations(program.jaxpr)), dict[str, Any]()
-    if all(
-        _is_along_rows(eqn)
-        for eqn in eqns
-        if eqn.primitive.name in ("reduce_sum", "reduce_max", "reduce_min")
-    ):
-        # A tree stores all that it sums, where a flat sum joins the operations before it.
-        options["xla_disable_hlo_passes"] = "tree_reduction_rewriter"
-    if kernels.UPDATES_WHOLE_ROWS and any(_is_narrow(*update) for eqn in eqns for update in _updates(eqn)):
-        options["xla_cpu_use_fusion_emitters"] = False
-    return options
-
-
-def _is_along_rows(reduction: Equation) -> bool:
-    array, axes = reduction.invars[0].aval, tuple(reduction.params["axes"])
-    return array.size <= _LONGEST_FLAT_SUM or (
-        axes == (array.ndim - 1,) and array.shape[-1] <= _LONGEST_FLAT_SUM
-    )
+    updates = (update for eqn in jaxprs.equations(program.jaxpr) for update in _updates(eqn))
+    is_slow = kernels.UPDATES_WHOLE_ROWS and any(_is_narrow(*update) for update in updates)
+    return {"xla_cpu_use_fusion_emitters": False} if is_slow else {}
 
 
 def _updates(eqn: Equation) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:

@@ -49,7 +49,7 @@ _TANH, _SIN, _ATAN = _odd(math.tanh, 0.6, 4), _odd(math.sin, math.pi / 4, 3), _o
 _COS = _fitted(lambda square: (math.cos(square**0.5) - 1) / square, 0, (math.pi / 4) ** 2, 3)
 _ERF = _fitted(lambda square: math.erf(square**0.5) / square**0.5 - 1, 0, 1, 6)
 _LOG_ERFC = _fitted(lambda x: math.log(math.erfc(x + 1)), 0, 3, 8)
-_ERFCX = _fitted(lambda u: scipy.special.erfcx(2 / (u + 0.5) - 2) / (u + 0.5), -0.34, 0.5, 10)
+_ERFCX = _fitted(lambda u: scipy.special.erfcx(2 / (u + 0.5) - 2) / (u + 0.5), -0.34, 0.17, 8)
 
 
 def _with_sign(size: Reg, source: Reg) -> Reg:
@@ -197,7 +197,7 @@ def erfc(x: Reg) -> Reg:
     ratio, square = 2 / (size + 2), size * size
     result = _ERFCX(ratio - 0.5) * ratio * exp(-square)
     result = fma(result, fma(-size, size, square), result)  # makes up for the rounding of `square`
-    return select(x < 0, 2 - result, result)
+    return select(size < 1, fma(_ERF(square), -x, 1 - x), select(x < 0, 2 - result, result))
 
 
 def _circular(name: str, x: Reg) -> Reg:

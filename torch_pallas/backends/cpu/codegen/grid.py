@@ -18,7 +18,7 @@ from torch_pallas.backends.cpu.codegen.body import Step
 from torch_pallas.backends.cpu.codegen.indices import Index, loop
 from torch_pallas.backends.cpu.codegen.instructions import Reg
 from torch_pallas.backends.cpu.codegen.workspace import Buffer
-from torch_pallas.executor.grid.blocks import last_start, padding, pitch
+from torch_pallas.executor.blocks import last_start, padding, pitch
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.record import Call, is_tiled
 from torch_pallas.ir.window import Span, Window

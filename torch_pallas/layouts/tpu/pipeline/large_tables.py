@@ -18,7 +18,7 @@ from jax.experimental.pallas import tpu as pltpu
 from torch_pallas._private import jaxprs, refs
 from torch_pallas._private.types import Array, Equation, Shaped
 from torch_pallas.errors import UnsupportedError
-from torch_pallas.executor.grid import blocks
+from torch_pallas.executor import blocks
 from torch_pallas.executor.machine import Machine
 from torch_pallas.executor.memory.storage import Mode
 from torch_pallas.executor.run import RULES
@@ -142,7 +142,7 @@ def _looked_up(call: Call, readers: Sequence[int]) -> Call:
     def table_of(ref: int, dim: int, scalars: Sequence[Array], grid: Sequence[Any]) -> Array:
         def entry(number: Array) -> Array:
             ids = dict(zip(axes[ref, dim], jnp.unravel_index(number, extents[ref, dim])))
-            machine = Machine(RULES, Mode(tuned=False), [ids.get(axis, 0) for axis in range(rank)], grid)
+            machine = Machine(RULES, Mode(for_cpu=False), [ids.get(axis, 0) for axis in range(rank)], grid)
             return jnp.asarray(blocks.mapped(call, ref, machine, scalars)[dim], np.int32)
 
         return jax.vmap(entry)(jnp.arange(math.prod(extents[ref, dim]), dtype=np.int32))

@@ -1,29 +1,32 @@
 """`mutates=` on CPU tensors writes only what changed, and gives what a copy would."""
 
+import mmap
+import resource
+
 import jax
 import jax.numpy as jnp
 import pytest
 import torch
 from corpus.case import like
+from cpu.support import native_kernels
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 import torch_pallas as tp
-from torch_pallas.executor import updates
 
 ANY = pl.BlockSpec(memory_space=pl.ANY)
 SLOTS = torch.tensor([5, 2047, 5, 6, 0, 700], dtype=torch.int32)
 
 
-@pytest.fixture
-def entries(monkeypatch):
-    """The number of entries in each journal that has been applied."""
-    counts, replay = [], updates.replay
-    monkeypatch.setattr(
-        updates, "replay", lambda a, starts, b: (counts.append(len(starts)), replay(a, starts, b))
-    )
-    return counts
+def copies_the_cache(kernel, cache, *others):
+    """Whether a call on a cache whose pages are still untouched takes a fault for many of them."""
+    kernel(cache, *others)
+    memory = mmap.mmap(-1, cache.nbytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    untouched = torch.frombuffer(memory, dtype=cache.dtype).view(cache.shape)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    kernel(untouched, *others)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before > cache.nbytes / mmap.PAGESIZE / 2
 
 
 def data(dtype=torch.float32):
@@ -94,15 +97,30 @@ def by_stores_of_two_sizes(cache, slots, rows):
         (by_stores_of_two_sizes, torch.int32),
     ],
 )
-def test_only_the_written_boxes_reach_the_tensor(function, dtype, entries):
+def test_only_the_written_boxes_reach_the_tensor(function, dtype):
     cache, rows = data(dtype)
     expected = assigned(cache, rows)
-    assert tp.kernel(mutates=("cache",))(function)(cache, SLOTS, rows) is None
+    kernel = tp.kernel(mutates=("cache",))(function)
+    assert native_kernels(kernel, cache, SLOTS, rows)
+    assert copies_the_cache(tp.kernel(function), cache, SLOTS, rows)
+    assert not copies_the_cache(kernel, cache, SLOTS, rows)
     assert torch.equal(cache.float(), expected)
-    assert len(entries) == 1 and entries[0] <= 2 * len(SLOTS)
 
 
-def test_later_code_reads_the_updated_caches(entries):
+def test_a_cache_that_is_reshaped_beside_other_code_is_not_copied():
+    @tp.kernel(mutates=("cache",))
+    def step(cache, slots, rows):
+        slots = jnp.sort(slots)
+        pages = cache.reshape(16, 128, 128).reshape(cache.shape)
+        return jnp.tanh(rows), by_blocks(pages, slots // 2, rows)
+
+    cache, rows = data()
+    expected = assigned(cache, rows, SLOTS.sort().values // 2)
+    assert not copies_the_cache(step, cache, SLOTS, rows)
+    assert torch.equal(cache, expected)
+
+
+def test_later_code_reads_the_updated_caches():
     @tp.kernel(mutates=("keys", "values"))
     def step(keys, values, slots, rows):
         before = keys[5]
@@ -115,7 +133,6 @@ def test_later_code_reads_the_updated_caches(entries):
     new_values = assigned(values, rows + new_keys[5])
     assert torch.equal(step(keys, values, SLOTS, rows), (new_keys * new_values).sum(0) + before)
     assert torch.equal(keys, new_keys) and torch.equal(values, new_values)
-    assert len(entries) == 2
 
 
 def test_the_old_value_is_kept_for_code_that_needs_it():
@@ -134,7 +151,7 @@ def test_the_old_value_is_kept_for_code_that_needs_it():
     assert torch.equal(difference(old.clone(), SLOTS, rows), cache - old)
 
 
-def test_a_journal_grows_with_what_the_data_asks_for(entries):
+def test_data_may_decide_how_much_is_written():
     @tp.kernel(mutates=("cache",))
     def count_up(cache, count, rows):
         def body(count, cache, rows, out):
@@ -149,7 +166,6 @@ def test_a_journal_grows_with_what_the_data_asks_for(entries):
         expected = torch.cat([cache[:1] + torch.arange(count)[:, None], cache[count:]])
         count_up(cache, torch.tensor([count], dtype=torch.int32), rows)
         assert torch.equal(cache, expected)
-    assert entries[:2] == [2, 99]
 
 
 def test_a_strided_cache_is_updated_too():

@@ -1,29 +1,18 @@
-"""Where an operand's block lies in its array, for one step or for a run of neighbouring steps."""
+"""Where an operand's block lies in its array."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jax.experimental import pallas as pl
 
 from torch_pallas._private import pallas
-from torch_pallas.executor.indices import Index, clamp, index, plus, times, typed, wrap
+from torch_pallas.executor.indices import clamp, index, plus, times, typed, wrap
 from torch_pallas.executor.machine import Machine
 from torch_pallas.executor.memory.boxes import Box
 from torch_pallas.executor.memory.storage import Cell
 from torch_pallas.ir.analysis import analyse
-from torch_pallas.ir.grid.per_step import Known
 from torch_pallas.ir.record import Call, Operand
 from torch_pallas.ir.window import Span
-
-
-@dataclass(frozen=True)
-class Stop:
-    """Where the loop over one grid axis stands."""
-
-    first: Index  # the index along the axis
-    width: int  # how many indices, from `first` on, run at once
-    reach: slice  # the values that `first` may have here
 
 
 def pitch(dim: Any) -> int:
@@ -56,24 +45,26 @@ def mapped(call: Call, ref: int, machine: Machine, scalars: Sequence[Any]) -> tu
     return structure(machine.run(jaxpr, [*map(typed, machine.ids), *map(Cell, scalars)]))
 
 
-def window_of(
-    call: Call,
-    ref: int,
-    machine: Machine,
-    scalars: Sequence[Any],
-    stops: Mapping[int, Stop],
-    tiled: Mapping[int, int],
-    padded: bool,
-) -> Box:
-    """Return the ref's block in its array, or in `padded_window` of it.
+def rereads_padding(call: Call, ref: int, outer: Iterable[int]) -> bool:
+    """Whether what a step leaves in a block's padding may be read after the block has been put back.
 
-    Each dimension in `tiled` takes in the blocks of the whole stop on a grid axis.
+    The block is taken from its array inside the loops over the `outer` axes.
     """
+    analysis, placement = analyse(call), analyse(call).placements[ref]
+    is_taken_once = all(axis in placement.follows or call.grid[axis] == 1 for axis in outer)
+    is_cache = placement.data_dependent and any(call.first_output + n == ref for _, n in call.aliases)
+    meets_again = analysis.blocks_overlap(ref) or (analysis.revisited(ref) and not is_taken_once)
+    return analysis.usages[ref].reads_old.any() and meets_again and not is_cache
+
+
+def window_of(call: Call, ref: int, machine: Machine, scalars: Sequence[Any], padded: bool) -> Box:
+    """Return the ref's block in its array, or in `padded_window` of it."""
     operand, placement = call.operands[ref], analyse(call).placements[ref]
     indices: tuple[Any, ...] = ()
     spans = []
     for n, (dim, size, block) in enumerate(zip(operand.block, operand.shape, operand.block_shape)):
-        low, high = _bounds(placement.indices[n], stops, len(call.grid))
+        known = placement.indices[n]
+        low, high = (None, None) if known is None else (int(known.min()), int(known.max()))
         position: Any
         if low is not None and low == high:
             position = low
@@ -91,16 +82,7 @@ def window_of(
         else:
             # The interpreter moves a block that is out of range to the nearest place in range.
             start, nearest = clamp(wrap(start, furthest + block), furthest), 0
-        extent = block * (stops[tiled[n]].width if n in tiled else 1)
         before = 0 if padded else padding(dim)[0]
-        loose = not padded and (nearest < before or furthest - before + extent > size)
-        squeezed = isinstance(dim, pl.Squeezed) and n not in tiled
-        spans.append(Span(plus(start, -before), extent, squeezed=squeezed, loose=loose))
+        loose = not padded and (nearest < before or furthest - before + block > size)
+        spans.append(Span(plus(start, -before), block, squeezed=isinstance(dim, pl.Squeezed), loose=loose))
     return Box(tuple(spans))
-
-
-def _bounds(known: Known, stops: Mapping[int, Stop], rank: int) -> tuple[int | None, int | None]:
-    """Return the least and the greatest of the values that an index may have at `stops`."""
-    return (
-        (None, None) if known is None else known.extremes({a - rank: stop.reach for a, stop in stops.items()})
-    )

@@ -1,9 +1,10 @@
-"""The forms that large transposes, bfloat16 products and softmaxes take on the CPU give the same values."""
+"""Kernels that are large enough to be tiled and shared among threads."""
 
 import jax
 import jax.numpy as jnp
 import pytest
 import torch
+from cpu.support import whole
 from jax import lax
 from jax.experimental import pallas as pl
 
@@ -15,19 +16,9 @@ def normal(*shape, dtype=torch.float32):
     return (torch.randn(shape, generator=torch.Generator().manual_seed(len(shape))) * 9).to(dtype)
 
 
-def whole(function):
-    def kernel(*args):
-        def body(*refs):
-            refs[-1][...] = function(*(ref[...] for ref in refs[:-1]))
-
-        return pl.pallas_call(body, jax.eval_shape(function, *args))(*args)
-
-    return tp.kernel(kernel)
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8, torch.bool])
 @pytest.mark.parametrize("order", [(2, 1, 0), (0, 2, 1), (1, 2, 0)])
-def test_a_transpose_in_strips_moves_every_element(order, dtype):
+def test_a_transpose_moves_every_element(order, dtype):
     x = normal(33, 65, 512, dtype=dtype)
     assert torch.equal(whole(lambda x: x.transpose(order))(x), x.permute(order))
 
@@ -62,7 +53,7 @@ def test_a_large_bfloat16_product_runs_in_every_arrangement(summed, turned):
     assert mismatch(found.T if turned else found, a.float() @ b.float(), 1e-5) is None
 
 
-def test_a_softmax_keeps_its_exponentials_in_its_output():
+def test_a_softmax_stores_only_a_few_rows():
     @tp.kernel
     def softmax(x):
         def body(x, out):

@@ -1,1 +1,0 @@
-"""Go through the grid: in which order, and how many steps at once."""
