@@ -108,13 +108,11 @@ def attend(
         sides = [{"q": rows, "k": tiles.columns}.get(axis, size) for axis, size in zip(axes, x.shape[2:])]
 
         def index(b: Array, h: Array, i: Array, j: Array) -> tuple[Any, ...]:
-            # A step that is skipped keeps the block of its neighbour, and so copies nothing.
-            j = (
-                j
-                if pattern.behind is None
-                else jnp.maximum(j, jnp.minimum(tiles.first(i), keys // tiles.columns - 1))
-            )
-            j = j if pattern.ahead is None else jnp.minimum(j, tiles.last(i))
+            # A step that is skipped keeps the block of its neighbour, and so copies nothing. A CPU copies no blocks.
+            if pattern.behind is not None and not blocks.is_cpu():
+                j = jnp.maximum(j, jnp.minimum(tiles.first(i), keys // tiles.columns - 1))
+            if pattern.ahead is not None and not blocks.is_cpu():
+                j = jnp.minimum(j, tiles.last(i))
             head = (
                 h
                 if x.shape[1] == heads
@@ -172,7 +170,7 @@ def _largest_blocks(row_bytes: int, has_bias: bool, most: tuple[int, int] | None
     if blocks.is_gpu():
         return (128 if row_bytes <= 256 else 64), 64
     if (chip := blocks.tpu()) is None:
-        return 256, 512
+        return 128, 128
     side = 512 if has_bias or row_bytes > 512 or chip.generation < 5 else 1024
     return (side, side) if most is None else (min(most[0], side), min(most[1], side))
 

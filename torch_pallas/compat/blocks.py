@@ -14,6 +14,10 @@ def is_gpu() -> bool:
     return jax.devices()[0].platform == "gpu"
 
 
+def is_cpu() -> bool:
+    return jax.devices()[0].platform == "cpu"
+
+
 def tpu() -> TpuTarget | None:
     device = jax.devices()[0]
     return tpu_of_kind(device.device_kind) if device.platform == "tpu" else None

@@ -58,7 +58,7 @@ def gmm(
         lhs: [m, k].
         rhs: [groups, k, n], or [groups, n, k] with `transpose_rhs`.
         group_sizes: how many rows each group has, which may be 0.
-        tiling: the blocks of m, k and n on a TPU or a CPU.
+        tiling: the blocks of m, k and n on a TPU, and the largest that a CPU takes.
         group_offset: the group that `rhs[0]` belongs to, where `rhs` holds only some of them.
     """
     check = Check("gmm")
@@ -154,8 +154,10 @@ def _tiling(check: Check, tiling: Sequence[int] | None) -> Tiling | None:
     return tm, tk, tn
 
 
-def _blocks(tiling: Tiling, m: int, k: int, n: int) -> Tiling:
+def _blocks(tiling: Tiling, m: int, k: int, n: int, groups: int) -> Tiling:
     tm, tk, tn = (64, 64, 64) if blocks.is_gpu() else tiling
+    if blocks.is_cpu():  # a block that two groups share is multiplied twice, and the cores share the columns
+        tm, tn = min(tm, round_up(max(m // groups // 3, 1), ROWS), 256), min(tn, 256)
     return min(tm, round_up(m, ROWS)), min(tk, k), min(tn, n)
 
 
@@ -194,7 +196,9 @@ def _gmm(
     if not m * k * n:
         return jnp.zeros((m, n), dtype)
     lhs, rhs = _accepted(lhs), _accepted(rhs)
-    tiles = _blocks(tiling or _gmm_tiling(m, k, n, len(sizes), max(lhs.itemsize, rhs.itemsize)), m, k, n)
+    tiles = _blocks(
+        tiling or _gmm_tiling(m, k, n, len(sizes), max(lhs.itemsize, rhs.itemsize)), m, k, n, len(sizes)
+    )
     rows = padded(lhs, {0: round_up(m, tiles[0])})
     out = shipped_gmm(rows, rhs, sizes, dtype, tiles, first, transpose_rhs=transposed)[:m]
     if len(rhs) < len(sizes):
@@ -216,7 +220,9 @@ def _tgmm(
     if not m * k * n:
         return jnp.zeros((count, k, n), dtype)
     lhs, rhs = _accepted(lhs), _accepted(rhs)
-    tiles = _blocks(tiling or _tgmm_tiling(m, k, n, len(sizes), max(lhs.itemsize, rhs.itemsize)), m, k, n)
+    tiles = _blocks(
+        tiling or _tgmm_tiling(m, k, n, len(sizes), max(lhs.itemsize, rhs.itemsize)), m, k, n, len(sizes)
+    )
     rows = round_up(m, tiles[0])
     lhs, rhs = padded(lhs, {1: rows}), padded(rhs, {0: rows})
     return shipped_tgmm(lhs, rhs, sizes, dtype, tiles, first, count)

@@ -9,7 +9,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from torch_pallas._private.types import Ref
 from torch_pallas.compat import blocks
-from torch_pallas.compat.blocks import even_block, padded, round_up
+from torch_pallas.compat.blocks import ROWS, even_block, padded, round_up
 from torch_pallas.compat.checks import FLOATS, Check
 from torch_pallas.compat.defining import own_kernel
 from torch_pallas.compat.derivatives import differentiated_as
@@ -66,6 +66,8 @@ def _vmem_limit() -> int | None:
 
 
 def _blocks(m: int, n: int, k: int, itemsize: int) -> tuple[int, int, int]:
+    if blocks.is_cpu():  # whole rows of weights lie together in memory, and nothing is padded
+        return even_block(m, 256, ROWS), 128, k
     if _vmem_limit() is None:
         return even_block(m, 512), even_block(n, 1024), even_block(k, 2048 // itemsize)
     if m <= 512 and k <= 4096:

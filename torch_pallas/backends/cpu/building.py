@@ -82,8 +82,9 @@ def build(call: Call, processor: Processor, name: str, *, in_place: bool) -> Bui
         if call is written or not checked
         else operations.in_plain_operations(written.replace(body=lambda *_: None))
     )
+    fresh = [ref for ref, start in zip(pointers.written, pointers.starts) if start is None]
     source = module.Source(
-        call, plain, loops, [*pointers.operands, *results], pointers.of_refs, maps, checked
+        call, plain, loops, [*pointers.operands, *results], pointers.of_refs, fresh, maps, checked
     )
     text, workspace = module.write(source, processor)
     sizes = [call.grid[axis] for axis in loops.parallel]

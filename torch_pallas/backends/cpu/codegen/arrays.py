@@ -24,6 +24,7 @@ Emit: TypeAlias = Callable[[Point, Reg], None]
 
 CHEAP = 3  # instructions that cost less to repeat than a store and a load
 _MOST_AFTER_PRODUCT = 12  # instructions, of which each register of a product's tile gets a copy
+_LONG_CHAINS = range(23, 100)  # instructions. Past these, twice the code would take long to compile
 _DEEPEST = 48  # operations in a chain, which Python follows by recursion
 
 
@@ -335,7 +336,10 @@ def store(destination: Located, x: Array, mask: Array | None = None) -> None:
     if mask is None and dim is not None and dim in x.strided and x.grain not in (dim, None):
         _store_transposing(destination, x, dim, x.grain or 0)
         return
-    for point in points(destination.shape, dim, ir.function().processor.width):
+    # A long chain of operations waits for its own results, unless more vectors go through it at once.
+    processor = ir.function().processor
+    width = processor.width * (2 if x.cost in _LONG_CHAINS and processor.lanes == 16 else 1)
+    for point in points(destination.shape, dim, width):
         destination.put(point, x.at(point), mask and mask.at(point))
 
 

@@ -12,16 +12,18 @@ from typing import Any
 import numpy as np
 
 from torch_pallas._private.types import Equation
-from torch_pallas.backends.cpu.codegen import arrays, elementwise, moves, numbers, reductions
+from torch_pallas.backends.cpu.codegen import arrays, elementwise, memory, moves, numbers, reductions
 from torch_pallas.backends.cpu.codegen import instructions as ir
 from torch_pallas.backends.cpu.codegen.arrays import Array, Computed, Emit, Stored, Streamed
 from torch_pallas.backends.cpu.codegen.indices import Index, Point, loop, pieces, points
 from torch_pallas.backends.cpu.codegen.instructions import Reg, Variable
 from torch_pallas.backends.cpu.codegen.numbers import BFLOAT16, FLOAT32, INT32
+from torch_pallas.backends.cpu.codegen.workspace import ALIGNMENT, Buffer
 from torch_pallas.ir.traits import for_sums
 
 _FEW_ROWS = 8
 _PANEL_BYTES = 2**18  # which stay in the second-level cache
+_LEFT_BYTES = 2**15  # of a few rows, which stay in the first
 _STREAMS = 32  # rows of an operand that is not packed, which the prefetcher must follow at once
 
 
@@ -77,6 +79,15 @@ def _in_words(x: Array, group: int) -> Array:
         k, column = point
         if column.lanes == 1:
             lanes = k.lanes * group
+            if x.dtype == BFLOAT16 and x.cost and lanes == 32:  # one instruction narrows two registers
+                values = ir.splat(x.at(((k.first * group).run(lanes), column)), lanes)
+                halves = [ir.part(values, first, 16) for first in (16, 0)]
+                return ir.cast(
+                    "bitcast",
+                    ir.call("llvm.x86.avx512bf16.cvtne2ps2bf16.512", halves, "bfloat", 32),
+                    "i32",
+                    16,
+                )
             return ir.cast(
                 "bitcast",
                 ir.splat(x.in_memory_at(((k.first * group).run(lanes), column)), lanes),
@@ -111,11 +122,14 @@ def _multiply(a: Array, b: Array, dtype: np.dtype, emit: Emit) -> None:
         sums, unshifted = reductions.reduced(elementwise.as_type(a, INT32), "add", [1]), emit
         b = arrays.mapped(lambda x: x ^ 0x80, b.dtype, [b], 1)
         emit = lambda point, total: unshifted(point, total - (sums.at((point[0], Index())) << 7))
+    source = b if is_packed and isinstance(b, Stored) and b.buffer.next_block else None
+    if source:  # its prefetches are spread over the tiles, where they wait for nothing
+        b = Stored(Buffer(source.buffer.pointer), b.shape, b.dtype, source.strides, source.start)
     left, right = _in_words(arrays.transposed(a, (1, 0)), op.group), _in_words(b, op.group)
     if along_depth:
         _along_depth(left, right, op, emit)
     else:
-        _along_columns(left, right, op, is_packed, emit)
+        _along_columns(left, right, op, is_packed, emit, source)
 
 
 def _is_packed(a: Array, b: Array) -> bool:
@@ -149,13 +163,33 @@ def _panel_width(rows: int, lanes: int, is_packed: bool) -> int:
     )
 
 
-def _along_columns(left: Array, right: Array, op: _Instruction, is_packed: bool, emit: Emit) -> None:
+def _prefetch_panel(b: Stored, j: Index, width: int, share: Reg, shares: int) -> None:
+    """Prefetch one share of the panel after that at column `j`, which may be the first of the next block."""
+    panel = arrays.window(b, (0, 0), (b.shape[0], width))
+    panel = panel if b.strides[1].known == 1 else arrays.transposed(panel, (1, 0))
+    following = ((j + width) * b.strides[1] * b.dtype.itemsize).reg
+    distance = ir.select((j + width).reg < b.shape[1], following, Reg(b.buffer.next_block or "0", "i64"))
+    count = -(-panel.shape[0] // shares)
+    with loop(count) as n:
+        for point in points((1, panel.shape[1]), 1, 4 * ALIGNMENT // b.dtype.itemsize):
+            first = panel.offset((Index.of(share) * count + n, point[1].first))
+            memory.prefetch(
+                memory.address(b.buffer, b.dtype, first), distance.name, point[1].lanes * b.dtype.itemsize
+            )
+
+
+def _along_columns(
+    left: Array, right: Array, op: _Instruction, is_packed: bool, emit: Emit, source: Stored | None
+) -> None:
     (depth, rows), lanes = left.shape, op.lanes
     for j, width in pieces(right.shape[1], _panel_width(rows, lanes, is_packed)):
         panel = arrays.window(right, (0, j), (depth, width))
         panel = arrays.copied(panel) if is_packed else panel
         vectors = [(first, min(lanes, width - first)) for first in range(0, width, lanes)]
-        for i, height in pieces(rows, min(_accumulators() // len(vectors), 12)):
+        most = min(_accumulators() // len(vectors), 12)
+        for i, height in pieces(rows, most):
+            if source and height == min(most, rows):
+                _prefetch_panel(source, j, width, ir.binary("udiv", i.reg, most), rows // height)
             totals = [[Variable(op.zeros) for _ in vectors] for _ in range(height)]
             with loop(depth) as k:
                 ys = [
@@ -175,8 +209,9 @@ def _deepest(a: Array, b: Array) -> int:
     lanes = ir.function().processor.lanes
     if _is_packed(a, b):
         return _PANEL_BYTES // (4 * _panel_width(a.shape[0], lanes, True))
-    is_narrow = b.shape[1] <= 2 * _panel_width(a.shape[0], lanes, False)
-    return 2**16 if _is_along_depth(a, b) else 2**10 if is_narrow else _STREAMS
+    if _is_along_depth(a, b):
+        return _LEFT_BYTES // (1 << (a.shape[0] - 1).bit_length()) // max(a.dtype.itemsize, 2)
+    return 2**10 if b.shape[1] <= 2 * _panel_width(a.shape[0], lanes, False) else _STREAMS
 
 
 def _product(a: Array, b: Array, dtype: np.dtype) -> Array:

@@ -37,12 +37,11 @@ def _compare(op: Operation, a: Reg, b: Reg) -> Reg:
 
 
 def extreme(name: str, dtype: np.dtype, a: Reg, b: Reg) -> Reg:
-    """`max` or `min`. Either of two zeros may come out, since telling them apart would double the cost on x86."""
+    """`max` or `min`. Either of two zeros may come out, since telling them apart doubles the cost on x86."""
     if not a.is_float:
         return ir.intrinsic(("s" if dtype.kind == "i" else "u") + name, a, b)
-    if ir.function().processor.is_arm:
-        return ir.intrinsic(f"{name}imum", a, b)
-    return select(numbers.is_nan(a), a, select(a > b if name == "max" else a < b, a, b))
+    a, b = ir.alike(a, b)
+    return ir.call(f"llvm.{name}imum.{ir.suffix(a)}", [a, b], a.scalar, a.lanes, flags="nsz")
 
 
 def _extreme(op: Operation, a: Reg, b: Reg) -> Reg:

@@ -49,7 +49,9 @@ _TANH, _SIN, _ATAN = _odd(math.tanh, 0.6, 4), _odd(math.sin, math.pi / 4, 3), _o
 _COS = _fitted(lambda square: (math.cos(square**0.5) - 1) / square, 0, (math.pi / 4) ** 2, 3)
 _ERF = _fitted(lambda square: math.erf(square**0.5) / square**0.5 - 1, 0, 1, 6)
 _LOG_ERFC = _fitted(lambda x: math.log(math.erfc(x + 1)), 0, 3, 8)
-_ERFCX = _fitted(lambda u: scipy.special.erfcx(2 / (u + 0.5) - 2) / (u + 0.5), -0.34, 0.17, 8)
+_ERFCX = _fitted(
+    lambda u: scipy.special.erfcx((2 + 2 * u) / (1 - u)) * ((2 + 2 * u) / (1 - u) + 1), -1, 0.65, 9
+)
 
 
 def _with_sign(size: Reg, source: Reg) -> Reg:
@@ -124,6 +126,10 @@ def log1p(x: Reg) -> Reg:
 
 def power(x: Reg, y: Reg) -> Reg:
     """The exponent of the result is worked out in float64, since its error is multiplied by up to 128."""
+    if y == ir.constant(0.5, "float"):
+        return select(x <= -math.inf, math.inf, sqrt(x) + 0)
+    if y == ir.constant(2, "float"):
+        return x * x
     size, wide = abs(x), lambda value: ir.cast("fpext", value, "double")
     exponent, f = map(wide, _exponent_and_rest(size))
     ratio = f / (f + 2)
@@ -193,11 +199,13 @@ def erf(x: Reg) -> Reg:
 
 
 def erfc(x: Reg) -> Reg:
-    size = select(abs(x) > 10, 10, abs(x))
-    ratio, square = 2 / (size + 2), size * size
-    result = _ERFCX(ratio - 0.5) * ratio * exp(-square)
-    result = fma(result, fma(-size, size, square), result)  # makes up for the rounding of `square`
-    return select(size < 1, fma(_ERF(square), -x, 1 - x), select(x < 0, 2 - result, result))
+    """It is `exp(-x**2)` times a smooth factor. The square is never rounded, since `exp` would magnify that."""
+    size = select(abs(x) > 9.3, 9.3, abs(x))
+    shifted = fma(size * size, -1 / _LN2, _ROUNDER)
+    n, coarse = shifted - _ROUNDER, round(_LN2 * 2**12) / 2**12  # so that `n * coarse` is exact
+    decay = _scaled_exp(fma(n, coarse - _LN2, fma(-size, size, n * -coarse)), shifted)
+    result = _ERFCX((size - 2) / (size + 2)) / (size + 1) * decay
+    return select(x < 0, 2 - result, result)
 
 
 def _circular(name: str, x: Reg) -> Reg:

@@ -1,7 +1,6 @@
 """The loops over a call's grid, and where each block lies.
 
-A task is one index of each parallel axis, and runs the serial axes in order. Blocks are addressed in place. One that
-overhangs its array is staged: at those steps it is copied to a buffer whose padding is blank, and back.
+A task is one index of each parallel axis, and runs the serial axes in order.
 """
 
 import math
@@ -11,17 +10,22 @@ from dataclasses import dataclass
 import numpy as np
 from jax.experimental import pallas as pl
 
-from torch_pallas.backends.cpu.codegen import accesses, arrays, body, memory
+from torch_pallas.backends.cpu.codegen import arrays, body
 from torch_pallas.backends.cpu.codegen import instructions as ir
 from torch_pallas.backends.cpu.codegen.arrays import Stored
+from torch_pallas.backends.cpu.codegen.blocks import Block
 from torch_pallas.backends.cpu.codegen.body import Step
-from torch_pallas.backends.cpu.codegen.indices import Index, loop
+from torch_pallas.backends.cpu.codegen.indices import Index, loop, with_index
 from torch_pallas.backends.cpu.codegen.instructions import Reg
-from torch_pallas.backends.cpu.codegen.workspace import Buffer
 from torch_pallas.executor.blocks import last_start, padding, pitch
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.record import Call, is_tiled
 from torch_pallas.ir.window import Span, Window
+
+_LAST_CACHE = 2**25  # bytes of arrays, beyond which a result would be out of every cache before its next use
+_MOST_PREFETCHED = (
+    2**18
+)  # bytes of a block, so that the next one does not push it out of the second-level cache
 
 
 @dataclass(frozen=True)
@@ -94,10 +98,19 @@ def _mapped(plain: Call, ref: int, step: Step, tables: Sequence[Stored]) -> list
 
 
 class Tasks:
-    """`plain` is `call` in the operations that have rules. `whole` holds the array of each operand."""
+    """`plain` is `call` in the operations that have rules. `whole` holds the array of each operand.
+
+    The `fresh` outputs are allocated for the call, so each starts on a cache line.
+    """
 
     def __init__(
-        self, call: Call, plain: Call, loops: Loops, sizes: Sequence[Index], whole: Sequence[Stored]
+        self,
+        call: Call,
+        plain: Call,
+        loops: Loops,
+        sizes: Sequence[Index],
+        whole: Sequence[Stored],
+        fresh: Sequence[int],
     ) -> None:
         self.call, self.plain, self.loops, self.sizes, self.whole = call, plain, loops, sizes, whole
         self.analysis, self.tables = analyse(call), whole[: len(call.prefetch)]
@@ -106,6 +119,12 @@ class Tasks:
         ]
         scratch = enumerate(plain.jaxpr.invars[len(whole) :], len(whole))
         self.fixed = dict(enumerate(self.tables))
+        is_large = sum(whole[ref].size * whole[ref].dtype.itemsize for ref in self.used) >= _LAST_CACHE
+        for ref in fresh if is_large else ():
+            is_written_once = not self.analysis.is_read(ref) and not self.analysis.carried_axes(ref)
+            whole[ref].buffer.bypasses_cache = (
+                is_written_once and whole[ref].size * whole[ref].dtype.itemsize >= _LAST_CACHE // 8
+            )
         self.fixed |= {
             ref: body.allocate(var.aval, blank=self.analysis.usages[ref].reads_old.any())
             for ref, var in scratch
@@ -139,7 +158,7 @@ class Tasks:
         for ref, block in here.items():
             block.finish(self.analysis.is_written(ref))
 
-    def _block(self, ref: int, step: Step) -> "_Block":
+    def _box(self, ref: int, step: Step) -> Window[Index]:
         call, operand, spans = self.call, self.call.operands[ref], []
         loose = overhangs(call, ref, self.whole[ref].shape)
         for n, (dim, index) in enumerate(zip(operand.block, _mapped(self.plain, ref, step, self.tables))):
@@ -148,47 +167,29 @@ class Tasks:
             spans.append(
                 Span(start, operand.block_shape[n], squeezed=isinstance(dim, pl.Squeezed), loose=loose[n])
             )
+        return Window(tuple(spans))
+
+    def _block(self, ref: int, step: Step) -> Block:
+        whole, box, sharing = self.whole[ref], self._box(ref, step), self._sharing(ref)
+        if sharing == [ref] and whole.size * whole.dtype.itemsize > 4 * _MOST_PREFETCHED:
+            self._plan_prefetches(ref, step, box)
         # A load is put off until a store to the same buffer, and a staged output is another buffer.
-        is_copy = (
-            ref < call.first_output
-            and len(sharing := self._sharing(ref)) > 1
-            and any(any(overhangs(call, other, self.whole[other].shape)) for other in sharing)
-        )
-        return _Block(self.whole[ref], Window(tuple(spans)), is_copy)
+        is_staged = any(any(overhangs(self.call, other, self.whole[other].shape)) for other in sharing)
+        usage = self.analysis.usages[ref]
+        is_new = usage.overwrites.all() and not usage.reads_old.any()
+        return Block(whole, box, is_copy=is_staged and ref != sharing[-1], is_new=is_new)
 
-
-class _Block:
-    def __init__(self, whole: Stored, box: Window[Index], is_copy: bool) -> None:
-        self._place = accesses.boxed(whole, box)
-        self._staged: tuple[Stored, Reg] | None = None
-        if is_copy or isinstance(self._place, Stored):
-            self.seen = arrays.copied(self._place) if is_copy else arrays.stored(self._place)
+    def _plan_prefetches(self, ref: int, step: Step, box: Window[Index]) -> None:
+        """As a TPU's pipeline does, fetch the next step's block while this one is in use. Of a large one, some rows."""
+        whole, size = self.whole[ref], self.whole[ref].dtype.itemsize
+        axis = [None, *self.loops.parallel, *self.loops.serial][-1]
+        if axis is None or axis not in self.analysis.placements[ref].all_axes:
             return
-        fits = [
-            span.start.is_below(max(size - span.size + 1, 0))
-            for span, size in zip(box.spans, whole.shape)
-            if span.loose
-        ]
-        inside, room = arrays.both(*fits) or ir.constant(1, "i1"), arrays.temporary(box.shape, whole.dtype)
-        with ir.when(~inside):
-            arrays.store(room, self._place)
-        kept = [(dim, 1) for dim, span in enumerate(box.spans) if not span.squeezed]
-        direct = arrays.viewed(whole, box.shape, kept, [span.start for span in box.spans])
-        pointer = ir.select(inside, *(memory.address(x.buffer, x.dtype, x.start) for x in (direct, room)))
-        strides = [
-            a if a == b else Index.of(ir.select(inside, a.reg, b.reg))
-            for a, b in zip(direct.strides, room.strides)
-        ]
-        self.seen, self._staged = (
-            Stored(Buffer(pointer.name), box.shape, whole.dtype, strides),
-            (room, inside),
-        )
-
-    def finish(self, is_written: bool) -> None:
-        if self._staged is None:
-            return
-        room, inside = self._staged
-        ir.function().workspace.use(room.buffer)
-        if is_written:
-            with ir.when(~inside):
-                arrays.store(self._place, room)
+        following = self._box(ref, Step(with_index(tuple(step.ids), axis, step.ids[axis] + 1), step.sizes))
+        here, there = (whole.offset(tuple(span.start for span in each.spans)) for each in (box, following))
+        whole.buffer.ahead = whole.buffer.next_block = ((there + here * -1) * size).reg.name
+        if math.prod(box.shape) * size > _MOST_PREFETCHED:
+            rows = min(max(_MOST_PREFETCHED // 16 // (box.spans[-1].size * size), 1), 8)
+            whole.buffer.ahead = str(
+                rows * whole.shape[-1] * size if box.spans[-1].size * size <= 2**14 else 2**12
+            )

@@ -90,6 +90,12 @@ class Index:
 
     def is_below(self, end: "Index | int") -> Reg:
         """Whether it is from 0 up to `end`, which is not negative."""
+        size = Index.of(end).known
+        if (
+            self.step == 1 and self.is_regular and size is not None and size < 2**30
+        ):  # narrow lanes are cheaper
+            first = ir.intrinsic("smin", ir.intrinsic("smax", self.first.reg, -self.count), size)
+            return ir.compare("ult", Index.of(first).run(self.count).in_bits(32), size)
         return ir.compare("ult", self.reg, Index.of(end).reg)
 
 

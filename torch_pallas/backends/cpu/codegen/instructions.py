@@ -192,10 +192,12 @@ def suffix(x: Reg) -> str:
     return f"v{x.lanes}" * (x.lanes > 1) + _SUFFIXES.get(x.scalar, x.scalar)
 
 
-def call(name: str, args: Sequence[Reg], scalar: str, lanes: int = 1, *, pure: bool = True) -> Reg:
+def call(
+    name: str, args: Sequence[Reg], scalar: str, lanes: int = 1, *, pure: bool = True, flags: str = ""
+) -> Reg:
     kind = vector_of(scalar, lanes)
     function().declarations[f"declare {kind} @{name}({', '.join(x.type for x in args)})"] = None
-    text = f"call {kind} @{name}({', '.join(map(str, args))})"
+    text = f"call {flags} {kind} @{name}({', '.join(map(str, args))})"
     if scalar == "void":
         line(text)
         return Reg("", scalar)

@@ -1,5 +1,7 @@
 """Loads and stores of one vector."""
 
+import math
+
 import numpy as np
 
 from torch_pallas.backends.cpu.codegen import instructions as ir
@@ -10,6 +12,9 @@ from torch_pallas.backends.cpu.codegen.workspace import ALIGNMENT, Buffer
 
 _ON_STACK = 256  # bytes, up to which LLVM may keep an array in registers
 _UNALIGNED = Reg("1", "i32")
+_NEXT_PAGE = (
+    "4096"  # how far a masked access prefetches: kernels in Triton's style walk whole arrays with them
+)
 
 
 def allocate(size: int) -> Buffer:
@@ -55,6 +60,7 @@ def load(buffer: Buffer, dtype: np.dtype, offset: Index, mask: Reg | None = None
         return _reversed(whole) if offset.step < 0 else ir.shuffle(whole, whole, range(0, reach + 1, 2))
     if mask is None and _is_run(offset, lanes):
         pointer = address(buffer, dtype, offset.first)
+        prefetch(pointer, buffer.ahead, lanes * dtype.itemsize)
         return ir.emit(f"load {ir.vector_of(scalar, lanes)}, {pointer}, align 1", scalar, lanes, pure=False)
     blank = ir.splat(numbers.encoded(numbers.blank(dtype), dtype), lanes)
     if mask is not None and mask.lanes == 1:
@@ -76,7 +82,15 @@ def store(buffer: Buffer, dtype: np.dtype, offset: Index, value: Reg, mask: Reg 
     elif mask is None and offset.is_regular and offset.step == -1:
         store(buffer, dtype, (offset.first + (1 - lanes)).run(lanes), _reversed(value))
     elif mask is None and _is_run(offset, lanes):
-        ir.line(f"store {value}, {address(buffer, dtype, offset.first)}, align 1")
+        pointer, parts = (
+            address(buffer, dtype, offset.first),
+            (lanes, offset.offset, *dict(offset.terms).values()),
+        )
+        if buffer.bypasses_cache and math.gcd(*parts) * dtype.itemsize % ALIGNMENT == 0:
+            ir.line(f"store {value}, {pointer}, align {ALIGNMENT}, !nontemporal !{{i32 1}}")
+        else:
+            prefetch(pointer, buffer.ahead, lanes * dtype.itemsize)
+            ir.line(f"store {value}, {pointer}, align 1")
     else:
         kind, pointer = _masked(buffer, dtype, offset, lanes, "store", "scatter")
         name = f"llvm.masked.{kind}.{ir.suffix(value)}.{ir.suffix(pointer)}"
@@ -84,11 +98,23 @@ def store(buffer: Buffer, dtype: np.dtype, offset: Index, value: Reg, mask: Reg 
     ir.forget_elements()
 
 
+def prefetch(pointer: Reg, distance: str | None, size: int) -> None:
+    """Ask for the cache lines of `size` bytes, `distance` after `pointer`. No address can make this fault."""
+    for line in range(0, size - ALIGNMENT // 2 + 1, ALIGNMENT) if distance else ():
+        later = ir.emit(f"getelementptr i8, {pointer}, i64 {distance}", "ptr")
+        later = ir.emit(f"getelementptr i8, {later}, i64 {line}", "ptr")
+        if (asked := f"prefetch {later}") not in ir.function().pure:
+            ir.function().pure[asked] = ""
+            ir.call("llvm.prefetch.p0", [later, *(Reg(n, "i32") for n in ("0", "3", "1"))], "void")
+
+
 def _masked(
     buffer: Buffer, dtype: np.dtype, offset: Index, lanes: int, run: str, spread: str
 ) -> tuple[str, Reg]:
     if _is_run(offset, lanes):
-        return run, address(buffer, dtype, offset.first)
+        pointer = address(buffer, dtype, offset.first)
+        prefetch(pointer, buffer.ahead or _NEXT_PAGE, lanes * dtype.itemsize)
+        return run, pointer
     return spread, ir.splat(address(buffer, dtype, offset), lanes)
 
 

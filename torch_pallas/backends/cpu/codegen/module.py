@@ -45,6 +45,7 @@ class Source:
     loops: Loops
     arguments: Sequence[Argument]  # the operands and then the results
     of_refs: Sequence[int]  # which of those each ref of the call is
+    fresh: Sequence[int]  # the outputs that start with no operand's contents
     plain_as_written: Call  # whose grid an error speaks of
     checked: Sequence[int]  # its refs whose blocks data places
 
@@ -106,7 +107,7 @@ class _Module:
         with self._define("internal void @steps(ptr %job, ptr noalias %workspace) noinline") as function:
             given = self._arrays([_read(_Job.POINTERS + n, "ptr") for n in range(len(source.arguments))])
             sizes, whole = grid.sizes_of(source.call, given), [given[n] for n in source.of_refs]
-            tasks = grid.Tasks(source.call, source.plain, source.loops, sizes, whole)
+            tasks = grid.Tasks(source.call, source.plain, source.loops, sizes, whole, source.fresh)
             count, run, first = _read(_Job.TASKS), _read(_Job.RUN), ir.Variable(ir.constant(0, "i64"))
 
             def take() -> Reg:
@@ -130,6 +131,7 @@ class _Module:
                 else:
                     function.prologue.append(f"%workspace = alloca [{size} x i8], align {ALIGNMENT}")
                 ir.line("call void @steps(ptr %job, ptr %workspace)")
+                ir.line("fence seq_cst")  # for the stores that bypass the cache
 
     def entry(self) -> None:
         source, threads, shared = self.source, Reg("%threads", "i64"), Reg("%shared", "ptr")

@@ -13,7 +13,7 @@ from torch_pallas._private.types import Equation
 from torch_pallas.backends.cpu.codegen import arrays, elementwise, functions, moves, numbers
 from torch_pallas.backends.cpu.codegen import instructions as ir
 from torch_pallas.backends.cpu.codegen.arrays import Array, Stored
-from torch_pallas.backends.cpu.codegen.indices import Index, loop, pieces, points, with_index
+from torch_pallas.backends.cpu.codegen.indices import Index, Point, loop, pieces, points, with_index
 from torch_pallas.backends.cpu.codegen.instructions import Reg, Variable
 from torch_pallas.ir.traits import REDUCTIONS, for_sums, identity_of
 
@@ -68,24 +68,50 @@ def _width(x: Array) -> int:
     return ir.function().processor.width * (2 if x.cost < 16 else 1)
 
 
-def _along(x: Array, axis: int, fold: Fold) -> Stored:
-    size, shape = x.shape[axis], [1 if dim == axis else size for dim, size in enumerate(x.shape)]
-    width = min(
-        _width(x),
-        max(ir.function().processor.lanes, 1 << (size // 8).bit_length() >> 1),
-        1 << (size - 1).bit_length(),
-    )
-    out, start = arrays.temporary(shape, x.dtype), ir.splat(fold.start, width)
-    for point in points(shape):
+def _in_lanes(x: Array, axis: int, fold: Fold, point: Point) -> Reg:
+    """Join the elements along `axis` until one register holds what is left."""
+    size, lanes = x.shape[axis], ir.function().processor.lanes
+    width = min(_width(x), max(lanes, 1 << (size // 2).bit_length() >> 1), 1 << (size - 1).bit_length())
+    start = ir.splat(fold.start, width)
+
+    def term(first: Index, count: int) -> Reg:
+        return ir.padded(ir.splat(x.at(with_index(point, axis, first.run(count))), count), width, fold.start)
+
+    def run(first: Index, count: int) -> Reg:
+        if count <= 2 * width:
+            return functools.reduce(
+                fold.join, (term(first + n, min(width, count - n)) for n in range(0, count, width))
+            )
         total = Variable(start)
-        for first, count in pieces(size, _RUN * width):
-            run = total if count == size else Variable(start)
-            for offset, lanes in pieces(count, width):
-                term = ir.splat(x.at(with_index(point, axis, (first + offset).run(lanes))), lanes)
-                run.set(fold.join(run.get(), ir.padded(term, width, fold.start)))
-            if run is not total:
-                total.set(fold.join(total.get(), run.get()))
-        out.put(point, across_lanes([total.get()], fold.join))
+        for offset, own in pieces(count, width):
+            total.set(fold.join(total.get(), term(first + offset, own)))
+        return total.get()
+
+    total = Variable(start)
+    for first, count in pieces(size, _RUN * width):
+        total.set(run(first, count) if count == size else fold.join(run(first, count), total.get()))
+    return functools.reduce(
+        fold.join, (ir.part(total.get(), n, min(lanes, width)) for n in range(0, width, lanes))
+    )
+
+
+def _along(x: Array, axis: int, fold: Fold) -> Stored:
+    """The lanes of several rows are joined together, which takes fewer shuffles than one row at a time."""
+    shape = [1 if dim == axis else size for dim, size in enumerate(x.shape)]
+    out, lanes = (
+        arrays.temporary(shape, x.dtype),
+        min(ir.function().processor.lanes, 1 << (x.shape[axis] - 1).bit_length()),
+    )
+    dim = axis if out.inner is None else out.inner
+    for point in points(shape, dim, ir.function().processor.lanes):
+        rows = arrays.temporary((point[dim].lanes, lanes), x.dtype)
+        with loop(point[dim].lanes) as n:
+            rows.put(
+                (n, Index().run(lanes)),
+                _in_lanes(x, axis, fold, with_index(point, dim, point[dim].first + n)),
+            )
+        vectors = [rows.at((Index(n), Index().run(lanes))) for n in range(point[dim].lanes)]
+        out.put(point, ir.part(across_lanes(vectors, fold.join), 0, len(vectors)))
     return out
 
 

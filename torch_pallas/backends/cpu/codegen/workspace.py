@@ -16,6 +16,11 @@ class Buffer:
     first: int = 0  # the lines of the function between which it is alive
     last: int = 0
     loops: int = 0  # how many are open where it is made
+    # Of a large array, as operands of LLVM: the bytes from the current block to the next, and to what an access
+    # prefetches.
+    next_block: str | None = None
+    ahead: str | None = None
+    bypasses_cache: bool = False  # whether stores of whole cache lines go straight to main memory
 
 
 class Workspace:
