@@ -11,6 +11,7 @@ import torch
 from jax.experimental import pallas as pl
 
 import torch_pallas as tp
+from torch_pallas.backends.cpu import policy
 from torch_pallas.backends.cpu.kernel import Kernel
 from torch_pallas.backends.dtypes import TO_JAX, TO_TORCH
 from torch_pallas.backends.host.launches import kernels_in
@@ -59,6 +60,12 @@ def natively(function, *arrays):
     with guard_pages():
         assert native_kernels(kernel, *tensors)
         return list(map(to_numpy, jax.tree.leaves(kernel(*tensors))))
+
+
+def as_if_large():
+    """Small kernels that are loaded meanwhile are tiled, cut into partial sums and shared among threads."""
+    limits = {"WORTH_THREADS": 4, "_AIM": 64, "_AIM_WITH_DOTS": 256, "_LEAST_RUN": 4, "_LEAST_SIDE": 4}
+    return mock.patch.multiple(policy, **limits)
 
 
 def _guarded(tensor, at_end):

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from cpu.support import as_if_large, guard_pages
 from fuzz.oracle import Oracle, is_real, widened
 
 import torch_pallas as tp
@@ -54,6 +55,7 @@ def checks_for(kernel, one_simulation=False, only_optimized=False):
     """The CPU, a TPU and a GPU, and the gradient on one of them. The chips take turns.
 
     A TPU is checked with the defaults. Where the grid has steps to merge, `optimize` is on for one kernel in two.
+    On the CPU it stands for scheduling a small kernel as if it were large.
     """
     targets = ["cpu", TPUS[kernel.seed % len(TPUS)], GPUS[kernel.seed % len(GPUS)]]
     differentiated = targets[(0, 2, 0, 1, 2, 0, 0)[kernel.seed % 7]] if kernel.has_gradient else None
@@ -65,9 +67,8 @@ def checks_for(kernel, one_simulation=False, only_optimized=False):
             differentiated if differentiated in targets[1:] else targets[1 + (kernel.seed % 3 > 0)],
         ]
     optimize = math.prod(kernel.grid) > 1 and kernel.seed % 4 > 1 or None
-    return [
-        Check(target, target == differentiated, optimize if target in TPUS else None) for target in targets
-    ]
+    options = {"cpu": kernel.seed % 2 > 0 or None, **dict.fromkeys(TPUS, optimize)}
+    return [Check(target, target == differentiated, options.get(target)) for target in targets]
 
 
 def outcomes(source, checks):
@@ -88,7 +89,11 @@ def outcomes(source, checks):
 
 def _outcome(kernel, oracle, check, tolerance):
     try:
-        results, gradients = _run(kernel, oracle, check)
+        with (
+            guard_pages(),
+            as_if_large() if check.optimize and check.target == "cpu" else contextlib.nullcontext(),
+        ):
+            results, gradients = _run(kernel, oracle, check)
     except Exception as error:
         # A target may refuse a kernel and say why. The CPU may not, and an unforeseen exception is no reason.
         may_refuse = tp.GradientError if check.target == "cpu" else (tp.GradientError, tp.UnsupportedError)

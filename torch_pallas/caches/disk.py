@@ -18,7 +18,7 @@ from pathlib import Path
 logger = logging.getLogger(__name__)
 
 DEFAULT_MEGABYTES = 1024
-_PACKAGES = ("jax", "jaxlib", "libtpu", "torch", "torch_xla", "triton")
+_PACKAGES = ("jax", "jaxlib", "libtpu", "llvmlite", "torch", "torch_xla", "triton")
 # Trimming lists the folder, so it waits until this share of the limit has been written.
 _TRIM_EVERY = 1 / 16
 _OURS = re.compile(r"[0-9a-f]{64}\.bin|tp-\w+\.tmp")

@@ -118,7 +118,9 @@ def _reduction(question: Question, names: Mapping[Var, str], has_finish: bool = 
 
 
 def _serial(error: NoTotal, names: Mapping[Var, str]) -> Order:
-    return Order(Kind.SERIAL, f"{names[error.var]} {error.what}", error.eqn and jaxprs.location_of(error.eqn))
+    return Order(
+        Kind.SERIAL, f"{names[error.var]} {error.what}", jaxprs.location_of(error.eqn) if error.eqn else None
+    )
 
 
 def loops_of(call: Call) -> list[tuple[Equation, Order]]:

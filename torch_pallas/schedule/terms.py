@@ -212,7 +212,9 @@ def _times(rates: Rates, factor: Fraction | int) -> Rates:
 
 def _summed(parts: Sequence[Rates]) -> Rates:
     totals = {
-        version: sum((part.get(version, 0) for part in parts), Fraction()) for p in parts for version in p
+        version: sum((part.get(version, Fraction()) for part in parts), Fraction())
+        for p in parts
+        for version in p
     }
     return {version: rate for version, rate in totals.items() if rate}
 
@@ -244,5 +246,5 @@ def _with_rates(name: str, facts: Sequence[Fact]) -> Fact | None:
     if name not in ("mul", "neg") or not factor or not math.isfinite(factor):
         return None
     # A part of the sum starts from the least finite number, and no multiple of that alone may overflow.
-    may_overflow = first.is_bare and abs(factor * sum(first.rates.values())) > 1
+    may_overflow = first.is_bare and abs(factor * float(sum(first.rates.values()))) > 1
     return None if may_overflow else Shifted(_times(first.rates, Fraction(factor)), first.is_bare)

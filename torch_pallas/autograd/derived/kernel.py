@@ -126,7 +126,7 @@ class Kernel:
         names = [
             operand.name for ports in (self.prefetch, self.inputs, self.outputs) for operand in ports.values()
         ]
-        body.__signature__ = signature_with(
+        body.__signature__ = signature_with(  # type: ignore[attr-defined]
             [*names, *(self.names.get(ref, "scratch") for ref in self.scratch)]
         )  # type: ignore[attr-defined]
         if getattr(params, "dimension_semantics", None) is not None:

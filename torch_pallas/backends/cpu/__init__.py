@@ -12,7 +12,6 @@ from torch_pallas import executor
 from torch_pallas._private import jaxprs, mosaic, xla_cpu
 from torch_pallas.backends.cpu import jit
 from torch_pallas.backends.cpu.processor import host
-from torch_pallas.backends.cpu.repairs import with_native_kernels
 from torch_pallas.backends.family import KernelReport, Module, Payload, Report
 from torch_pallas.backends.host.launches import kernels_in
 from torch_pallas.backends.host.running import passing_bytes
@@ -25,6 +24,9 @@ def tracing(target: Target) -> AbstractContextManager[Any]:
 
 
 def repair(program: Program, target: Target, *, fallback: bool = False) -> Program:
+    # A process whose kernels are all in the disk cache is spared the import of the code generator.
+    from torch_pallas.backends.cpu.repairs import with_native_kernels
+
     return with_native_kernels(program, host())
 
 
@@ -41,12 +43,12 @@ def compile(module: Module, target: Target) -> Report:
     program, kernels = module.program, kernels_in(module.program)
     if kernels and not program.calls:
         reports = tuple(KernelReport(k.name, k.workspace, jit.assembly(k.text, k.processor)) for k in kernels)
-        sizes = [
+        given, made = [
             sum(a.size * a.dtype.itemsize for a in avals) for avals in (program.in_avals, program.out_avals)
         ]
         temp = max(k.workspace * min(k.most_threads or k.processor.cores, k.processor.cores) for k in kernels)
         text = "\n".join(report.assembly or "" for report in reports)
-        return Report(target.name, reports, temp + passing_bytes(program), *sizes, text=text)
+        return Report(target.name, reports, temp + passing_bytes(program), given, made, text=text)
     compiled = xla_cpu.compile(module.lowered, {})
     memory = compiled.memory_analysis()
     return dataclasses.replace(

@@ -1,5 +1,6 @@
 """Turn a call into a native kernel, or raise `NotNative` and say why not."""
 
+import functools
 import math
 from dataclasses import dataclass, field
 
@@ -12,11 +13,14 @@ from torch_pallas.backends.cpu.codegen.grid import Loops, overhangs
 from torch_pallas.backends.cpu.codegen.instructions import NotNative
 from torch_pallas.backends.cpu.kernel import Kernel
 from torch_pallas.backends.cpu.processor import Processor
+from torch_pallas.backends.host.card import Tensors
 from torch_pallas.backends.host.launches import Argument, pointers_of
+from torch_pallas.errors import KernelError
 from torch_pallas.executor.blocks import rereads_padding
-from torch_pallas.executor.checks import checked_refs
+from torch_pallas.executor.checks import checked_refs, out_of_range
 from torch_pallas.executor.generator import without_generator
 from torch_pallas.ir.analyses.ramps import with_masked_ramps_as_slices
+from torch_pallas.ir.analyses.work import work_of
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.passes import Pass, run_passes
 from torch_pallas.ir.record import Call, describe
@@ -54,15 +58,8 @@ _PASSES: list[Pass[_Lowering]] = [
 ]
 
 
-@dataclass(frozen=True)
-class Built:
-    call: Call  # with its repairs listed, and the code around it
-    kernel: Kernel
-    sources: list[int | None]  # for each operand of the kernel: the call's argument, or None for blanks
-
-
-def build(call: Call, processor: Processor, name: str, *, in_place: bool) -> Built:
-    """`name` is that of the user's function."""
+def build(call: Call, processor: Processor, name: str, *, in_place: bool) -> tuple[Call, Kernel]:
+    """Also return the call with its repairs and the code around it. `name` is that of the user's function."""
     check_addressable(call, "run on the CPU")
     _require_blocks(call)
     lowering = _Lowering(in_place)
@@ -88,15 +85,16 @@ def build(call: Call, processor: Processor, name: str, *, in_place: bool) -> Bui
     )
     text, workspace = module.write(source, processor)
     sizes = [call.grid[axis] for axis in loops.parallel]
-    threads = (
-        1 if policy.work(call) < policy.WORTH_THREADS else math.prod(size or 0 for size in sizes) or None
-    )
-    layout = tuple(pointers.operands), tuple(results), tuple(pointers.starts)
-    return Built(
-        call,
-        Kernel(call.name, *layout, text, processor, workspace, threads, (name, written, checked)),
-        pointers.sources,
-    )
+    threads = 1 if work_of(call) < policy.WORTH_THREADS else math.prod(size or 0 for size in sizes) or None
+    layout = tuple(pointers.operands), tuple(pointers.sources), tuple(results), tuple(pointers.starts)
+    error = functools.partial(_error, name, written, checked)
+    return call, Kernel(call.name, *layout, text, processor, workspace, threads, error)
+
+
+def _error(name: str, call: Call, checked: list[int], status: int, tensors: Tensors) -> KernelError:
+    (number, which), sizes = divmod(status - 1, len(checked)), iter(tensors)
+    grid = [int(next(sizes)) if size is None else size for size in call.grid]
+    return out_of_range(name, call, checked[which], tuple(map(int, np.unravel_index(number, grid))))
 
 
 def _require_blocks(call: Call) -> None:

@@ -5,14 +5,13 @@ import functools
 import itertools
 from typing import Any
 
-import llvmlite
 from llvmlite import binding as llvm
 
 from torch_pallas._private import torch_state
-from torch_pallas.backends.cpu.codegen.module import ENTRY, fork_name
 from torch_pallas.backends.cpu.processor import Processor
 from torch_pallas.caches import disk
 
+ENTRY = "entry"
 _LIBRARIES = itertools.count()
 
 
@@ -43,7 +42,7 @@ def assembly(text: str, processor: Processor) -> str:
 
 
 def machine_code(text: str, processor: Processor) -> bytes:
-    key = f"{llvmlite.__version__} {processor} {text}"
+    key = f"{processor} {text}"
     code = disk.read(key)
     if code is None:
         code = _machine(processor).emit_object(_optimized(text, processor))
@@ -58,7 +57,7 @@ def _jit(processor: Processor) -> Any:
 
 def load(text: str, processor: Processor, pointers: int) -> Any:
     """Return the module's entry. Its code stays loaded for as long as the function lives."""
-    fork = fork_name(processor)
+    fork = processor.fork
     library = llvm.JITLibraryBuilder().add_object_img(machine_code(text, processor)).add_current_process()
     library = library.import_symbol(fork, torch_state.address_of(fork)).export_symbol(ENTRY)
     linked = library.link(_jit(processor), f"kernel{next(_LIBRARIES)}")

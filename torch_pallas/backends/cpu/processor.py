@@ -30,6 +30,11 @@ class Processor:
         return "apple" in self.triple
 
     @property
+    def fork(self) -> str:
+        """The function of torch's OpenMP runtime that runs another on each thread."""
+        return "__kmpc_fork_call" if self.is_apple else "GOMP_parallel"
+
+    @property
     def width(self) -> int:
         """The elements that one turn of an element-wise loop takes. LLVM spreads them over several registers."""
         return max(2 * self.lanes, 16)

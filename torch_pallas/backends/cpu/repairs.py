@@ -1,28 +1,28 @@
 """Replace each `pallas_call` of a program with the launch of a native kernel, or leave it to the executor."""
 
+import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import torch
 
 from torch_pallas._private import jaxprs, refs
 from torch_pallas._private.types import Jaxpr
 from torch_pallas.backends.cpu import policy
-from torch_pallas.backends.cpu.building import Built, build
+from torch_pallas.backends.cpu.building import build
 from torch_pallas.backends.cpu.codegen.instructions import NotNative
+from torch_pallas.backends.cpu.kernel import Kernel
 from torch_pallas.backends.cpu.processor import Processor
 from torch_pallas.backends.dtypes import TO_TORCH
+from torch_pallas.backends.host import parts
 from torch_pallas.backends.host.launches import LAUNCH, kernels_in
 from torch_pallas.backends.host.steps import Kind, steps_of
 from torch_pallas.errors import Location, UnsupportedError
-from torch_pallas.executor.memory.storage import Mode
 from torch_pallas.ir.emit import apply, emit
-from torch_pallas.ir.interpret import INLINE, evaluate
 from torch_pallas.ir.memory_constraints import without_memory_constraints
 from torch_pallas.ir.platforms import for_platform
 from torch_pallas.ir.program import Program
-from torch_pallas.ir.read import read
 from torch_pallas.ir.record import Call, Rewrite
 from torch_pallas.ir.regions import KERNELS, holds, regions
 from torch_pallas.layouts.meshes import on_grids_if_possible
@@ -51,45 +51,31 @@ def _launching(program: Program, processor: Processor | None, made: list[Rewrite
         raise NotNative("native code needs Linux or macOS, and AVX2, AVX-512 or NEON")
     if "shard_map" in jaxprs.primitives_in(program.jaxpr):
         raise NotNative("it runs on a mesh of devices")
-    built: dict[Call, Built | None] = {}
+    prepared = on_grids_if_possible(for_platform(without_memory_constraints(program), "cpu"))
+    for eqn in jaxprs.equations(prepared.jaxpr):
+        if eqn.primitive.name in KERNELS - {"pallas_call"}:
+            made.append(_left("a mesh of cores", "no grid can stand for it", jaxprs.location_of(eqn)))
+    prepared = prepared.rescheduled(lambda call: policy.in_partial_sums(call, processor))
 
-    def attempt(call: Call) -> Built | None:
+    @functools.cache
+    def attempt(call: Call) -> tuple[Call, Kernel] | None:
         try:
-            result = build(call, processor, program.name, in_place=bool(program.donated))
+            done, kernel = build(call, processor, program.name, in_place=bool(program.donated))
         except (NotNative, UnsupportedError) as error:
             why = error.summary if isinstance(error, UnsupportedError) else str(error)
             made.append(_left(call.name, why, error.location or call.location))
             return None
-        made.extend(result.call.rewrites)
-        return result
+        made.extend(done.rewrites)
+        is_alone = call in program.calls and done.before is None and done.after is None
+        return done, dataclasses.replace(kernel, position=program.calls.index(call) if is_alone else None)
 
     def handle(call: Call, args: Sequence[Any]) -> Sequence[Any]:
-        outcome = built[call] = built[call] if call in built else attempt(call)
-        return (
-            emit(call, args)
-            if outcome is None
-            else apply(outcome.call, args, lambda _, args: _launch(outcome, args))
-        )
+        if (outcome := attempt(call)) is None:
+            return emit(call, args)
+        done, kernel = outcome
+        return apply(done, args, lambda _, args: kernel.bind(args)[: len(done.outputs)])
 
-    program = on_grids_if_possible(for_platform(without_memory_constraints(program), "cpu"))
-    for eqn in (
-        eqn for eqn in jaxprs.equations(program.jaxpr) if eqn.primitive.name in KERNELS - {"pallas_call"}
-    ):
-        made.append(_left("a mesh of cores", "no grid can stand for it", jaxprs.location_of(eqn)))
-    program = program.rescheduled(lambda call: policy.in_partial_sums(call, processor))
-    known = {id(call.original): call for call in program.calls}
-    rules = {**INLINE, "pallas_call": lambda eqn, *args: handle(known.get(id(eqn)) or read(eqn), args)}
-    return program.retrace(lambda *args: evaluate(program.jaxpr, args, rules))
-
-
-def _launch(built: Built, args: Sequence[Any]) -> Sequence[Any]:
-    operands = (
-        Mode().blank(wanted.shape, wanted.dtype)
-        if source is None
-        else jnp.asarray(args[source], wanted.dtype)
-        for source, wanted in zip(built.sources, built.kernel.operands)
-    )
-    return LAUNCH.bind(*operands, kernel=built.kernel)[: len(built.call.outputs)]
+    return parts.inlined(prepared.map_calls(handle))
 
 
 def _require_host(jaxpr: Jaxpr) -> None:

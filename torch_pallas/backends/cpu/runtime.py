@@ -11,7 +11,7 @@ import torch
 
 from torch_pallas import executor
 from torch_pallas._private import jaxprs, meshes, xla_cpu
-from torch_pallas.backends.cpu import handoff, words
+from torch_pallas.backends.cpu import handoff, processor, stored_kernels, words
 from torch_pallas.backends.cpu.kernel import Kernel
 from torch_pallas.backends.host.card import Tensors
 from torch_pallas.backends.host.launches import kernels_in
@@ -32,7 +32,7 @@ def load(job: Job) -> Runner:
     program = job.program
     if job.target.family != "cpu":
         return words.on_floats(_simulated(job), program.in_avals, program.out_avals)
-    repaired, host = job.repaired(), _Host(job)
+    repaired, host = stored_kernels.repaired(job, processor.host()), _Host(job)
     return runner(repaired, host) if kernels_in(repaired) else host.through_jax(program)
 
 

@@ -10,10 +10,13 @@ from torch_pallas._private.types import Jaxpr
 from torch_pallas.backends.host.steps import Step
 from torch_pallas.ir.interpret import INLINE, evaluate
 from torch_pallas.ir.program import Program
+from torch_pallas.ir.regions import CALLS
 
 
 def inlined(program: Program) -> Program:
     """The program with the functions that it calls written out."""
+    if not any(eqn.primitive.name in CALLS for eqn in jaxprs.equations(program.jaxpr)):
+        return program
     return program.retrace(lambda *args: evaluate(program.jaxpr, args, INLINE))
 
 

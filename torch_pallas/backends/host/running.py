@@ -58,9 +58,8 @@ def passing_bytes(repaired: Program) -> int:
         is_view = step.kind is Kind.TORCH and may_be_view(step.eqns[0])
         alive = {var: held for var, held in alive.items() if last_read.get(var, -1) >= at}
         starts = step.eqns[0].params["kernel"].starts if step.kind is Kind.LAUNCH else ()
-        passed_on = [step.inputs[start] for start in starts if start is not None] + list(
-            step.inputs[:1] * is_view
-        )
+        passed_on = [step.inputs[start] for start in starts if start is not None]
+        passed_on += step.inputs[:1] if is_view else []
         alive |= {var: 0 for var in jaxprs.variables(passed_on) if last_read[var] == at}
         alive |= {var: size(var.aval) for var in step.outputs}
         most = max(most, sum(alive.values()))

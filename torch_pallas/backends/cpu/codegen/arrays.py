@@ -340,7 +340,7 @@ def store(destination: Located, x: Array, mask: Array | None = None) -> None:
     processor = ir.function().processor
     width = processor.width * (2 if x.cost in _LONG_CHAINS and processor.lanes == 16 else 1)
     for point in points(destination.shape, dim, width):
-        destination.put(point, x.at(point), mask and mask.at(point))
+        destination.put(point, x.at(point), mask.at(point) if mask else None)
 
 
 def apart_from(destination: Located, x: Array) -> Array:

@@ -214,6 +214,10 @@ def _deepest(a: Array, b: Array) -> int:
     return 2**10 if b.shape[1] <= 2 * _panel_width(a.shape[0], lanes, False) else _STREAMS
 
 
+def _in_batch(emit: Emit, at: Point) -> Emit:
+    return lambda point, value: emit((*at, *point), value)
+
+
 def _product(a: Array, b: Array, dtype: np.dtype) -> Array:
     """Both have the same batch dimensions, and then two more."""
     (*batch, rows, depth), columns = a.shape, b.shape[-1]
@@ -238,9 +242,7 @@ def _product(a: Array, b: Array, dtype: np.dtype) -> Array:
 
     def stream(emit: Emit) -> None:
         for at in points(batch):
-            _multiply(
-                moves.row_of(a, *at), moves.row_of(b, *at), dtype, lambda p, x, at=at: emit((*at, *p), x)
-            )  # type: ignore[misc]
+            _multiply(moves.row_of(a, *at), moves.row_of(b, *at), dtype, _in_batch(emit, at))
 
     return Streamed(shape, dtype, stream, arrays.reads_of(a, b))
 

@@ -140,7 +140,8 @@ _EXACT: dict[str, Callable[..., Reg]] = {
 _ROUNDED: dict[str, Callable[..., Reg]] = {
     **dict.fromkeys(functions.OF_FLOAT32, lambda op, *args: functions.elementary(op.name, *args)),
     **dict.fromkeys(("add", "add_any"), _on_booleans(operator.or_, operator.add)),
-    **dict.fromkeys(("div", "rem"), _divide),
+    "div": _divide,
+    "rem": _divide,
     "sub": _plain(operator.sub),
     "mul": _on_booleans(operator.and_, operator.mul),
     "square": lambda op, x: x * x,

@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-import scipy.special
 
 from torch_pallas.backends.cpu.codegen import instructions as ir
 from torch_pallas.backends.cpu.codegen.instructions import Reg, fma, select
@@ -41,6 +40,10 @@ def _series(first: int, term: Callable[[int], float]) -> Callable[[float], float
     return lambda x: sum(term(n) * x ** (n - first) for n in range(first, first + 40))
 
 
+def _scaled_erfc(x: float) -> float:
+    return math.erfc(x) * math.exp(x * x)
+
+
 _EXP_REST = _series(2, lambda n: 1 / math.factorial(n))  # (exp(x) - 1 - x) / x**2
 _EXP, _EXPM1 = _fitted(_EXP_REST, -_LN2 / 2, _LN2 / 2, 4), _fitted(_EXP_REST, -0.7, 0.7, 6)
 _LOG = _fitted(_series(2, lambda n: (-1) ** (n + 1) / n), 0.5**0.5 - 1, 2**0.5 - 1, 8)
@@ -49,9 +52,7 @@ _TANH, _SIN, _ATAN = _odd(math.tanh, 0.6, 4), _odd(math.sin, math.pi / 4, 3), _o
 _COS = _fitted(lambda square: (math.cos(square**0.5) - 1) / square, 0, (math.pi / 4) ** 2, 3)
 _ERF = _fitted(lambda square: math.erf(square**0.5) / square**0.5 - 1, 0, 1, 6)
 _LOG_ERFC = _fitted(lambda x: math.log(math.erfc(x + 1)), 0, 3, 8)
-_ERFCX = _fitted(
-    lambda u: scipy.special.erfcx((2 + 2 * u) / (1 - u)) * ((2 + 2 * u) / (1 - u) + 1), -1, 0.65, 9
-)
+_ERFCX = _fitted(lambda u: _scaled_erfc((2 + 2 * u) / (1 - u)) * ((2 + 2 * u) / (1 - u) + 1), -1, 0.65, 9)
 
 
 def _with_sign(size: Reg, source: Reg) -> Reg:

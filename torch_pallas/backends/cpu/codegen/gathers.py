@@ -76,7 +76,7 @@ def update(
     for point in points(x.shape, dim, ir.function().processor.width):
         if old is not None:
             old.put(point, destination.at(point))
-        destination.put(point, new.at(point), mask and mask.at(point))
+        destination.put(point, new.at(point), mask.at(point) if mask else None)
 
 
 def _scatter(combine: str | None, eqn: Equation, x: Array, indices: Array, updates: Array) -> Array:

@@ -18,11 +18,11 @@ from torch_pallas.backends.cpu.codegen.arrays import Stored
 from torch_pallas.backends.cpu.codegen.grid import Loops
 from torch_pallas.backends.cpu.codegen.instructions import Function, Reg
 from torch_pallas.backends.cpu.codegen.workspace import ALIGNMENT, Buffer
+from torch_pallas.backends.cpu.jit import ENTRY
 from torch_pallas.backends.cpu.processor import Processor
 from torch_pallas.backends.host.launches import Argument
 from torch_pallas.ir.record import Call
 
-ENTRY = "entry"
 _ON_STACK = 2**15  # bytes of workspace, below which allocating it would show in the time of a small call
 _RUNS = 16  # of tasks for each thread, so that one that is held up leaves its share to the others
 _ATTRIBUTES = (
@@ -48,11 +48,6 @@ class Source:
     fresh: Sequence[int]  # the outputs that start with no operand's contents
     plain_as_written: Call  # whose grid an error speaks of
     checked: Sequence[int]  # its refs whose blocks data places
-
-
-def fork_name(processor: Processor) -> str:
-    """The function of torch's OpenMP runtime that runs another on each thread."""
-    return "__kmpc_fork_call" if processor.is_apple else "GOMP_parallel"
 
 
 def write(source: Source, processor: Processor) -> tuple[str, int]:
@@ -166,7 +161,7 @@ class _Module:
 
     def _start_workers(self, threads: Reg, is_shared: Reg) -> None:
         """Always ask for the whole team: OpenMP ends the threads that a smaller one leaves out."""
-        name, is_apple = fork_name(self.processor), self.processor.is_apple
+        name, is_apple = self.processor.fork, self.processor.is_apple
         with ir.when(is_shared):
             if is_apple:
                 self.declarations[f"declare void @{name}(ptr, i32, ptr, ...)"] = None

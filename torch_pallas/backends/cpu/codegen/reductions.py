@@ -52,7 +52,7 @@ def _log_add_exp(a: Reg, b: Reg) -> Reg:
 def across_lanes(vectors: Sequence[Reg], join: Join) -> Reg:
     """Join the lanes of each vector, whose number is a power of two. Lane `n` of the result is that of vector `n`."""
     count = 1 << (len(vectors) - 1).bit_length()
-    left, share = [*vectors, *vectors[:1] * (count - len(vectors))], vectors[0].lanes
+    left, share = [*vectors, *[vectors[0]] * (count - len(vectors))], vectors[0].lanes
     while share > 1 and count == 1:
         share //= 2
         left = [join(ir.part(left[0], 0, share), ir.part(left[0], share, share))]
