@@ -265,15 +265,14 @@ def estimated(function, args, optimize):
 def measure():
     rows = []
     for name, function, ruled, args in CASES:
-        (default, held), (lean, kept) = (estimated(function, args, optimize) for optimize in (False, True))
+        (default, held), (lean, _) = (estimated(function, args, optimize) for optimize in (None, True))
         written = ruled and estimated(ruled, args, optimize=True)[0]
         rows.append(
             {
                 "Kernel": name,
                 "Operands": f"{sum(arg.nbytes for arg in args) / 2**20:.0f} MiB",
-                "Memory, default": f"{held:.2f}×",
-                "With optimize (≤ 3×)": f"{kept:.2f}×",
-                "Time, default": duration(default),
+                "Memory (≤ 3×)": f"{held:.2f}×",
+                "Time": duration(default),
                 "With optimize": duration(lean),
                 "By hand": duration(written) if ruled else "",
                 "Ratio (≤ 1.2)": f"{lean / written:.2f}" if ruled else "",

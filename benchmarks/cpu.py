@@ -79,7 +79,7 @@ def keep_freed_memory():
             ctypes.CDLL(None).mallopt(option, value)
 
 
-def measure(other=False, names=()):
+def measure(names=(), other=False):
     keep_freed_memory()
     torch._dynamo.config.recompile_limit = 64
     races = (cpu_other_kernels if other else cpu_kernels).races()

@@ -1,4 +1,4 @@
-"""Roofline estimates for a v5e, with `optimize` off and on, beside the chip's limit for the bytes and FLOPs."""
+"""Roofline estimates for a v5e, with no option and with `optimize=True`, beside the chip's limit for the bytes and FLOPs."""
 
 import fresh  # noqa: F401 (sets the offline environment before torch is imported)
 
@@ -38,13 +38,13 @@ def limit(race, parts):
 def measure():
     rows, ratios = [], []
     for race in RACES:
-        plain, optimized = lowered(race, False), lowered(race, True)
+        plain, optimized = lowered(race, None), lowered(race, True)
         before, after = (sum(part.estimate().seconds for part in parts) for parts in (plain, optimized))
-        least = limit(race, plain)
+        least, is_repaired = limit(race, plain), any(part.rewrites for part in plain)
         ratios.append((before / least, after / least))
         rows.append(
             _row(
-                race.name + ", with backward" * race.backward,
+                race.name + ", with backward" * race.backward + " (as written)" * (not is_repaired),
                 *map(duration, (before, after, least)),
                 *ratios[-1],
             )

@@ -15,6 +15,7 @@ import backward
 import backward_on_tpu
 import calls
 import cpu
+import cpu_other
 import estimates
 import first_call
 import memory
@@ -28,6 +29,7 @@ SECTIONS = {
     "calls": calls,
     "first_call": first_call,
     "cpu": cpu,
+    "cpu_other": cpu_other,
     "backward": backward,
     "backward_on_tpu": backward_on_tpu,
     "memory": memory,
