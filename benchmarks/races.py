@@ -1,4 +1,4 @@
-"""Roofline estimates for a v5e, with no option and with `optimize=True`, beside the chip's limit for the bytes and FLOPs."""
+"""Roofline estimates for a v5e, with no option and with `optimize=True`, beside the chip's limit."""
 
 import fresh  # noqa: F401 (sets the offline environment before torch is imported)
 

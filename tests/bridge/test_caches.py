@@ -29,7 +29,7 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def builds(monkeypatch):
-    """Grows each time that a program has to be built, and not loaded."""
+    """Grows each time that the code around a kernel has to be built, and not loaded."""
     built, run_program = [], executor.run_program
     monkeypatch.setattr(executor, "run_program", lambda *a, **k: built.append(1) or run_program(*a, **k))
     return built
@@ -51,16 +51,16 @@ def test_the_disk_serves_the_same_content_and_no_other(folder, builds, device):
 @pytest.mark.parametrize("damage", ["truncated", "flipped", "empty", "swapped"])
 def test_a_damaged_file_is_a_miss(folder, builds, damage):
     fresh_call(scale=3.0)
-    (other,) = folder.iterdir()
+    others = set(folder.iterdir())
     fresh_call()
-    (path,) = set(folder.iterdir()) - {other}
-    data = path.read_bytes()
-    changed = {
-        "truncated": data[:-9],
-        "flipped": data[:99] + bytes([data[99] ^ 1]) + data[100:],
-        "empty": b"",
-    }
-    path.write_bytes(changed.get(damage, other.read_bytes()))
+    for path, other in zip(set(folder.iterdir()) - others, others, strict=True):
+        data = path.read_bytes()
+        changed = {
+            "truncated": data[:-9],
+            "flipped": data[:99] + bytes([data[99] ^ 1]) + data[100:],
+            "empty": b"",
+        }
+        path.write_bytes(changed.get(damage, other.read_bytes()))
     assert fresh_call() == fresh_call() == [2] * 4
     assert len(builds) == 3
 

@@ -1,5 +1,6 @@
 """A value that a kernel's function reads from outside its arguments has one effect, for every shape."""
 
+import importlib
 import sys
 import types
 
@@ -105,3 +106,17 @@ def test_a_backward_is_that_of_its_forward_or_is_refused(monkeypatch):
     with pytest.raises(tp.KernelError, match="`FACTOR`, which has changed since its forward"):
         second.backward()
     assert torch.autograd.grad(own(x).sum(), x)[0].eq(3).all()
+
+
+def test_an_installed_package_is_followed_to_its_settings_and_no_further(tmp_path, monkeypatch):
+    folder = tmp_path / "site-packages"
+    folder.mkdir()
+    (folder / "scaling.py").write_text(
+        "import pytest\nFACTOR = 2.0\ndef _factor(): return FACTOR or pytest.main\ndef scale(x): return x * _factor()\n"
+    )
+    monkeypatch.syspath_prepend(folder)
+    scaling = importlib.import_module("scaling")
+    kernel = tp.kernel(lambda x: apply(scaling.scale, x))
+    assert kernel(torch.ones(1)) == 2
+    scaling.FACTOR = 3.0
+    assert kernel(torch.ones(1)) == 3 and len(kernel.definition.watch.places) < 20

@@ -222,7 +222,7 @@ def lookup(table, rows):
 def test_a_kernel_from_the_disk_cache_runs_and_still_names_a_block_out_of_range(caplog):
     table, rows = torch.randn(5, 4), torch.tensor([4, 0, -1], dtype=torch.int32)
     tp.kernel(lookup)(table, rows)
-    tp.clear_caches(disk=False)
+    tp.clear_caches()
     with caplog.at_level("DEBUG", "torch_pallas"):
         kernel = tp.kernel(lookup)
         assert torch.equal(kernel(table, rows), table[rows])

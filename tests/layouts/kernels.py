@@ -310,7 +310,7 @@ def copy_rows_into_a_cache(positions, new, cache):
     return prefetching(body, like(cache.shape, bf16), 1, {2: 0}, grid=(2,), **specs)(positions, new, cache)
 
 
-@kernel("one plain index", given(5), normal(64, 256))
+@kernel("kept an index in range", given(5), normal(64, 256))
 def copy_from_a_clamped_start(tile, x):
     def body(tile, x, out):
         pltpu.sync_copy(x.at[pl.ds(jnp.minimum(tile[0] * 16, 48), 16)], out)

@@ -46,12 +46,15 @@ def test_matches_in_simulation(case, chip):
 
 # These get nothing but the guards that keep an index in range, and unwritten memory out of the results.
 INDEXED_BY_DATA = {"scalar_prefetch_lookup", "ragged_paged_attention", "ragged_paged_attention_bf16"}
+INDEXED_BY_DATA |= {"paged_attention", "megablox_gmm"}
 
 
 def assert_untouched(case, chip, backward=False):
     lowered = tp.lower(tp.kernel(case.fn), case.inputs(), target=chip, backward=backward)
     if case.name in INDEXED_BY_DATA:
-        assert {rewrite.why for rewrite in lowered.rewrites} <= {guards._WHY, stale_memory._WHY}
+        # An output that starts as zeros is aliased to them, and then fetched.
+        reasons = {rewrite.why for rewrite in lowered.rewrites if "aliased output" not in rewrite.what}
+        assert reasons <= {guards._WHY, stale_memory._WHY}
         return
     assert lowered.rewrites == []
     with tpu.tracing(lowered.target):

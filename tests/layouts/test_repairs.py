@@ -33,7 +33,8 @@ def test_kernel(name):
     check(case.fn, case.inputs(), ["v5e"], 1e-5)
     lowered = check(case.fn, case.inputs(), ["v5e"], 1e-5, optimize=False)
     assert case.repair in " ".join(repairs(lowered))
-    assert all(rewrite.file.endswith("kernels.py") and rewrite.why for rewrite in lowered.rewrites)
+    files = ("kernels.py", "features.py")  # the second has the masked loads and stores
+    assert all(rewrite.file.endswith(files) and rewrite.why for rewrite in lowered.rewrites)
 
 
 @pytest.mark.slow

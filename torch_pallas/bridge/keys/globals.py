@@ -8,6 +8,7 @@ The code is followed once, when it is traced. A warm call only compares the iden
 
 import functools
 import operator
+import sys
 import threading
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -30,6 +31,7 @@ ON_CHANGE: list[Callable[[], object]] = [
 _ABSENT = object()
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic)
 _MOST_OBJECTS = 20_000
+_MOST_STEPS_ABROAD = 3  # a package's module, its function, and the helper or the settings that this reads
 
 
 class _Binding(NamedTuple):
@@ -109,6 +111,14 @@ def _is_same(new: object, old: object) -> bool:
     return new is old or (type(new) is type(old) and isinstance(new, _PLAIN) and repr(new) == repr(old))
 
 
+def _installed_package(value: Any) -> str | None:
+    """The package in site-packages that defines a function, a class or a module, or an object's class."""
+    value = value if isinstance(value, types.FunctionType | types.ModuleType | type) else type(value)
+    name = str(value.__name__ if isinstance(value, types.ModuleType) else value.__module__).partition(".")[0]
+    file = getattr(sys.modules.get(name), "__file__", None) or ""
+    return name if "-packages" in file and not is_library(value) else None
+
+
 class _Finder:
     """Follows globals and closures into the user's functions, and into the attributes that their code names."""
 
@@ -116,21 +126,37 @@ class _Finder:
         self.found: dict[object, _Binding] = {}
         self._attributes: set[str] = set()
         self._objects: dict[int, object] = {}
-        self._owners: list[
-            tuple[str, Any, set[str]]
-        ] = []  # mappings of attributes, and the names tried in each
+        # Mappings of attributes, each with the names that were tried in it.
+        self._owners: list[tuple[str, _Attributes, set[str]]] = []
         self._waiting = [("", root) for root in roots]
+        self._own = {_installed_package(root) for _, root in self._waiting}
+        # One round for the user's code, and one for each step into other packages, which lead to everything.
+        for _ in range(1 + _MOST_STEPS_ABROAD):
+            self._waiting = self._round({id(value) for _, value in self._waiting})
+
+    def _round(self, admitted: set[int]) -> list[tuple[str, object]]:
+        """Open what is waiting, and what that leads to. Return what was met of other installed packages."""
+        abroad = []
         while self._waiting and len(self._objects) < _MOST_OBJECTS:
             while self._waiting and len(self._objects) < _MOST_OBJECTS:
                 name, value = self._waiting.pop()
-                if not isinstance(value, _PLAIN) and id(value) not in self._objects:
+                if isinstance(value, _PLAIN) or id(value) in self._objects:
+                    continue
+                if (
+                    not self._attributes
+                ):  # no function has been read yet, so this is the kernel's own, unwrapped
+                    self._own.add(_installed_package(value))
+                if id(value) in admitted or _installed_package(value) in (None, *self._own):
                     self._objects[id(value)] = value
                     self._open(name, value)
+                else:
+                    abroad.append((name, value))
             for name, members, tried in self._owners:
                 for attribute in sorted(self._attributes - tried):
                     if attribute in members:
                         self._item(f"{name}.{attribute}", members, attribute)
                 tried |= self._attributes
+        return abroad
 
     def _watch(self, name: str, key: object, owner: object, read: Read) -> None:
         value = read()
