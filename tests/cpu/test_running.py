@@ -229,3 +229,21 @@ def test_a_kernel_from_the_disk_cache_runs_and_still_names_a_block_out_of_range(
     assert "loaded lookup for cpu from the disk cache" in caplog.text
     with pytest.raises(tp.KernelError, match=r"(?s)index map of `row`.*at grid step \(0,\)"):
         kernel(table, rows + 1)
+
+
+def test_tensors_that_are_not_plain_memory_are_read_by_their_values():
+    kernel, x = tp.kernel(column_sums), torch.randn(300, 17)
+    for tensor in (x.T[1:], torch._neg_view(x.T[:16].contiguous()), torch._efficientzerotensor((16, 300))):
+        torch.testing.assert_close(kernel(tensor), tensor.clone().tanh().sum(0))
+
+
+def test_four_bit_weights_are_native():
+    @tp.kernel
+    def dequantize(packed):
+        weights = jax.lax.bitcast_convert_type(packed, jnp.int4).reshape(-1)
+        return pl.pallas_call(
+            lambda w, out: out.set(w[...].astype(jnp.float32)), like(weights, dtype="float32")
+        )(weights)
+
+    packed = torch.tensor([0x21, 0x8F], dtype=torch.uint8)
+    assert native_kernels(dequantize, packed) and dequantize(packed).tolist() == [1, 2, -1, -8]

@@ -3,7 +3,7 @@
     c, d = scan[jaxpr={lambda k, x, row: x + k * row, x}] a b rows     Region(fixed={k: a}, rows={row: rows},
                                                                               carries=[Carry(x, start=b, ...)])
 
-No other module counts a loop's operands or knows under which parameter a primitive keeps its jaxpr.
+An analysis or a rewrite that must follow control flow asks here, and does not count a loop's operands itself.
 """
 
 import enum

@@ -106,6 +106,8 @@ def _replacement(eqn: Equation) -> Callable[..., Any] | None:
     is_resizing = name == "bitcast_convert_type" and eqn.invars[0].aval.shape != eqn.outvars[0].aval.shape
     if name in OPERATIONS and not is_resizing and not (name == "reshape" and eqn.params["dimensions"]):
         return None
+    if name == "digamma" and eqn.outvars[0].aval.dtype == np.float64:
+        raise _refusal(eqn, "native code has `digamma` only in float32")
     if (plain := jaxprs.in_plain_operations(eqn)) is not None:
         return lambda eqn, *args: evaluate(plain, args)
     if kind_of(eqn) is Kind.KERNEL or (decomposition := decomposition_for(eqn, CPU)) is None:

@@ -1,5 +1,6 @@
 """Replace each `pallas_call` of a program with the launch of a native kernel, or leave it to the executor."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -25,6 +26,7 @@ from torch_pallas.ir.platforms import for_platform
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.record import Call, Rewrite
 from torch_pallas.ir.regions import KERNELS, holds, regions
+from torch_pallas.layouts.four_bits import without_four_bits
 from torch_pallas.layouts.meshes import on_grids_if_possible
 
 
@@ -52,6 +54,10 @@ def _launching(program: Program, processor: Processor | None, made: list[Rewrite
     if "shard_map" in jaxprs.primitives_in(program.jaxpr):
         raise NotNative("it runs on a mesh of devices")
     prepared = on_grids_if_possible(for_platform(without_memory_constraints(program), "cpu"))
+    with contextlib.suppress(
+        UnsupportedError
+    ):  # each call that holds such a type is then refused in its turn
+        prepared = without_four_bits(prepared, "native code")
     for eqn in jaxprs.equations(prepared.jaxpr):
         if eqn.primitive.name in KERNELS - {"pallas_call"}:
             made.append(_left("a mesh of cores", "no grid can stand for it", jaxprs.location_of(eqn)))

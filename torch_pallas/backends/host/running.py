@@ -142,7 +142,8 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _addressable(tensor: torch.Tensor) -> torch.Tensor:
-    plain = tensor.is_contiguous() and not tensor.data_ptr() % ALIGNMENT and not tensor.is_neg()
+    address = tensor.data_ptr()  # which is 0 for the zeros of forward mode, since they have no memory
+    plain = address and not address % ALIGNMENT and tensor.is_contiguous() and not tensor.is_neg()
     return tensor if plain else _copy(tensor)
 
 
