@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from fuzz import hazards
 from fuzz.bodies import Block, Code
 from fuzz.checks import Check, outcomes, shrunk
 from fuzz.kernels import Kernel, Operand
@@ -63,3 +64,9 @@ def test_the_oracle_and_the_kernels_do_not_use_the_library():
         assert not re.search(
             r"(import|from) (torch|fuzz\.checks)", Path(__file__).with_name(name).read_text()
         )
+
+
+@pytest.mark.parametrize(("seed", "target"), [(172, "sm90"), (493, "v3")])
+def test_a_store_that_data_misplaces_has_a_backward_in_simulation(seed, target):
+    (outcome,) = outcomes(hazards.generate(seed).source, [Check(target, gradient=True)])
+    assert outcome.kind == "agrees", outcome

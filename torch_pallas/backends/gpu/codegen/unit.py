@@ -50,7 +50,7 @@ class Unit:
         return {
             id(place.eqn)
             for place in places_of(self.call)
-            if place.origin in written
+            if place.origin in written or self.call.is_derived  # which reads where its forward stored
             if any(place.facts[index] is None for index in jax.tree.leaves(place.end.transforms))
         }
 

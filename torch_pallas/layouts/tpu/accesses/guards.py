@@ -68,7 +68,7 @@ def guard_indices(call: Call, operands: Sequence[Range]) -> Call:
     ranges = Ranges(
         body if is_dynamic else jaxprs.part((), (), ()), dict(zip(body.invars, operands)), call.grid
     )
-    guards, lines = _guards(body, places_of(call), ranges)
+    guards, lines = _guards(body, places_of(call), ranges, call.is_derived)
     guarded = (
         change_operands(call, changes, _rules(guards))
         if changes
@@ -118,7 +118,10 @@ class _Multiples(Alignments):
         self.table |= {var: math.gcd(fact.multiple, self.table.get(var, 0)) for var, fact in facts.items()}
 
 
-def _guards(jaxpr: Jaxpr, places: Sequence[Place], ranges: Ranges) -> tuple[Guards, list[Equation]]:
+def _guards(
+    jaxpr: Jaxpr, places: Sequence[Place], ranges: Ranges, is_derived: bool = False
+) -> tuple[Guards, list[Equation]]:
+    """A derived backward reads where its forward stored, so a simulation only warns there too."""
     guards, lines, written = Guards(), dict[int, Equation](), written_by(jaxpr.eqns)
     multiples = functools.cache(lambda: _Multiples(jaxpr).table)
     for place in places:
@@ -126,7 +129,7 @@ def _guards(jaxpr: Jaxpr, places: Sequence[Place], ranges: Ranges) -> tuple[Guar
         for view, dim, size, start, limit in _indices(place.end):
             wraps, strays, is_exact = _needs(place, start, size, limit, ranges)
             if wraps or strays:
-                is_read = is_constant and place.end.role == "ref"
+                is_read = is_constant and place.end.role == "ref" and not is_derived
                 is_error = is_exact or place.end.role not in ("ref", "destination")
                 kind: windows.Stray = "read" if is_read else "error" if is_error else "store"
                 key = id(place.eqn), place.end.role, view, dim
