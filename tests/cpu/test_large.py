@@ -1,5 +1,7 @@
 """Kernels that are large enough to be tiled and shared among threads."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -97,3 +99,21 @@ def test_the_steps_of_a_large_product_give_the_same_sum_and_see_their_own_indice
     terms = torch.stack([x @ y for x, y in zip(a.split(256, 1), b.split(256))])
     expected = 5 * (6000 + (terms.abs() if variant == "a term that is not the product" else terms).sum(0))
     assert mismatch(matmul(a, b), expected, 1e-5) is None
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm90"])
+def test_a_ragged_output_that_is_aliased_to_a_whole_input_is_tiled(target):
+    @tp.kernel
+    def add_to(x, total):
+        def body(x, _, out):
+            out[...] += jnp.tanh(x[...])
+
+        rows = pl.BlockSpec((256, 1024), lambda i: (i, 0))
+        specs = {"in_specs": [rows, pl.BlockSpec(memory_space=pl.ANY)], "out_specs": rows}
+        out = jax.ShapeDtypeStruct(x.shape, x.dtype)
+        return pl.pallas_call(body, out, grid=(2,), input_output_aliases={1: 0}, **specs)(x, total)
+
+    x = normal(300, 1024)
+    assert any("split" in rewrite.what for rewrite in tp.lower(add_to, (x, x), target=target).rewrites)
+    with contextlib.nullcontext() if target == "cpu" else tp.simulate(target):
+        assert mismatch(add_to(x, x + 1), x + 1 + x.tanh(), 1e-5) is None

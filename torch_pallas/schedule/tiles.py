@@ -61,7 +61,10 @@ def splittable(call: Call) -> list[Dimension]:
 
 
 def _splittable(call: Call) -> list[Dimension]:
-    if has_ordered_effects(call):
+    sources = (source for source, _ in _unequal_aliases(call))
+    if has_ordered_effects(call) or not all(
+        n in call.blocked and analyse(call).is_unused(n) for n in sources
+    ):
         return []
     body = inlined_body(call)
     written = [var for ref, var in enumerate(body.invars) if analyse(call).is_written(ref)]
@@ -109,9 +112,20 @@ def rounded(operand: Operand) -> Operand:
     )
 
 
+def _unequal_aliases(call: Call) -> list[tuple[int, int]]:
+    pairs = ((source, call.first_output + result) for source, result in call.aliases)
+    return [(a, b) for a, b in pairs if rounded(call.operands[a]).shape != rounded(call.operands[b]).shape]
+
+
 def in_whole_blocks(call: Call) -> Call:
     """Round the record's shapes up, so that a `Tile` pads nothing. The kernel gets the user's arrays, and masks."""
-    inputs, outputs = (tuple(map(rounded, operands)) for operands in (call.inputs, call.outputs))
+    operands = [*call.prefetch, *map(rounded, (*call.inputs, *call.outputs))]
+    for source, output in _unequal_aliases(call):  # whose inputs are unused, or nothing would be splittable
+        operands[source] = Operand.whole(operands[source].name, operands[output], pl.ANY)
+    inputs, outputs = (
+        tuple(operands[len(call.prefetch) : call.first_output]),
+        tuple(operands[call.first_output :]),
+    )
     is_whole = all(
         old.shape == new.shape for old, new in zip((*call.inputs, *call.outputs), (*inputs, *outputs))
     )
