@@ -12,6 +12,7 @@ from jax.experimental.pallas import tpu as pltpu
 from torch_pallas import schedule
 from torch_pallas.ir.program import Program
 from torch_pallas.schedule import Illegal, Kind
+from torch_pallas.schedule.edges import edges_of
 
 
 def call_of(update, dtype=jnp.float32, grid=(2, 6), rows=lambda i, k: (i, 0)):
@@ -128,6 +129,36 @@ def test_the_kind_of_a_loop(kind):
 def test_a_refusal_names_its_check(call, op, why):
     with pytest.raises(Illegal, match=why):
         schedule.apply(call(), op)
+
+
+@pytest.mark.parametrize(
+    ("update", "name"),
+    [
+        (lambda x, out: jnp.maximum(out, -x.max(1, keepdims=True)), "neg"),
+        (lambda x, out: out + 1 / x.sum(1, keepdims=True), "div"),
+    ],
+)
+def test_a_result_for_one_piece_may_only_be_scaled_as_a_sum(update, name):
+    call = call_of(lambda x, out, *_: out.set(update(x[...], out[...])))
+    with pytest.raises(Illegal, match=f"`{name}` takes a result for one piece"):
+        schedule.apply(call, schedule.TileReduction(0, 1, 2))
+
+
+def test_a_branch_for_the_first_step_after_the_update_is_no_prologue():
+    def update(x, out, _, k):
+        out[...] += x[...]
+        pl.when(k == 0)(lambda: out.set(out[...] * 3))
+
+    call = call_of(update)
+    assert len(edges_of(call.jaxpr, call.grid, 1).first) == 1
+
+
+def test_a_short_last_group_of_steps_may_not_reach_a_total_that_has_no_prologue():
+    x, total = jax.ShapeDtypeStruct((4, 24), np.float32), jax.ShapeDtypeStruct((4, 1), np.float32)
+    body = lambda x, out: out.set(out[...] + x[...].sum(1, keepdims=True))
+    kernel = pl.pallas_call(body, total, grid=(6,), in_specs=[pl.BlockSpec((4, 4), lambda k: (0, k))])
+    (call,) = Program.trace(lambda x: [kernel(x)], [x]).calls
+    assert schedule.is_legal(call, schedule.Merge(0, 3)) and not schedule.is_legal(call, schedule.Merge(0, 4))
 
 
 def test_a_tiled_reduction_is_a_loop_with_the_same_result():
