@@ -283,3 +283,69 @@ def test_no_gradient_passes_through_a_maximum_that_cancels(function, cancels):
     tp.check_backward(tp.kernel(_by_rows(function)), args)
     body = backward(_by_rows(function), *args).program.calls[-1].jaxpr
     assert ("eq" not in jaxprs.primitives_in(body)) == cancels
+
+
+def _assert_gradients_on_a_tpu(function, reference, *args):
+    with tp.simulate("v5e"):
+        assert_same_gradients(tp.kernel(function), reference, [arg.requires_grad_() for arg in args])
+
+
+def test_a_gradient_whose_blocks_two_inner_axes_move():
+    def function(x, w):
+        def body(x, w, out):
+            out[...] = jnp.tanh(x[...] * w[...])
+
+        rows, tile = (
+            pl.BlockSpec((8, 128), lambda n, i, j: (n, 0)),
+            pl.BlockSpec((8, 128), lambda n, i, j: (i, j)),
+        )
+        out = pl.BlockSpec((None, 8, 128), lambda n, i, j: (n, i, j))
+        return pl.pallas_call(
+            body, like(w, 3, *w.shape), grid=(3, 2, 3), in_specs=[rows, tile], out_specs=out
+        )(x, w)
+
+    reference = lambda x, w: (x.view(3, 8, 128).repeat(1, 2, 3) * w).tanh()
+    _assert_gradients_on_a_tpu(function, reference, torch.randn(24, 128), torch.randn(16, 384))
+
+
+def test_an_input_that_two_branches_read_is_fetched_for_both():
+    def function(x):
+        def body(x, out):
+            out[...] = jnp.zeros_like(out)
+            pl.when(pl.program_id(0) == 1)(lambda: out.set(jnp.tanh(x[...])))
+            pl.when(pl.program_id(0) == 3)(lambda: out.set(jnp.sin(x[...])))
+
+        rows = pl.BlockSpec((8, 128), lambda i: (i, 0))
+        return pl.pallas_call(body, like(x), grid=(5,), in_specs=[rows], out_specs=rows)(x)
+
+    step = torch.arange(40)[:, None] // 8
+    _assert_gradients_on_a_tpu(
+        function, lambda x: x.tanh() * (step == 1) + x.sin() * (step == 3), torch.randn(40, 128)
+    )
+
+
+def test_a_maximum_that_is_detached_between_steps_passes_a_gradient_to_the_last_block_alone():
+    def function(x):
+        def body(x, out, peak, mass):
+            @pl.when(pl.program_id(0) == 0)
+            def _():
+                peak[...], mass[...] = jnp.full_like(peak, -1e9), jnp.zeros_like(mass)
+
+            old = lax.stop_gradient(peak[...])
+            top = jnp.maximum(old, x[...].max(1, keepdims=True))
+            still = lax.stop_gradient(top)
+            mass[...] = mass[...] * jnp.exp(old - still) + jnp.exp(x[...] - still).sum(1, keepdims=True)
+            peak[...] = top
+            pl.when(pl.program_id(0) == 2)(lambda: out.set(peak[...] + jnp.log(mass[...])))
+
+        specs = {
+            "in_specs": [pl.BlockSpec((8, 128), lambda k: (0, k))],
+            "scratch_shapes": [pltpu.VMEM((8, 1), jnp.float32)] * 2,
+        }
+        return pl.pallas_call(body, like(x, 8, 1), grid=(3,), **specs)(x)
+
+    def reference(x):
+        top = torch.maximum(x[:, :256].amax(1, True).detach(), x[:, 256:].amax(1, True))
+        return top + (x - top.detach()).exp().sum(1, True).log()
+
+    _assert_gradients_on_a_tpu(function, reference, torch.randn(8, 384))

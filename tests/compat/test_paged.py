@@ -196,3 +196,7 @@ def test_mistakes_are_named(name, position, change, message):
     kernel, _, args, options = CASES[name]()
     with pytest.raises(tp.KernelError, match=message):
         kernel(*args[:position], change(args[position]), *args[position + 1 :], **options)
+
+
+def test_a_window_whose_first_key_is_the_last_of_a_step():
+    check(*ragged([35], [1], sliding_window=20, num_kv_pages_per_block=1), "cpu", gradients=False)

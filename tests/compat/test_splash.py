@@ -60,3 +60,9 @@ def test_it_compiles(device):
 def test_mistakes_are_named(config, message):
     with pytest.raises(tp.KernelError, match=message):
         splash_attention(*call(8, config=config)[0])
+
+
+def test_a_window_that_hides_one_corner_of_a_block_on_a_tpu():
+    args, _ = call(256, heads=(1, 1), config=WINDOW | SMALL | {"slide_window_size": 254})
+    with tp.simulate("v5e"):
+        torch.testing.assert_close(splash_attention(*args), plain(*args), atol=1e-4, rtol=1e-4)

@@ -429,3 +429,10 @@ def test_a_product_that_names_a_gpu_algorithm():
 
     x = torch.tensor(X)
     assert torch.equal(tp.kernel(lambda x: pl.pallas_call(body, like(x, 8, 8))(x))(x), x @ x.T)
+
+
+def test_an_integer_index_counts_from_the_end_in_a_masked_access():
+    def body(x, n, out):
+        out[...] = masked_load(x, (n[0], pl.ds(0, 16)), jnp.arange(16) < 9, 0.0)
+
+    np.testing.assert_array_equal(run(body, X, np.int32([-2]), shape=(16,)), X[-2] * (np.arange(16) < 9))

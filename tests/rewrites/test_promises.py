@@ -129,3 +129,17 @@ def test_the_body_of_a_pipeline_is_rewritten():
     result = tp.lower(pipelined, (torch.empty(32, 128),), target="v5e")
     judged(result)
     assert result.rewrites[-1].what.startswith("cumsum")
+
+
+def test_a_dynamic_slice_may_straddle_tiles():
+    @tp.kernel
+    def window(x, at):
+        def body(x, at, out):
+            out[...] = lax.dynamic_slice(x[...] + 1, (at[0], at[1]), out.shape)
+
+        specs = [pl.BlockSpec(), pl.BlockSpec(memory_space=pltpu.SMEM)]
+        return pl.pallas_call(body, jax.ShapeDtypeStruct((8, 128), x.dtype), in_specs=specs)(x, at)
+
+    x = torch.randn(32, 512)
+    with tp.simulate("v5e"):
+        assert torch.equal(window(x, torch.tensor([5, 100], dtype=torch.int32)), x[5:13, 100:228] + 1)

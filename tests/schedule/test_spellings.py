@@ -170,3 +170,22 @@ def test_gradient_of_a_row_made_from_the_row_before():
     x = torch.randn(4, 128, requires_grad=True)
     y = tp.kernel(lambda x: pl.pallas_call(body, like(x))(x))(x)
     close(*(torch.autograd.grad(value.sum(), x)[0] for value in (y, x.cumsum(0))))
+
+
+def test_runs_of_an_online_softmax_are_joined_at_its_own_rate():
+    def body(x, out, peak, mass):
+        pl.when(pl.program_id(0) == 0)(lambda: (peak.set(jnp.full_like(peak, -1e9)), clear(mass))[1])
+        top = jnp.maximum(peak[...], x[...].max(0, keepdims=True))
+        terms = jnp.exp(3 * (x[...] - top)).sum(0, keepdims=True)
+        mass[...], peak[...] = mass[...] * jnp.exp(3 * (peak[...] - top)) + terms, top
+        pl.when(pl.program_id(0) == pl.num_programs(0) - 1)(
+            lambda: out.set(3 * peak[...] + jnp.log(mass[...]))
+        )
+
+    kernel, x = (
+        tp.kernel(over_rows(body, scratch_shapes=[pltpu.VMEM((1, 256), jnp.float32)] * 2)),
+        torch.randn(2048, 256),
+    )
+    assert "1. added up" in str(tp.lower(kernel, (x,), target="sm90"))
+    with tp.simulate("sm90"):
+        close(kernel(x)[0], (3 * x).logsumexp(0))
