@@ -14,6 +14,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 import torch_pallas as tp
+from torch_pallas._private import refs
 
 X = np.arange(8 * 16, dtype=np.float32).reshape(8, 16)
 
@@ -433,6 +434,6 @@ def test_a_product_that_names_a_gpu_algorithm():
 
 def test_an_integer_index_counts_from_the_end_in_a_masked_access():
     def body(x, n, out):
-        out[...] = masked_load(x, (n[0], pl.ds(0, 16)), jnp.arange(16) < 9, 0.0)
+        out[...] = refs.masked_load(x, (n[0], pl.ds(0, 16)), jnp.arange(16) < 9, 0.0)
 
     np.testing.assert_array_equal(run(body, X, np.int32([-2]), shape=(16,)), X[-2] * (np.arange(16) < 9))
