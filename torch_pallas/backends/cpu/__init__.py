@@ -10,8 +10,6 @@ import jax
 
 from torch_pallas import executor
 from torch_pallas._private import jaxprs, mosaic, xla_cpu
-from torch_pallas.backends.cpu import jit
-from torch_pallas.backends.cpu.processor import host
 from torch_pallas.backends.family import KernelReport, Module, Payload, Report
 from torch_pallas.backends.host.launches import kernels_in
 from torch_pallas.backends.host.running import passing_bytes
@@ -24,7 +22,8 @@ def tracing(target: Target) -> AbstractContextManager[Any]:
 
 
 def repair(program: Program, target: Target, *, fallback: bool = False) -> Program:
-    # A process whose kernels are all in the disk cache is spared the import of the code generator.
+    # torch_xla's CPU device, and a process whose kernels are all in the disk cache, are spared these imports.
+    from torch_pallas.backends.cpu.processor import host
     from torch_pallas.backends.cpu.repairs import with_native_kernels
 
     return with_native_kernels(program, host())
@@ -40,6 +39,8 @@ def lower(repaired: Program, target: Target) -> Module:
 
 
 def compile(module: Module, target: Target) -> Report:
+    from torch_pallas.backends.cpu import jit
+
     program, kernels = module.program, kernels_in(module.program)
     if kernels and not program.calls:
         reports = tuple(KernelReport(k.name, k.workspace, jit.assembly(k.text, k.processor)) for k in kernels)
