@@ -54,9 +54,8 @@ def _launching(program: Program, processor: Processor | None, made: list[Rewrite
     if "shard_map" in jaxprs.primitives_in(program.jaxpr):
         raise NotNative("it runs on a mesh of devices")
     prepared = on_grids_if_possible(for_platform(without_memory_constraints(program), "cpu"))
-    with contextlib.suppress(
-        UnsupportedError
-    ):  # each call that holds such a type is then refused in its turn
+    # If this fails, each call that holds such a type is left to the executor in its turn, with the reason.
+    with contextlib.suppress(UnsupportedError):
         prepared = without_four_bits(prepared, "native code")
     for eqn in jaxprs.equations(prepared.jaxpr):
         if eqn.primitive.name in KERNELS - {"pallas_call"}:
