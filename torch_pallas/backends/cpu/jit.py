@@ -7,7 +7,7 @@ from typing import Any
 
 from llvmlite import binding as llvm
 
-from torch_pallas._private import torch_state
+from torch_pallas._private import llvm_passes, torch_state
 from torch_pallas.backends.cpu.processor import Processor
 from torch_pallas.caches import disk
 
@@ -33,7 +33,7 @@ def _optimized(text: str, processor: Processor) -> Any:
     options = llvm.create_pipeline_tuning_options(speed_level=1)
     options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
     builder = llvm.create_pass_builder(machine, options)
-    builder.getModulePassManager().run(module, builder)
+    llvm_passes.optimize(module, builder)
     return module
 
 
