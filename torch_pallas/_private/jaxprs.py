@@ -170,7 +170,3 @@ def caller_location(skipped: tuple[str, ...] = ()) -> Location | None:
 
 def is_jaxpr(value: Any) -> bool:
     return isinstance(value, core.Jaxpr | ClosedJaxpr)
-
-
-def matmul_precision(precision: str | None) -> contextlib.AbstractContextManager[Any]:
-    return config.default_matmul_precision(precision)

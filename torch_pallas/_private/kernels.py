@@ -85,14 +85,3 @@ def pipeline_body_arguments(eqn: Equation, args: Sequence[Any]) -> list[Any]:
     """Return what the variables of a `pipeline_body` equation's jaxpr start as."""
     step, constants, blocks = eqn.params["in_tree"].unflatten(args)
     return [*constants, *tree_util.tree_leaves(step), *blocks]
-
-
-def is_plain_array(aval: Any) -> bool:
-    """Whether a value of this type can leave one executable and enter another."""
-    dtype = getattr(aval, "dtype", None)
-    return (
-        not refs.is_ref(aval)
-        and isinstance(dtype, np.dtype)
-        and dtype != dtypes.float0
-        and bits_of(dtype) >= 8
-    )

@@ -38,11 +38,6 @@ def even_block(size: int, most: int, unit: int = LANES) -> int:
     return round_up(pl.cdiv(size, pl.cdiv(size, most)), unit)
 
 
-def dividing_block(size: int, most: int, unit: int = LANES) -> int:
-    """Return the largest multiple of `unit` up to `most` that divides `size`, or else all of `size`."""
-    return max((block for block in range(unit, max(most, unit) + 1, unit) if size % block == 0), default=size)
-
-
 def padded(x: jax.Array, sizes: dict[int, int], value: float = 0) -> jax.Array:
     """Grow `x` at its end to the size that `sizes` gives for each axis."""
     widths = [(0, sizes.get(axis, size) - size) for axis, size in enumerate(x.shape)]
