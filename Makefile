@@ -5,7 +5,7 @@ JOBS ?= 2
 # Tests and benchmarks start many interpreters, and each would compile torch and JAX again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test fuzz lint bench
+.PHONY: install demo test fuzz lint docs bench
 
 install: .venv-$(LANE)/installed
 
@@ -24,6 +24,10 @@ fuzz: install
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/mypy
+
+docs: install
+	$(BIN)/python -m sphinx --quiet --fresh-env --fail-on-warning --conf-dir docs . build/site
+	cp build/site/README.html build/site/index.html
 
 bench: install
 	$(BIN)/python benchmarks/run.py $(ARGS)
