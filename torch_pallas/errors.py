@@ -21,10 +21,13 @@ class Location:
 
 
 class KernelError(Exception):
-    """Base of every error that the library raises.
+    """The kernel or the call is wrong. This is also the base class of the library's other errors.
 
-    `summary` says what came and what was expected, `details` are lines shown under the user's source
-    line, and `remedy` says what to do.
+    Attributes:
+        summary: what went wrong.
+        location: the line of your code, with `file`, `line` and `source`, or None.
+        details: lines that are shown under the source line.
+        remedy: what to do, or None.
     """
 
     def __init__(
@@ -56,19 +59,19 @@ class UnsupportedError(KernelError):
 
 
 class CompileError(UnsupportedError):
-    """The target's real compiler, or the judge in its place, refused the payload, aborted or hung."""
+    """The target's compiler or Mosaic's layout passes refused the kernel, aborted or hung."""
 
 
 class CompilerStoppedError(KernelError):
-    """The compiler's process was killed or could not start, which says nothing about the kernel."""
+    """The compiler's process was killed, often for lack of memory, or could not start. The kernel may be fine."""
 
 
 class GradientError(KernelError):
-    """There is no backward, or the user's backward is wrong."""
+    """The kernel has no backward, or its backward is wrong."""
 
 
 class MissingPackageError(KernelError):
-    """An optional package is needed and is not installed."""
+    """libtpu, Triton, torch_xla or a JAX plugin is needed and is not installed."""
 
 
 class KernelWarning(UserWarning):

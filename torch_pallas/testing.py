@@ -25,7 +25,7 @@ Named = dict[str, torch.Tensor]
 
 
 class MismatchError(KernelError, AssertionError):
-    """A kernel differs from its reference, or fails where the reference works."""
+    """A kernel differs from its reference, or fails where the reference works. It is an `AssertionError` too."""
 
 
 def assert_matches(
@@ -44,14 +44,14 @@ def assert_matches(
 
         tp.testing.assert_matches(rms_norm, torch_rms_norm, (x, weight), targets=["v5e", "sm90"])
 
-    The kernel runs on the tensors' device, and `reference` on CPU copies. Both get the same arguments, and
-    yours are left as they were. Results, gradients and what becomes of each argument are compared.
+    The kernel runs on the tensors' device, and `reference` on the CPU. Both get copies of the same arguments. Results,
+    dtypes, gradients and in-place updates are compared.
 
     Args:
-        targets: compile for each of these with its real compiler, and compare its simulation too. Without
-            libtpu, Mosaic's layout passes judge a TPU's kernels, with a warning.
-        gradients: compare those of the tensors that require grad, or else of all the floating ones.
-        compile: also run under `torch.compile(fullgraph=True)`. A string names the back end.
+        targets: also compile for each of these, and compare its simulation. Without libtpu, Mosaic's layout passes
+            check a TPU's kernels, with a warning. With neither, the assertion fails.
+        gradients: compare those of the tensors that require grad, or of all floating tensors if none does.
+        compile: also run under `torch.compile(fullgraph=True)`, with the device's usual back end or the one named.
         tolerance: relative to the largest magnitude in each tensor. By default it follows the dtypes.
         seed: for the random gradients of the results.
     """

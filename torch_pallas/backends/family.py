@@ -11,12 +11,19 @@ from torch_pallas.ir.program import Program
 
 @dataclass(frozen=True)
 class Payload:
-    """One kernel, as its compiler is handed it."""
+    """One kernel's code, as its compiler receives it.
+
+    Attributes:
+        kind: `"mosaic"`, `"triton"`, `"mosaic_gpu"` or `"llvm"`.
+        name: the kernel's name.
+        text: the code.
+        options: for Triton, `num_warps`, `num_stages` and `grid`. For Mosaic, the rest of the custom call's
+            configuration.
+    """
 
     kind: Literal["mosaic", "triton", "mosaic_gpu", "llvm"]
     name: str
     render: Callable[[], str] = field(repr=False, compare=False)
-    # What a compiler or a launcher needs beside the text: for Triton, num_warps, num_stages and grid.
     options: Mapping[str, Any] = field(default_factory=dict, compare=False)
     serialized: str = field(default="", repr=False, compare=False)  # Mosaic's bytecode in base 64, with lines
 
@@ -47,20 +54,33 @@ class KernelReport:
 
 @dataclass(frozen=True)
 class Report:
-    """What the real compiler made of a program. A size is None where the compiler does not give it."""
+    """The compiler's figures for a program. A size is None where the compiler does not give it.
+
+    Attributes:
+        kernels: each kernel's `name` and `on_chip_bytes`, on a GPU or CPU its `assembly`, and on a GPU its `binary`.
+        temp_bytes: device memory beyond the arguments and results.
+        argument_bytes: the size of the arguments.
+        output_bytes: the size of the results.
+        alias_bytes: the size of the results that reuse an argument's memory.
+        code_bytes: the size of the code.
+        text: the optimized HLO on a TPU, or the assembly on a GPU or CPU.
+    """
 
     target: str
     kernels: tuple[KernelReport, ...] = ()
-    temp_bytes: int | None = None  # device memory beyond the arguments and results
+    temp_bytes: int | None = None
     argument_bytes: int | None = None
     output_bytes: int | None = None
-    alias_bytes: int | None = None  # of results that reuse an argument's memory
+    alias_bytes: int | None = None
     code_bytes: int | None = None
-    text: str = field(default="", repr=False)  # the optimized HLO, or the GPU assembly
+    text: str = field(default="", repr=False)
 
     @property
     def on_chip_bytes(self) -> int | None:
-        """The most that any one kernel uses."""
+        """The VMEM or shared memory of the kernel that uses most.
+
+        On a TPU this is libtpu's figure if the program has one kernel and libtpu gives it, and else the buffers' size.
+        """
         return max((k.on_chip_bytes for k in self.kernels if k.on_chip_bytes is not None), default=None)
 
 

@@ -14,12 +14,18 @@ _COMPILERS = {"cpu": "XLA", "tpu": "libtpu", "gpu": "Triton"}
 
 @dataclass(frozen=True)
 class Verdict:
-    """Who accepted a program. A refusal is a `CompileError` instead."""
+    """What accepted a program. A refusal raises `CompileError` instead.
+
+    Attributes:
+        judge: `"libtpu"`, `"Triton"`, `"XLA"` (for the CPU) or `"layout passes"`. None if the program was only lowered.
+        caveat: where no compiler ran, what is left unchecked and how to install the compiler.
+        report: the compiler's `Report`, or None where no compiler ran.
+    """
 
     target: str
-    judge: str | None  # "libtpu", "Triton", "XLA" or "layout passes". None: no judge spoke
-    caveat: str | None = None  # short of a compiler: what is left unchecked, and how to get the compiler
-    report: Report | None = field(default=None, repr=False)  # only a compiler gives one
+    judge: str | None
+    caveat: str | None = None
+    report: Report | None = field(default=None, repr=False)
 
     def __str__(self) -> str:
         return f"{self.target}: {self.caveat or f'compiled by {self.judge}.'}"

@@ -21,7 +21,11 @@ Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 
 class Kernel(Generic[P]):
-    """A JAX function that takes and returns torch tensors. `tp.kernel` makes one."""
+    """A JAX function that takes and returns torch tensors. `tp.kernel` makes one.
+
+    A kernel keeps its function's name, signature and docstring, so type checkers check its calls. `__wrapped__` is the
+    JAX function.
+    """
 
     def __init__(self, definition: Definition) -> None:
         functools.update_wrapper(self, definition.function, updated=())
@@ -129,17 +133,16 @@ def kernel(  # type: ignore[misc]
     Tensors in any pytree are operands. Every other argument is static, and must be hashable.
 
     Args:
-        name: the custom op's name, such as `"mylib::double"`.
-        mutates: arguments to update in place. The function returns their new values, and the caller gets the other
-            results. Where neither an alias nor the shapes show which result is the new value, give its index or
-            key, as in `{"state": 1}`.
-        fallback: run a call that cannot be repaired for the target as plain XLA, with a warning.
-        autocast: under `torch.autocast`, cast floating tensors to this dtype, or to the ambient one if True.
-        optimize: on a TPU, repaired kernels and derived backwards take their fastest forms by default. True does
-            the same for a kernel that compiles as written, and allows a cheaper `erf`. False asks for the plainest
-            forms, with no search.
-        tune: values for static arguments, as in `{"block": (128, 256)}`. A call that leaves such an argument out
-            gets the best for its shapes and device, as `tp.tune` would choose it.
+        name: the custom op's name, such as `"mylib::double"`. The default is `torch_pallas::` and the function's name.
+        mutates: the names of arguments to update in place. The function returns their new values, and the caller gets
+            the other results. Where neither an alias nor the shapes show which result is the new value, give its index
+            or key, as in `{"state": 1}`.
+        fallback: run a `pallas_call` that the target refuses as plain XLA, with a warning.
+        autocast: under `torch.autocast`, cast floating tensors to this dtype, or to the block's own dtype if True.
+        optimize: which kernels to rewrite for speed on a TPU, as by merging small blocks. None takes derived backwards
+            and kernels that need a repair anyway. True takes every kernel, and allows a cheaper `erf`. False takes none.
+        tune: values to try for static arguments, as in `{"block": (128, 256)}`. A call that leaves such an argument out
+            gets the best value for its shapes and device, as `tp.tune` would choose it.
     """
     options = Options(
         name=name, mutates=mutates, fallback=fallback, autocast=autocast, optimize=optimize, tune=tune

@@ -27,14 +27,23 @@ DERIVED = "derived_by_torch_pallas"  # the name scope of the kernels that we wri
 
 @dataclass(frozen=True)
 class Rewrite:
-    """One repair: what was done, why the target needs it, and where in the user's code."""
+    """One repair of a kernel.
+
+    Attributes:
+        what: what was changed.
+        why: why the target needs it.
+        file: the source file of the code that it concerns.
+        line: the line in that file.
+        argument: the name of the ref that it concerns, or None.
+        cost: the copies and padding that it adds, or None if there are none.
+    """
 
     what: str
     why: str
     file: str | None = None
     line: int | None = None
-    argument: str | None = None  # the ref that it concerns
-    cost: str | None = None  # in copies and padding; None where it is free
+    argument: str | None = None
+    cost: str | None = None
     schedules: bool = False  # whether it changes which steps there are, or their order
 
     @staticmethod

@@ -25,13 +25,16 @@ def check_backward(
     tolerance: float | None = None,
     seed: int = 0,
 ) -> None:
-    """Compare a kernel's backward with the reference gradient, and raise `GradientError` if they differ or hold NaN.
+    """Raise `GradientError` if a kernel's backward differs from JAX's gradient of its steps, or if that holds NaN.
 
         tp.check_backward(rms_norm, (x, weight))
 
-    Both run on the CPU, for random output gradients; under `tp.simulate`, the kernel's own backward is
-    simulated. It checks the tensors that require grad, or else all the floating ones. `tolerance` is
-    relative to the largest magnitude in each reference gradient, and by default follows the dtypes.
+    Both run on the CPU. Under `tp.simulate`, the kernel's backward is simulated. The gradients of the tensors that
+    require grad are checked, or of all floating tensors if none does.
+
+    Args:
+        tolerance: relative to the largest magnitude in each reference gradient. By default it follows the dtypes.
+        seed: for the random gradients of the results.
     """
     plan, tensors = plan_on(kernel, args, kwargs, SIMULATION.target or CPU, "tp.check_backward")
     plain, _ = plan_on(kernel, args, kwargs, CPU, "tp.check_backward")

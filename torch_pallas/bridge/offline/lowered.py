@@ -28,22 +28,26 @@ class HasModule:
 
     @property
     def stablehlo(self) -> str:
+        """The text of the StableHLO module."""
         return self.module.stablehlo
 
     @property
     def payloads(self) -> list[Payload]:
-        """One for each kernel, with its `.kind`, `.name`, `.text` and `.options`."""
+        """A `Payload` for each kernel in the module."""
         return list(self.module.payloads)
 
     @property
     def rewrites(self) -> list[Rewrite]:
-        """Each repair, with `.what`, `.why`, `.file` and `.line`. Empty if none was needed."""
+        """A `Rewrite` for each repair. Empty if none was needed."""
         return list(self.module.program.rewrites)
 
 
 @dataclass(frozen=True, repr=False)
 class Lowered(HasModule):
-    """A kernel as a target would be handed it. Printed or shown in a notebook, it explains its repairs."""
+    """A kernel that has been repaired and lowered for a target. `tp.lower` makes one.
+
+    Printing it gives the report of `torch-pallas explain`, and a notebook adds the picture.
+    """
 
     target: Target
     program: Program  # before any repair
@@ -51,17 +55,23 @@ class Lowered(HasModule):
     plan: Plan
 
     def compile(self) -> Report:
-        """Run the target's real compiler, with no device. Raises `KernelError` if it refuses."""
+        """Run the target's compiler, with no device, and return its `Report`.
+
+        Raises `CompileError` if the compiler refuses the kernel, and `MissingPackageError` if it is not installed.
+        """
         with self.plan.running():
             return family_of(self.target).compile(self.module, self.target)
 
     def judge(self) -> judges.Verdict:
-        """Compile if the compiler is installed, and else ask a weaker judge. The verdict says which spoke."""
+        """Like `compile`, but use Mosaic's layout passes where libtpu is not installed.
+
+        Returns a `Verdict` that names what checked the kernel, or raises `CompileError`.
+        """
         with self.plan.running():
             return judges.judge(self.module, self.target)
 
     def estimate(self) -> reports.Profile:
-        """The time and memory on the target, worked out with no device. Printed, it ends with what to change."""
+        """Return an `Estimate` of the time and memory on the target. Printed, it ends with what to change."""
         with self.plan.running():
             return reports.Profile.of(costs.estimate_program(self.module.program, self.target, self.program))
 
@@ -90,12 +100,15 @@ def lower(
     target: str | Target = "v5e",
     backward: bool = False,
 ) -> Lowered:
-    """Repair and lower a kernel for `target`, by the code that would run it there. Meta tensors will do.
+    """Repair and lower a kernel for `target`, with no device, and return a `Lowered`.
 
         tp.lower(rms_norm, (x, weight), {"eps": 1e-5}, target="v5e").compile()
 
-    With `backward`, lower the backward instead, for the tensors that require grad, or else for all the
-    floating ones. If it needs residuals, the forward that saves them is included.
+    The result is the program that would run on that chip. The tensors may be meta tensors.
+
+    Args:
+        backward: lower the backward instead, for the tensors that require grad, or for all floating tensors if none
+            does. If it needs residuals, the forward that saves them is included.
     """
     plan, tensors = plan_on(kernel, args, kwargs, find_target(target), "tp.lower")
     if backward:

@@ -27,13 +27,13 @@ def simulate(
         with tp.simulate("v5e"):
             y = rms_norm(x, weight)
 
-    Uninitialised memory is NaN, and races raise `KernelError`. This applies to the current thread. A backward
-    follows its forward, even after the block has ended.
+    Uninitialised memory is NaN, and races raise `KernelError`. This applies to the current thread. The backward of a
+    simulated call is simulated too, even after the block has ended.
 
     Args:
-        out_of_bounds: by default, a load on a TPU may reach past its ref if the results do not depend on what it
-            finds, and a store that data sends past its ref is moved inside with a warning. "warn" also reports each
-            dropped load. "raise" makes every such access an error.
+        out_of_bounds: what to do about an index out of range. "raise" makes each one an error. "poison" allows two
+            kinds: a load on a TPU whose value reaches no result, and, with a warning, an access to a written ref at an
+            index from data. "warn" also warns of those loads.
     """
     if out_of_bounds not in ("poison", "warn", "raise"):
         raise KernelError(
