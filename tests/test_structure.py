@@ -49,3 +49,9 @@ def test_private_upstream_names_stay_in_one_package():
         for name in dotted_names(path)
         if PRIVATE.match(name)
     ]
+
+
+def test_common_type_names_have_one_meaning():
+    defined = re.compile(r"^(?:class (Value|Rule|Step|Site)\b|(Value|Rule|Step|Site) = )", re.MULTILINE)
+    names = ["".join(found) for path in SOURCES for found in defined.findall(path.read_text())]
+    assert sorted(names) == ["Rule", "Site", "Step", "Value"]

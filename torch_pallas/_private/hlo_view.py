@@ -16,14 +16,14 @@ _TENSOR = re.compile(r"tensor<((?:\d+x)*)([^>,]+)")
 
 
 @dataclass(frozen=True)
-class Value:
+class HloValue:
     id: Hashable
     array: jax.ShapeDtypeStruct  # a scalar for a token or a tuple
 
 
 @dataclass(frozen=True)
 class Block:
-    arguments: list[Value]
+    arguments: list[HloValue]
     operations: list["Operation"]  # the last one returns the block's results
 
 
@@ -63,8 +63,8 @@ def _block(block: Any) -> Block:
     return Block([*map(_value, block.arguments)], [Operation(inner.operation) for inner in block.operations])
 
 
-def _value(value: Any) -> Value:
-    return Value(hash(value), _array(str(value.type)))
+def _value(value: Any) -> HloValue:
+    return HloValue(hash(value), _array(str(value.type)))
 
 
 @functools.lru_cache(maxsize=1024)

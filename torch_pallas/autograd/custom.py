@@ -14,7 +14,7 @@ from torch_pallas.ir.regions import CUSTOM_CALLS
 
 # From the arguments to the results, and to a function from the results' cotangents to the arguments' gradients.
 # That function holds every array that it needs as an argument.
-Rule = Callable[[Arrays], tuple[Arrays, Partial]]
+VjpRule = Callable[[Arrays], tuple[Arrays, Partial]]
 Forward = Callable[[Arrays, Flags], tuple[Arrays, Partial]]  # the same, given which arguments move
 
 

@@ -18,7 +18,7 @@ from torch_pallas.autograd.common import (
     present,
     vjp,
 )
-from torch_pallas.autograd.custom import Rule
+from torch_pallas.autograd.custom import VjpRule
 from torch_pallas.autograd.padding_guard import guarded
 from torch_pallas.autograd.whiles import reversible_while
 from torch_pallas.errors import KernelError
@@ -31,7 +31,7 @@ from torch_pallas.ir.record import Call, Rewrite
 REFERENCE_GRADIENT = "used the reference gradient"
 
 
-def reference_rule(program: Program, moving: Flags) -> Rule:
+def reference_rule(program: Program, moving: Flags) -> VjpRule:
     """Return a rule that runs the program's own kernels forward, and plain JAX backward."""
     rules: Rules = {"while": lambda eqn, *args: reversible_while(eqn, args, rules), **KEEP_CUSTOM}
 

@@ -17,7 +17,7 @@ from torch_pallas.bridge.keys.signature import caller
 from torch_pallas.errors import KernelError
 
 P = ParamSpec("P")
-Rule = TypeVar("Rule", bound=Callable[..., Any])
+Decorated = TypeVar("Decorated", bound=Callable[..., Any])
 
 
 class Kernel(Generic[P]):
@@ -45,7 +45,7 @@ class Kernel(Generic[P]):
             return calling.call(definition, *autocast.cast(definition, args, kwargs))
         return calling.call(definition, args, kwargs)
 
-    def backward(self, rule: Rule) -> Rule:
+    def backward(self, rule: Decorated) -> Decorated:
         """Give the kernel a backward of your own, in place of the derived one.
 
             @rms_norm.backward

@@ -38,16 +38,16 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 Mask = tuple[bool, ...]
 # One way of deriving a plan from another: a key of _DERIVATIONS, then that function's arguments.
-Step = tuple[Any, ...]
+Transformation = tuple[Any, ...]
 _OPAQUE_PROGRAMS = itertools.count()
 
 
 class Plan:
     def __init__(
-        self, signature: Signature, traced: Traced, parent: "Plan | None" = None, step: Step = ()
+        self, signature: Signature, traced: Traced, parent: "Plan | None" = None, step: Transformation = ()
     ) -> None:
         self.signature, self.traced, self.parent = signature, traced, parent
-        self.steps: tuple[Step, ...] = () if parent is None else (*parent.steps, step)
+        self.steps: tuple[Transformation, ...] = () if parent is None else (*parent.steps, step)
         self._is_on_cpu = signature.device.type == "cpu"
         self._parts: dict[Any, Once[Any]] = {}
         self._lock = threading.Lock()
@@ -78,7 +78,7 @@ class Plan:
     def root(self) -> "Plan":
         return self if self.parent is None else self.parent.root
 
-    def following(self, steps: Sequence[Step]) -> "Plan":
+    def following(self, steps: Sequence[Transformation]) -> "Plan":
         return functools.reduce(lambda plan, step: plan.derived(*step), steps, self)
 
     def tracing(self) -> contextlib.AbstractContextManager[None]:

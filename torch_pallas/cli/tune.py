@@ -8,7 +8,7 @@ import torch
 
 from torch_pallas.bridge.offline.tune import request_for
 from torch_pallas.bridge.tuning import running
-from torch_pallas.bridge.tuning.search import Request, Step, search
+from torch_pallas.bridge.tuning.search import Request, Status, search
 from torch_pallas.cli.accounts import accounts_of
 from torch_pallas.cli.arguments import Invocation
 from torch_pallas.cli.devices import OPENING, opened
@@ -34,7 +34,7 @@ def _tuned(options: argparse.Namespace, call: Invocation, target: str) -> Genera
     if options.device:
         yield OPENING
     steps = search(_request(options, call, target))
-    while isinstance(step := running.advanced(steps), Step):
+    while isinstance(step := running.advanced(steps), Status):
         yield Stage(f"{step.doing} for {target}", count=(step.done, step.total))
     # The user's own objects cannot be unpickled outside this process.
     trials = tuple(replace(trial, statics=_plain(trial.statics)) for trial in step.trials)

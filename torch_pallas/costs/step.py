@@ -33,7 +33,7 @@ _NAMES = {
     "bitcast_convert": "bitcast",
 }
 # A node for an array, and a list for a tuple.
-Value = Node | list["Value"]
+NodeTree = Node | list["NodeTree"]
 
 
 def estimate_step(name: str, stablehlo: str, programs: Mapping[str, Program], target: Target) -> Estimate:
@@ -53,7 +53,7 @@ def estimate_step(name: str, stablehlo: str, programs: Mapping[str, Program], ta
     return program.summed(name, target, graph, arguments, results, updated)
 
 
-def _arrays(values: Sequence[Value]) -> list[Node]:
+def _arrays(values: Sequence[NodeTree]) -> list[Node]:
     return [node for item in values for node in ([item] if isinstance(item, Node) else _arrays(item))]
 
 
@@ -64,16 +64,16 @@ class _Reader:
         self.module, self.programs, self.graph, self.target = module, programs, graph, target
         self.kernels: program.Kernels = {}
 
-    def block(self, block: Block, arguments: Sequence[Value], runs: float) -> list[Value]:
+    def block(self, block: Block, arguments: Sequence[NodeTree], runs: float) -> list[NodeTree]:
         return self._within(block, dict(zip((value.id for value in block.arguments), arguments)), runs)
 
-    def _within(self, block: Block, env: dict[Hashable, Value], runs: float) -> list[Value]:
+    def _within(self, block: Block, env: dict[Hashable, NodeTree], runs: float) -> list[NodeTree]:
         *body, last = block.operations
         for op in body:
             env.update(zip((value.id for value in op.results), self._operation(op, env, runs)))
         return [env[value.id] for value in last.operands]
 
-    def _operation(self, op: Operation, env: dict[Hashable, Value], runs: float) -> Sequence[Value]:
+    def _operation(self, op: Operation, env: dict[Hashable, NodeTree], runs: float) -> Sequence[NodeTree]:
         values, graph = [env[value.id] for value in op.operands], self.graph
         if op.name == "call":
             callee = op.attribute("callee").lstrip("@").strip('"')
@@ -115,9 +115,9 @@ class _Reader:
         ]
 
     def _control(
-        self, op: Operation, values: list[Value], env: dict[Hashable, Value], runs: float
-    ) -> list[Value]:
-        ends: list[Value] = []
+        self, op: Operation, values: list[NodeTree], env: dict[Hashable, NodeTree], runs: float
+    ) -> list[NodeTree]:
+        ends: list[NodeTree] = []
         if op.name == "while":
             test, body = op.regions
             constants = [inner.attribute("value") for inner in test.operations if inner.name == "constant"]

@@ -61,7 +61,7 @@ class Sighting(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Site:
+class CheckedOp:
     eqn: Equation
     location: Location | None
     function: str | None  # of JAX's, which the user called
@@ -85,7 +85,7 @@ def _has_floats(value: object) -> bool:
     return value is not None and not isinstance(value, Cell) and is_inexact(getattr(value, "dtype", None))
 
 
-def watched(program: Program, sites: list[Site]) -> Callable[..., list[Array]]:
+def watched(program: Program, sites: list[CheckedOp]) -> Callable[..., list[Array]]:
     """Return a function from the `Controls` and the inputs to a `Sighting` and the results. Its trace fills `sites`."""
     names = jaxprs.primitives_in(program.jaxpr) | set(run.RULES)
 
@@ -109,7 +109,7 @@ def watched(program: Program, sites: list[Site]) -> Callable[..., list[Array]]:
 @dataclass
 class _Watcher:
     controls: Controls
-    sites: list[Site]
+    sites: list[CheckedOp]
     calls: dict[int, Call]
     call: Call | None = None
     caller: Equation | None = None  # the user's call of the JAX function that is running
@@ -190,7 +190,9 @@ class _Watcher:
     ) -> Array:
         """Count one operation, keep it as the sighting if it is the one that is wanted, and return its time."""
         function = None if self.caller is None else self.caller.params.get("name")
-        self.sites.append(Site(eqn, jaxprs.location_of(self.caller or eqn), function, self.call, sources))
+        self.sites.append(
+            CheckedOp(eqn, jaxprs.location_of(self.caller or eqn), function, self.call, sources)
+        )
         cell, controls, site = machine.hidden[WATCH], self.controls, len(self.sites) - 1
         old, element = cell.value, jnp.argmax(nans.reshape(-1)).astype(np.int32)
         shown = [

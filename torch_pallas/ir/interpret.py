@@ -9,8 +9,8 @@ from torch_pallas.errors import UnsupportedError
 from torch_pallas.ir import regions
 from torch_pallas.ir.regions import Kind
 
-Rule = Callable[..., Any]
-Rules = Mapping[str, Rule]
+Override = Callable[..., Any]
+Rules = Mapping[str, Override]
 
 # Rules that keep a call with a custom derivative from being inlined.
 KEEP_CUSTOM: Rules = dict.fromkeys((*regions.CUSTOM_CALLS, "linear_call"), jaxprs.bind)

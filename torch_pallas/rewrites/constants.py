@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from torch_pallas._private.types import Array
-from torch_pallas.rewrites.values import Site, Value, fact
+from torch_pallas.rewrites.values import Site, Tracked, fact
 
 _LARGEST = 2**20
 
@@ -63,7 +63,7 @@ _FOLDS: dict[str, Callable[..., Any]] = {
 
 
 @fact
-def constant(value: Value) -> Any:
+def constant(value: Tracked) -> Any:
     """Return an integer or boolean value as a NumPy array, or None if it depends on the kernel's data."""
     site = value.meaning
     is_index = isinstance(value.dtype, np.dtype) and value.dtype.kind in "iub"

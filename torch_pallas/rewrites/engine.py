@@ -16,7 +16,7 @@ from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.record import Call, describe
 from torch_pallas.ir.regions import TRANSPARENT, rebuild
 from torch_pallas.rewrites.rules import Rule
-from torch_pallas.rewrites.values import PIPELINE, Site, Value, read_body
+from torch_pallas.rewrites.values import PIPELINE, Site, Tracked, read_body
 
 _DEEPEST = 48
 
@@ -69,12 +69,12 @@ def finder(rules: Sequence[Rule]) -> Callable[[Site], Rule | None]:
 class _Rewriter:
     def __init__(self, find: Callable[[Site], Rule | None], chip: Any, callers: dict[int, Any]) -> None:
         self.find, self.chip, self.callers, self.depth = find, chip, callers, 0
-        self.values: dict[int, Value] = {}  # by the id of a tracer, which its Value keeps alive
+        self.values: dict[int, Tracked] = {}  # by the id of a tracer, which its Tracked keeps alive
 
     def run_body(self, jaxpr: Any, refs: Sequence[Any]) -> None:
         for var, ref in zip(jaxpr.invars, refs):
             only_loaded = all(eqn.primitive.name == "get" for eqn in uses_of(jaxpr, var))
-            self.values[id(ref)] = Value(var.aval, array=ref, read_only=only_loaded)
+            self.values[id(ref)] = Tracked(var.aval, array=ref, read_only=only_loaded)
         self.run(jaxpr, refs)
 
     def run(self, jaxpr: Jaxpr, args: Sequence[Any]) -> list[Any]:
@@ -99,10 +99,10 @@ class _Rewriter:
             if rule is None and site.is_identity and id(result) not in self.values:
                 self.values[id(result)] = dataclasses.replace(site.first, aval=var.aval, array=result)
             elif id(result) not in self.values:
-                self.values[id(result)] = Value(var.aval, None if rule else site, site, result, position=n)
+                self.values[id(result)] = Tracked(var.aval, None if rule else site, site, result, position=n)
             elif id(result) in newer:
                 made = self.values[id(result)]
-                self.values[id(result)] = Value(var.aval, made.maker, site, result, position=made.position)
+                self.values[id(result)] = Tracked(var.aval, made.maker, site, result, position=made.position)
         return results if eqn.primitive.multiple_results else results[0]
 
     def run_scoped(self, eqn: Equation, args: list[Any]) -> list[Any]:
@@ -114,12 +114,12 @@ class _Rewriter:
 
         results = rebuild(eqn, args, replay)
         for result, inner, var in zip(results, inside, eqn.outvars):
-            self.values[id(result)] = Value(var.aval, array=result, inside=self.values.get(id(inner)))
+            self.values[id(result)] = Tracked(var.aval, array=result, inside=self.values.get(id(inner)))
         return results
 
-    def value_of(self, arg: Any, atom: Atom) -> Value:
+    def value_of(self, arg: Any, atom: Atom) -> Tracked:
         if id(arg) not in self.values:
-            self.values[id(arg)] = Value(atom.aval, array=arg)
+            self.values[id(arg)] = Tracked(atom.aval, array=arg)
         return self.values[id(arg)]
 
     def expand(self, rule: Rule, site: Site) -> list[Any]:
@@ -139,7 +139,7 @@ class _Rewriter:
             self.depth -= 1
 
 
-def _typed(value: Value) -> Any:
+def _typed(value: Tracked) -> Any:
     """Return a value's array. A literal, which may be a Python number, becomes a NumPy scalar."""
     is_traced = isinstance(value.array, jax.core.Tracer)
     return value.array if is_traced else np.asarray(value.array, value.dtype)[()]

@@ -39,7 +39,7 @@ from torch_pallas.rewrites.tpu.movement import (
     slices,
     transposes,
 )
-from torch_pallas.rewrites.values import Site, Value
+from torch_pallas.rewrites.values import Site, Tracked
 from torch_pallas.targets import Target, TpuTarget
 
 _LAST = Table()
@@ -102,6 +102,6 @@ _find_for_gpu = finder(rules_for("gpu"))
 
 def decomposition_for(eqn: Equation, target: Target) -> Callable[..., Any] | None:
     """Return a JAX function of the operands that computes what `eqn` does with simpler operations."""
-    site = Site(eqn, tuple(Value(atom.aval) for atom in eqn.invars), _OwnCode(target))
+    site = Site(eqn, tuple(Tracked(atom.aval) for atom in eqn.invars), _OwnCode(target))
     rule = _find_for_gpu(site)
     return None if rule is None else functools.partial(rule.expand, site)

@@ -15,13 +15,13 @@ PIPELINE = "emit_pipeline"  # one primitive in newer JAX, and plain loops before
 
 
 @dataclass(eq=False)
-class Value:
+class Tracked:
     aval: Any
     maker: "Site | None" = None  # the operation that the back end sees
     meaning: "Site | None" = None  # the operation as it was written, before any rewrite
     array: Any = None  # a literal, or the tracer once the body is being rewritten
     read_only: bool = False  # a ref that the kernel only loads from
-    inside: "Value | None" = None  # the same value within the `run_scoped` that returned it
+    inside: "Tracked | None" = None  # the same value within the `run_scoped` that returned it
     position: int = 0  # among the results of `maker`
     facts: dict[Any, Any] = field(default_factory=dict, repr=False)
 
@@ -39,7 +39,7 @@ class Site:
     """One operation in a kernel's body."""
 
     eqn: Equation
-    inputs: tuple[Value, ...]
+    inputs: tuple[Tracked, ...]
     chip: Any  # what the rules know about the target; None outside a kernel
     rewriting: bool = False  # the body is being rewritten anyway, so a rule may err on the safe side
     caller: Equation | None = None  # the user's call of the JAX function that the operation is part of
@@ -58,7 +58,7 @@ class Site:
         return self.eqn.params
 
     @property
-    def first(self) -> Value:
+    def first(self) -> Tracked:
         return self.inputs[0]
 
     @property
@@ -97,21 +97,21 @@ class Body:
     """A jaxpr's operations in order, each followed by those nested in it, and its results."""
 
     sites: Sequence[Site]
-    results: Sequence[Value]
+    results: Sequence[Tracked]
 
 
 def read_body(
-    jaxpr: Jaxpr, chip: Any, given: dict[Any, Value] | None = None, caller: Equation | None = None
+    jaxpr: Jaxpr, chip: Any, given: dict[Any, Tracked] | None = None, caller: Equation | None = None
 ) -> Body:
     """Read `jaxpr` without tracing it. `given` holds what is known of its parameters."""
     inner, env = jaxprs.opened(jaxpr), dict(given or {})
     if chip is None:
-        env |= {var: Value(var.aval, array=x) for var, x in zip(inner.constvars, jaxprs.constants(jaxpr))}
+        env |= {var: Tracked(var.aval, array=x) for var, x in zip(inner.constvars, jaxprs.constants(jaxpr))}
 
-    def read(atom: Atom) -> Value:
+    def read(atom: Atom) -> Tracked:
         if jaxprs.is_literal(atom):
-            return Value(atom.aval, array=atom.val)
-        return env.get(atom) or env.setdefault(atom, Value(atom.aval))
+            return Tracked(atom.aval, array=atom.val)
+        return env.get(atom) or env.setdefault(atom, Tracked(atom.aval))
 
     sites: list[Site] = []
     for eqn in inner.eqns:
@@ -130,15 +130,15 @@ def read_body(
         elif site.name in CALLS or site.name == "run_scoped":
             env.update(zip(eqn.outvars, bodies[0].results))
         else:
-            env.update((var, Value(var.aval, site, site, position=n)) for n, var in enumerate(eqn.outvars))
+            env.update((var, Tracked(var.aval, site, site, position=n)) for n, var in enumerate(eqn.outvars))
     return Body(sites, [read(atom) for atom in inner.outvars])
 
 
-def fact(compute: Callable[[Value], T]) -> Callable[[Value], T]:
+def fact(compute: Callable[[Tracked], T]) -> Callable[[Tracked], T]:
     """Cache a property that a value derives from its operands, without recursing down a long chain."""
 
     @functools.wraps(compute)
-    def cached(value: Value) -> T:
+    def cached(value: Tracked) -> T:
         stack = [value]
         while compute not in value.facts:
             top = stack[-1]

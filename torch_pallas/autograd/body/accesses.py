@@ -16,8 +16,8 @@ from torch_pallas.autograd.body.builder import Builder
 from torch_pallas.autograd.body.nodes import (
     Ref,
     Span,
+    SsaValue,
     Underivable,
-    Value,
     Window,
     constant,
     window_shape,
@@ -33,18 +33,18 @@ class _Values:
 
     b: Builder
 
-    def index(self, operand: Any) -> Value:
+    def index(self, operand: Any) -> SsaValue:
         if isinstance(operand, Ref | refs.View):
             raise Underivable("it indexes one ref with another")
-        return operand if isinstance(operand, Value) else constant(operand)
+        return operand if isinstance(operand, SsaValue) else constant(operand)
 
-    def constant(self, index: Value) -> int | None:
+    def constant(self, index: SsaValue) -> int | None:
         return None if index.literal is None else int(index.literal)
 
-    def affine(self, start: Value, stride: int, index: Value) -> Value:
+    def affine(self, start: SsaValue, stride: int, index: SsaValue) -> SsaValue:
         return self.b.affine(start, stride, index)
 
-    def from_end(self, index: Value, outer: Span[Value]) -> Value:
+    def from_end(self, index: SsaValue, outer: Span[SsaValue]) -> SsaValue:
         """The end of a whole dimension is the ref's own, from which the access that we write will count."""
         if outer.count:
             raise Underivable("it indexes a slice of dynamic size")
@@ -54,7 +54,7 @@ class _Values:
             return constant(index.literal + outer.size * (index.literal < 0), index.dtype)
         return self.b.value(lambda i: lax.select(i < 0, i + outer.size, i), self.b.cast(index, np.int32))
 
-    def clamped(self, index: Value, last: int) -> Value:
+    def clamped(self, index: SsaValue, last: int) -> SsaValue:
         return index
 
 
@@ -89,7 +89,7 @@ def _limited(part: Window, other: Window) -> Window:
     )
 
 
-def _spread(b: Builder, value: Value, shape: tuple[int, ...]) -> Value:
+def _spread(b: Builder, value: SsaValue, shape: tuple[int, ...]) -> SsaValue:
     return value if value.shape == shape else b.value(lambda x: jnp.broadcast_to(x, shape), value)
 
 
@@ -116,7 +116,7 @@ def _reached(
         b.store(ref, b.value(back, b.load(temporary)), part)
 
 
-def access(b: Builder, eqn: Equation, *args: Any) -> list[Value]:
+def access(b: Builder, eqn: Equation, *args: Any) -> list[SsaValue]:
     name, decoded = eqn.primitive.name, refs.decode_access(eqn, args)
     shape = tuple(eqn.outvars[0].aval.shape if eqn.outvars else decoded.value.shape)
     mask = None if decoded.mask is None else _spread(b, decoded.mask, shape)
@@ -134,14 +134,14 @@ def access(b: Builder, eqn: Equation, *args: Any) -> list[Value]:
         kind = "add" if name == "addupdate" else eqn.params["atomic_type"].value
         if kind == "add":
             b.store(ref, value, part, mask, "add")
-        elif any(isinstance(index, Value) and index.shape for index in part):
+        elif any(isinstance(index, SsaValue) and index.shape for index in part):
             raise Underivable("it applies an atomic operation other than a sum at arrays of indices")
         else:
             b.store(ref, b.value(COMBINERS[kind], old, b.cast(value, old.dtype)), part, mask)
         return [old] if eqn.outvars else []
 
 
-def copy(b: Builder, eqn: Equation, *args: Any) -> list[Value]:
+def copy(b: Builder, eqn: Equation, *args: Any) -> list[SsaValue]:
     """A local DMA means a load and a store, done when it starts."""
     decoded = refs.decode_copy(eqn, args)
     if decoded.device is not None:
@@ -158,7 +158,7 @@ def copy(b: Builder, eqn: Equation, *args: Any) -> list[Value]:
     return []
 
 
-def signal(b: Builder, eqn: Equation, *args: Any) -> list[Value]:
+def signal(b: Builder, eqn: Equation, *args: Any) -> list[SsaValue]:
     """A core's signal to itself only orders what is read as if it were done at once."""
     if any(whom is not None for whom in kernels.semaphore_arguments(eqn, args)[3:]):
         raise Underivable("it signals another core or device")

@@ -14,8 +14,8 @@ from torch_pallas.autograd.body.nodes import (
     Kind,
     Op,
     Ref,
+    SsaValue,
     Underivable,
-    Value,
     Window,
     constant,
     whole,
@@ -23,7 +23,7 @@ from torch_pallas.autograd.body.nodes import (
 )
 from torch_pallas.autograd.common import like
 
-Names = dict[Value, Value]
+Names = dict[SsaValue, SsaValue]
 
 
 class Builder:
@@ -42,7 +42,7 @@ class Builder:
         self.source = source
         return results
 
-    def call(self, function: Callable[..., Sequence[Any]], *args: Value) -> list[Value]:
+    def call(self, function: Callable[..., Sequence[Any]], *args: SsaValue) -> list[SsaValue]:
         """Append what a JAX function of `args` computes."""
         if self.source is None:
             return self.splice(jaxprs.trace(function, list(map(like, args))), args)
@@ -50,20 +50,20 @@ class Builder:
             jaxpr = jaxprs.trace(function, list(map(like, args)))
         return self.splice(jaxpr, args)
 
-    def value(self, function: Callable[..., Any], *args: Value) -> Value:
+    def value(self, function: Callable[..., Any], *args: SsaValue) -> SsaValue:
         return self.call(lambda *arrays: [function(*arrays)], *args)[0]
 
-    def cast(self, value: Value, dtype: Any) -> Value:
+    def cast(self, value: SsaValue, dtype: Any) -> SsaValue:
         if value.dtype == dtype:
             return value
         if value.literal is not None:
             return constant(value.literal, dtype)
         return self.value(lambda x: lax.convert_element_type(x, dtype), value)
 
-    def zeros(self, shape: tuple[int, ...], dtype: Any) -> Value:
+    def zeros(self, shape: tuple[int, ...], dtype: Any) -> SsaValue:
         return self.value(lambda: jnp.zeros(shape, dtype)) if shape else constant(0, dtype)
 
-    def affine(self, start: Value, step: int, index: Value) -> Value:
+    def affine(self, start: SsaValue, step: int, index: SsaValue) -> SsaValue:
         """Return `start + step * index`, in the dtype of `start`."""
         index = self.cast(index, start.dtype)
         if index.literal is not None and (start.literal is not None or index.literal == 0):
@@ -75,7 +75,7 @@ class Builder:
 
     def copy(self, op: Op, names: Names) -> None:
         """Append `op`, which has no blocks, on renamed operands. Its results get new names."""
-        outs = [Value.like(out) for out in op.outs]
+        outs = [SsaValue.like(out) for out in op.outs]
         self.ops.append(op.renamed(names).replace(outs=outs))
         names.update(zip(op.outs, outs))
 
@@ -85,39 +85,41 @@ class Builder:
         return ref
 
     def load(
-        self, ref: Ref, window: Window | None = None, mask: Value | None = None, shape: Any = None
-    ) -> Value:
+        self, ref: Ref, window: Window | None = None, mask: SsaValue | None = None, shape: Any = None
+    ) -> SsaValue:
         """`shape` is that of the result, where `window` holds arrays of indices."""
         window = whole(ref.shape) if window is None else window
-        out = Value(window_shape(window) if shape is None else tuple(shape), ref.dtype)
+        out = SsaValue(window_shape(window) if shape is None else tuple(shape), ref.dtype)
         self.ops.append(Op("load", (), [out], ref=ref, window=window, mask=mask, eqn=self.source))
         return out
 
     def store(
         self,
         ref: Ref,
-        value: Value,
+        value: SsaValue,
         window: Window | None = None,
-        mask: Value | None = None,
+        mask: SsaValue | None = None,
         kind: Kind = "store",
     ) -> None:
         window, value = whole(ref.shape) if window is None else window, self.cast(value, ref.dtype)
         self.ops.append(Op(kind, [value], ref=ref, window=window, mask=mask, eqn=self.source))
 
-    def block(self, params: Sequence[Value], fill: Callable[..., Sequence[Value] | None]) -> Block:
+    def block(self, params: Sequence[SsaValue], fill: Callable[..., Sequence[SsaValue] | None]) -> Block:
         """Return the block of what `fill(*params)` appends to this builder, and of what it returns."""
         outer, source, self.ops = self.ops, self.source, []
         results = fill(*params) or []
         block, self.ops, self.source = Block(params, self.ops, list(results)), outer, source
         return block
 
-    def cond(self, index: Value, branches: Sequence[Callable[[], Sequence[Value] | None]]) -> list[Value]:
+    def cond(
+        self, index: SsaValue, branches: Sequence[Callable[[], Sequence[SsaValue] | None]]
+    ) -> list[SsaValue]:
         blocks = [self.block((), branch) for branch in branches]
-        outs = [Value.like(result) for result in blocks[0].results]
+        outs = [SsaValue.like(result) for result in blocks[0].results]
         self.ops.append(Op("cond", [self.cast(index, np.int32)], outs, blocks, eqn=self.source))
         return outs
 
-    def when(self, condition: Value | None, then: Callable[[], None]) -> None:
+    def when(self, condition: SsaValue | None, then: Callable[[], None]) -> None:
         """With no condition, `then` always runs."""
         if condition is None:
             then()
@@ -125,15 +127,15 @@ class Builder:
             self.cond(condition, [lambda: None, then])
 
     def loop(
-        self, count: Value, carry: Sequence[Value], body: Callable[..., Sequence[Value] | None]
-    ) -> list[Value]:
+        self, count: SsaValue, carry: Sequence[SsaValue], body: Callable[..., Sequence[SsaValue] | None]
+    ) -> list[SsaValue]:
         """Run `body(iteration, *carry)`, which returns the next carry, `count` times."""
-        block = self.block([Value((), np.dtype(np.int32)), *map(Value.like, carry)], body)
-        outs = [Value.like(value) for value in carry]
+        block = self.block([SsaValue((), np.dtype(np.int32)), *map(SsaValue.like, carry)], body)
+        outs = [SsaValue.like(value) for value in carry]
         self.ops.append(Op("loop", [count, *carry], outs, [block], eqn=self.source))
         return outs
 
-    def literal(self, value: Any, aval: Any) -> Value:
+    def literal(self, value: Any, aval: Any) -> SsaValue:
         """Return a constant of a jaxpr. A kernel cannot hold an array of them, unless all are equal."""
         array = np.asarray(value, aval.dtype)
         if not array.shape:

@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from torch_pallas.autograd.body.nodes import WRITES, Block, Op, Value, walk
+from torch_pallas.autograd.body.nodes import WRITES, Block, Op, SsaValue, walk
 from torch_pallas.autograd.common import is_inexact, pick
 
-Edges = Iterable[tuple[Value, Value]]
+Edges = Iterable[tuple[SsaValue, SsaValue]]
 
 
-def _edges(ops: Sequence[Op], control: Sequence[Value] = ()) -> Iterator[tuple[Value, Value]]:
+def _edges(ops: Sequence[Op], control: Sequence[SsaValue] = ()) -> Iterator[tuple[SsaValue, SsaValue]]:
     """Yield (source, result) pairs. `control` decides whether and how often `ops` run."""
     for op in ops:
         if op.kind in WRITES:
@@ -30,7 +30,7 @@ def _edges(ops: Sequence[Op], control: Sequence[Value] = ()) -> Iterator[tuple[V
             yield from _edges(block.ops, [*control, deciding])
 
 
-def _reach(edges: Edges, roots: Iterable[Value]) -> set[Value]:
+def _reach(edges: Edges, roots: Iterable[SsaValue]) -> set[SsaValue]:
     following = defaultdict(list)
     for source, result in edges:
         following[source].append(result)
@@ -43,31 +43,34 @@ def _reach(edges: Edges, roots: Iterable[Value]) -> set[Value]:
     return reached
 
 
-def _smooth(ops: Sequence[Op], fixed: Iterable[Value] = ()) -> list[tuple[Value, Value]]:
+def _smooth(ops: Sequence[Op], fixed: Iterable[SsaValue] = ()) -> list[tuple[SsaValue, SsaValue]]:
     stopped = {op.outs[0] for op in walk(ops) if op.primitive == "stop_gradient"}.union(fixed)
     return [(a, b) for a, b in _edges(ops) if is_inexact(a) and is_inexact(b) and b not in stopped]
 
 
-def varied(ops: Sequence[Op], sources: Iterable[Value]) -> set[Value]:
+def varied(ops: Sequence[Op], sources: Iterable[SsaValue]) -> set[SsaValue]:
     """The values and refs that have a derivative with respect to `sources`."""
     return _reach(_smooth(ops), sources)
 
 
-def from_tables(ops: Sequence[Op]) -> set[Value]:
+def from_tables(ops: Sequence[Op]) -> set[SsaValue]:
     """The values that are computed from an array that was loaded."""
     loaded = (op.outs[0] for op in walk(ops) if op.kind == "load" and op.outs[0].shape)
     return _reach(_edges(ops), loaded)
 
 
 def active(
-    ops: Sequence[Op], sources: Iterable[Value], results: Iterable[Value], fixed: Iterable[Value] = ()
-) -> set[Value]:
+    ops: Sequence[Op],
+    sources: Iterable[SsaValue],
+    results: Iterable[SsaValue],
+    fixed: Iterable[SsaValue] = (),
+) -> set[SsaValue]:
     """The values and refs through which a gradient passes from `results` to `sources`. None passes `fixed`."""
     edges = _smooth(ops, fixed)
     return _reach(edges, sources) & _reach(((b, a) for a, b in edges), results)
 
 
-def prune(ops: Sequence[Op], roots: Iterable[Value]) -> list[Op]:
+def prune(ops: Sequence[Op], roots: Iterable[SsaValue]) -> list[Op]:
     """Drop whatever neither `roots` nor a side effect needs. The values that stay keep their identity."""
     around = [op for op in walk(ops) if any(inner.kind == "effect" for inner in walk([op]))]
     live = _reach(((b, a) for a, b in _edges(ops)), [*roots, *(v for op in around for v in _deciding(op))])
@@ -99,5 +102,5 @@ def prune(ops: Sequence[Op], roots: Iterable[Value]) -> list[Op]:
     return list(kept(ops))
 
 
-def _deciding(op: Op) -> Sequence[Value]:
+def _deciding(op: Op) -> Sequence[SsaValue]:
     return op.ins if op.kind == "effect" else op.ins[:1] if op.kind != "count" else ()

@@ -7,7 +7,7 @@ from torch_pallas._private import jaxprs, refs
 from torch_pallas._private.types import Equation, Jaxpr
 from torch_pallas.autograd.body import accesses, loops
 from torch_pallas.autograd.body.builder import Builder
-from torch_pallas.autograd.body.nodes import Op, Underivable, Value
+from torch_pallas.autograd.body.nodes import Op, SsaValue, Underivable
 from torch_pallas.autograd.common import holds
 from torch_pallas.ir.regions import CALLS, CUSTOM_CALLS, callee
 
@@ -16,7 +16,7 @@ _GRID = ("program_id", "num_programs")
 _IGNORED = ("dma_wait", "semaphore_wait", "delay")
 
 
-def builder(ids: Sequence[Value] = (), sizes: Sequence[Value] = ()) -> Builder:
+def builder(ids: Sequence[SsaValue] = (), sizes: Sequence[SsaValue] = ()) -> Builder:
     """Return an empty builder, in which `program_id` gives `ids` and `num_programs` gives `sizes`."""
     rules: dict[str, Callable[..., Sequence[Any]]] = {
         **_RULES,
@@ -40,7 +40,7 @@ def builder(ids: Sequence[Value] = (), sizes: Sequence[Value] = ()) -> Builder:
     return Builder(read)
 
 
-def _first_order(b: Builder, eqn: Equation, *args: Value) -> list[Value]:
+def _first_order(b: Builder, eqn: Equation, *args: SsaValue) -> list[SsaValue]:
     name = eqn.primitive.name
     if accesses.touches_refs(eqn) or any(refs.is_ref(var.aval) for var in eqn.outvars):
         raise Underivable(f"it applies `{name}` to a ref")
@@ -50,16 +50,16 @@ def _first_order(b: Builder, eqn: Equation, *args: Value) -> list[Value]:
     acts = name.startswith("prng_") or bool(eqn.effects) and name != "axis_index"
     if acts and not name.startswith(("prng_", "debug_", "check")):
         raise Underivable(f"`{name}` has a side effect")
-    outs = [Value.like(var.aval) for var in eqn.outvars]
+    outs = [SsaValue.like(var.aval) for var in eqn.outvars]
     b.ops.append(Op("effect" if acts else "pure", args, outs, eqn=eqn))
     return outs
 
 
-def _cond(b: Builder, eqn: Equation, index: Value, *args: Any) -> list[Value]:
+def _cond(b: Builder, eqn: Equation, index: SsaValue, *args: Any) -> list[SsaValue]:
     return b.cond(index, [lambda branch=branch: b.splice(branch, args) for branch in eqn.params["branches"]])
 
 
-def _run_scoped(b: Builder, eqn: Equation, *args: Any) -> list[Value]:
+def _run_scoped(b: Builder, eqn: Equation, *args: Any) -> list[SsaValue]:
     scoped = [accesses.ref_of(var.aval) for var in refs.allocated_by(eqn)]
     b.ops.extend(Op("alloc", ref=ref) for ref in scoped if accesses.is_data(ref))
     return b.splice(eqn.params["jaxpr"], [*args, *scoped])

@@ -10,22 +10,31 @@ from torch_pallas._private import jaxprs
 from torch_pallas._private.types import Equation
 from torch_pallas.autograd.body.builder import Builder, Names
 from torch_pallas.autograd.body.dependence import prune
-from torch_pallas.autograd.body.nodes import WRITES, Block, Op, Underivable, Value, constant, refs_in, whole
+from torch_pallas.autograd.body.nodes import (
+    WRITES,
+    Block,
+    Op,
+    SsaValue,
+    Underivable,
+    constant,
+    refs_in,
+    whole,
+)
 from torch_pallas.autograd.common import merge, pick
 from torch_pallas.ir.regions import Loop
 
 
 def _counted(
     b: Builder,
-    count: Value,
-    start: Sequence[Value],
+    count: SsaValue,
+    start: Sequence[SsaValue],
     counters: Sequence[int],
-    body: Callable[..., list[Value]],
-) -> list[Value]:
+    body: Callable[..., list[SsaValue]],
+) -> list[SsaValue]:
     """Run `body(iteration, carry)`. Counters are worked out from the iteration, so nothing need save them."""
     others = [n not in counters for n in range(len(start))]
 
-    def full(iteration: Value, rest: Sequence[Value]) -> list[Value]:
+    def full(iteration: SsaValue, rest: Sequence[SsaValue]) -> list[SsaValue]:
         return merge(
             others, rest, [v if other else b.affine(v, 1, iteration) for v, other in zip(start, others)]
         )
@@ -35,7 +44,7 @@ def _counted(
     )
 
 
-def scan(b: Builder, eqn: Equation, *args: Any) -> list[Value]:
+def scan(b: Builder, eqn: Equation, *args: Any) -> list[SsaValue]:
     loop = Loop(eqn)
     (_, fixed, start, stacked), carried, length = loop.split(args), loop.carried, loop.length or 0
     inputs = [b.alloc(value.shape, value.dtype) for value in stacked]
@@ -43,7 +52,7 @@ def scan(b: Builder, eqn: Equation, *args: Any) -> list[Value]:
     for ref, value in zip(inputs, stacked):
         b.store(ref, value)
 
-    def step(iteration: Value, carry: list[Value]) -> list[Value]:
+    def step(iteration: SsaValue, carry: list[SsaValue]) -> list[SsaValue]:
         row = b.affine(constant(length - 1), -1, iteration) if loop.reverse else iteration
         rows = [b.load(ref, (row, *whole(ref.shape[1:]))) for ref in inputs]
         results = b.splice(loop.body.jaxpr, [*fixed, *carry, *rows])
@@ -55,7 +64,7 @@ def scan(b: Builder, eqn: Equation, *args: Any) -> list[Value]:
     return [*carry, *map(b.load, outputs)]
 
 
-def while_(b: Builder, eqn: Equation, *args: Any) -> list[Value]:
+def while_(b: Builder, eqn: Equation, *args: Any) -> list[SsaValue]:
     loop = Loop(eqn)
     tested, fixed, start, _ = loop.split(args)
     step = lambda _, carry: b.splice(loop.body.jaxpr, [*fixed, *carry])
@@ -71,10 +80,12 @@ def while_(b: Builder, eqn: Equation, *args: Any) -> list[Value]:
     return _counted(b, count, start, [position], step)
 
 
-def _count_first(b: Builder, start: Sequence[Value], goes_on: Callable[..., list[Value]]) -> Value:
+def _count_first(b: Builder, start: Sequence[SsaValue], goes_on: Callable[..., list[SsaValue]]) -> SsaValue:
     """Run as much of a loop as decides its trip count, on copies of the refs that this changes."""
-    count = Value((), np.dtype(np.int32))
-    op = Op("count", start, [count], [b.block([Value.like(value) for value in start], goes_on)], eqn=b.source)
+    count = SsaValue((), np.dtype(np.int32))
+    op = Op(
+        "count", start, [count], [b.block([SsaValue.like(value) for value in start], goes_on)], eqn=b.source
+    )
     (op,) = prune([op], [count])
     copies: Names = {}
     for ref in (ref for ref in refs_in([op], *WRITES) if ref not in refs_in([op], "alloc")):

@@ -22,14 +22,14 @@ class Underivable(Exception):
 
 
 @dataclass(eq=False)
-class Value:
+class SsaValue:
     shape: tuple[int, ...]
     dtype: Any
     literal: Any = None  # a NumPy scalar, where the value is one
 
     @staticmethod
-    def like(array: Any) -> "Value":
-        return Value(tuple(array.shape), array.dtype)
+    def like(array: Any) -> "SsaValue":
+        return SsaValue(tuple(array.shape), array.dtype)
 
     @property
     def nbytes(self) -> int:
@@ -37,7 +37,7 @@ class Value:
 
 
 @dataclass(eq=False)
-class Ref(Value):
+class Ref(SsaValue):
     space: Any = None
     staged: bool = False  # only a DMA can reach it
 
@@ -46,11 +46,11 @@ class Phantom(Ref):
     """A ref that reads as zeros whatever is added to it. It is there for the gradients that pass through it."""
 
 
-def constant(number: Any, dtype: Any = np.int32) -> Value:
-    return Value((), np.dtype(dtype), np.asarray(number, dtype))
+def constant(number: Any, dtype: Any = np.int32) -> SsaValue:
+    return SsaValue((), np.dtype(dtype), np.asarray(number, dtype))
 
 
-Window = tuple[Span[Value] | Value, ...]  # for each dimension of a ref, a slice or integer indices
+Window = tuple[Span[SsaValue] | SsaValue, ...]  # for each dimension of a ref, a slice or integer indices
 
 
 def whole(shape: Sequence[int]) -> Window:
@@ -76,27 +76,27 @@ class Op:
     """
 
     kind: Kind
-    ins: Sequence[Value] = ()
-    outs: Sequence[Value] = ()
+    ins: Sequence[SsaValue] = ()
+    outs: Sequence[SsaValue] = ()
     blocks: Sequence["Block"] = ()
     ref: Any = None
     window: Window = ()
-    mask: Value | None = None
+    mask: SsaValue | None = None
     eqn: Any = None  # an Equation or None; it also gives the user's line
 
     def replace(self, **changes: Any) -> "Op":
         return dataclasses.replace(self, **changes)
 
     @property
-    def indices(self) -> list[Value]:
+    def indices(self) -> list[SsaValue]:
         return [index.start if isinstance(index, Span) else index for index in self.window]
 
     @property
-    def counts(self) -> list[Value]:
+    def counts(self) -> list[SsaValue]:
         return [index.count for index in self.window if isinstance(index, Span) and index.count]
 
     @property
-    def operands(self) -> list[Value]:
+    def operands(self) -> list[SsaValue]:
         return [*self.ins, *self.indices, *self.counts, *([] if self.mask is None else [self.mask])]
 
     @property
@@ -119,7 +119,7 @@ class Op:
             )
         )
 
-    def renamed(self, names: Mapping[Value, Value]) -> "Op":
+    def renamed(self, names: Mapping[SsaValue, SsaValue]) -> "Op":
         """Return this operation on other operands. Its results and its blocks stay."""
         new = lambda value: names.get(value, value)
         window = tuple(
@@ -132,9 +132,9 @@ class Op:
 
 @dataclass(eq=False)
 class Block:
-    params: Sequence[Value] = ()
+    params: Sequence[SsaValue] = ()
     ops: list[Op] = field(default_factory=list)
-    results: Sequence[Value] = ()
+    results: Sequence[SsaValue] = ()
 
 
 def walk(ops: Sequence[Op], *, into_loops: bool = True) -> Iterator[Op]:
@@ -151,7 +151,7 @@ def refs_in(ops: Sequence[Op], *kinds: str) -> list[Ref]:
     return list(dict.fromkeys(op.ref for op in walk(ops) if op.kind in kinds))
 
 
-def free_values(op: Op) -> list[Value]:
+def free_values(op: Op) -> list[SsaValue]:
     """The values that the blocks of `op` take from around it."""
     blocks = [block for inner in walk([op]) for block in inner.blocks]
     bound = {v for block in blocks for v in (*block.params, *(out for o in block.ops for out in o.outs))}

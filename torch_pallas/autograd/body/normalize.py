@@ -14,7 +14,7 @@ from torch_pallas.autograd.body.nodes import (
     Op,
     Ref,
     Span,
-    Value,
+    SsaValue,
     Window,
     constant,
     free_values,
@@ -28,8 +28,8 @@ _FEW_SLICES = 8
 
 def with_sums(ops: Sequence[Op]) -> list[Op]:
     """Turn `ref[i] = ref[i] + x` into an addition, whose derivative leaves the ref's cotangent as it is."""
-    fresh: dict[Value, Op] = {}  # the loads whose refs still hold what they gave
-    sums: dict[Value, Op] = {}
+    fresh: dict[SsaValue, Op] = {}  # the loads whose refs still hold what they gave
+    sums: dict[SsaValue, Op] = {}
     result = []
     for op in ops:
         op = op.replace(blocks=[Block(b.params, with_sums(b.ops), b.results) for b in op.blocks])
@@ -52,7 +52,7 @@ def with_sums(ops: Sequence[Op]) -> list[Op]:
 
 def without_idle_stores(ops: Sequence[Op]) -> list[Op]:
     """Drop `ref[i] = ref[i]`."""
-    fresh: dict[Value, Op] = {}
+    fresh: dict[SsaValue, Op] = {}
     result = []
     for op in ops:
         load = fresh.get(op.ins[0]) if op.kind == "store" else None
@@ -67,10 +67,10 @@ def without_idle_stores(ops: Sequence[Op]) -> list[Op]:
 
 def with_state_read_again(ops: Sequence[Op], carried: Collection[Ref]) -> list[Op]:
     """Let a branch load what the step has just stored. An epilogue then needs no value of the other steps."""
-    stored: dict[Ref, Value] = {}
+    stored: dict[Ref, SsaValue] = {}
     b = builder()
 
-    def fill(block: Block, taken: Collection[Value]) -> Sequence[Value]:
+    def fill(block: Block, taken: Collection[SsaValue]) -> Sequence[SsaValue]:
         names = {value: b.load(ref) for ref, value in stored.items() if value in taken}
         renamed = _renamed(block, names)
         b.ops.extend(renamed.ops)
@@ -88,7 +88,7 @@ def with_state_read_again(ops: Sequence[Op], carried: Collection[Ref]) -> list[O
     return b.ops
 
 
-def narrowest(ops: Sequence[Op], value: Value) -> np.dtype:
+def narrowest(ops: Sequence[Op], value: SsaValue) -> np.dtype:
     """The type to which every use of `value` rounds it, or else its own."""
     users = [op for op in walk(ops) if value in (*op.operands, *(v for i in op.blocks for v in i.results))]
     dtypes = {op.outs[0].dtype if op.primitive == "convert_element_type" else value.dtype for op in users}
@@ -107,14 +107,14 @@ def without_round_trips(ops: Sequence[Op]) -> Sequence[Op]:
     return _renamed(Block((), list(ops)), names).ops
 
 
-def _renamed(block: Block, names: Mapping[Value, Value]) -> Block:
+def _renamed(block: Block, names: Mapping[SsaValue, SsaValue]) -> Block:
     ops = [op.renamed(names).replace(blocks=[_renamed(i, names) for i in op.blocks]) for op in block.ops]
     return Block(block.params, ops, [names.get(value, value) for value in block.results])
 
 
-def sunk(ops: Sequence[Op], results: Collection[Value] = ()) -> list[Op]:
+def sunk(ops: Sequence[Op], results: Collection[SsaValue] = ()) -> list[Op]:
     """Move into a branch the work that only that branch needs."""
-    users: dict[Value, set[Block | None]] = {value: {None} for value in results}
+    users: dict[SsaValue, set[Block | None]] = {value: {None} for value in results}
     moved: dict[Block, list[Op]] = {}
     spoiled: dict[Block, set[Ref]] = {}  # the refs written between here and each later branch
     kept: list[Op] = []
@@ -139,7 +139,7 @@ def sunk(ops: Sequence[Op], results: Collection[Value] = ()) -> list[Op]:
     return [op.replace(blocks=list(map(filled, op.blocks))) if op.blocks else op for op in reversed(kept)]
 
 
-def with_direct_slices(ops: Sequence[Op], read_only: Collection[Value]) -> list[Op]:
+def with_direct_slices(ops: Sequence[Op], read_only: Collection[SsaValue]) -> list[Op]:
     """Take repeated slices from refs and not from values, so that a slice's gradient is no bigger than it is."""
     everything = list(walk(ops))
     loaded = {op.outs[0]: op.ref for op in everything if op.kind == "load" and op.is_whole}
@@ -155,7 +155,7 @@ def with_direct_slices(ops: Sequence[Op], read_only: Collection[Value]) -> list[
     cuts = Counter(op.ins[0] for op in everything if op.primitive == "slice" and op.ins[0].dtype != bool)
     b = builder()
 
-    def fill(block: Block) -> Sequence[Value]:
+    def fill(block: Block) -> Sequence[SsaValue]:
         for op in block.ops:
             b.source = op.eqn
             often = op.primitive == "slice" and cuts[op.ins[0]] > _FEW_SLICES
@@ -176,12 +176,12 @@ def with_direct_slices(ops: Sequence[Op], read_only: Collection[Value]) -> list[
             del sources[value]
         return block.results
 
-    scoped: dict[Block, list[Value]] = {}
+    scoped: dict[Block, list[SsaValue]] = {}
     fill(Block((), list(ops)))
     return b.ops
 
 
-def _sliced_in_loop(op: Op) -> list[Value]:
+def _sliced_in_loop(op: Op) -> list[SsaValue]:
     """The values from outside a loop that it takes dynamic slices of."""
     sliced = {inner.ins[0] for inner in walk([op]) if inner.primitive == "dynamic_slice"}
     return [v for v in free_values(op) if v in sliced and v.dtype != bool] if op.kind == "loop" else []
@@ -193,7 +193,7 @@ def _window(b: Builder, op: Op) -> Window:
         starts, shape = map(constant, op.eqn.params["start_indices"]), op.outs[0].shape
         return tuple(map(Span, starts, shape, op.eqn.params["strides"] or [1] * len(shape)))
 
-    def start(index: Value, last: int) -> Value:
+    def start(index: SsaValue, last: int) -> SsaValue:
         if index.literal is not None or last == 0:
             return constant(np.clip(index.literal or 0, 0, last))
         return b.value(lambda i: jnp.clip(i.astype(np.int32), 0, last), index)

@@ -8,12 +8,12 @@ from typing import Any
 from torch_pallas.autograd.body.builder import Builder, Names
 from torch_pallas.autograd.body.dependence import prune
 from torch_pallas.autograd.body.from_jaxpr import builder
-from torch_pallas.autograd.body.nodes import WRITES, Block, Op, Ref, Span, Value, constant, refs_in, walk
+from torch_pallas.autograd.body.nodes import WRITES, Block, Op, Ref, Span, SsaValue, constant, refs_in, walk
 from torch_pallas.caches.memory import is_hashable
 from torch_pallas.ir.analyses.scalars import fold
 
 
-def identity(value: Value) -> Hashable:
+def identity(value: SsaValue) -> Hashable:
     """Equal for two values that are sure to be equal."""
     return value if value.literal is None else (value.dtype, value.literal.tobytes())
 
@@ -28,10 +28,10 @@ def place(op: Op) -> Hashable:
 
 def simplify(
     ops: Sequence[Op],
-    roots: Iterable[Value],
+    roots: Iterable[SsaValue],
     *,
-    opaque: Collection[Value] = (),
-    local: Collection[Value] = (),
+    opaque: Collection[SsaValue] = (),
+    local: Collection[SsaValue] = (),
     names: Names | None = None,
 ) -> list[Op]:
     """Return simpler operations that leave the same in `roots`, on operands renamed by `names`.
@@ -48,11 +48,11 @@ def simplify(
 class _Scope:
     b: Builder
     names: Names
-    opaque: Collection[Value]
-    local: Collection[Value]
-    computed: dict[Hashable, Sequence[Value]] = field(default_factory=dict)
-    contents: dict[Ref, dict[Hashable, Value]] = field(default_factory=dict)
-    zeros: set[Value] = field(default_factory=set)
+    opaque: Collection[SsaValue]
+    local: Collection[SsaValue]
+    computed: dict[Hashable, Sequence[SsaValue]] = field(default_factory=dict)
+    contents: dict[Ref, dict[Hashable, SsaValue]] = field(default_factory=dict)
+    zeros: set[SsaValue] = field(default_factory=set)
 
     def run(self, ops: Sequence[Op]) -> None:
         for op in ops:
@@ -79,7 +79,7 @@ class _Scope:
         if op.primitive in ("broadcast_in_dim", "convert_element_type") and self._is_zero(op.ins[0]):
             self.zeros.add(op.outs[0])
 
-    def _is_zero(self, value: Value) -> bool:
+    def _is_zero(self, value: SsaValue) -> bool:
         return value in self.zeros or value.literal == 0
 
     def _load(self, op: Op) -> None:
@@ -117,7 +117,7 @@ class _Scope:
         lasting = {ref: stored for ref, stored in self.contents.items() if ref not in written}
         inherited = self.contents if op.kind == "cond" else lasting
 
-        def fill(block: Block) -> list[Value]:
+        def fill(block: Block) -> list[SsaValue]:
             contents = {ref: dict(stored) for ref, stored in inherited.items() if ref not in self.local}
             dataclasses.replace(self, computed=dict(self.computed), contents=contents).run(block.ops)
             return [self.names.get(value, value) for value in block.results]

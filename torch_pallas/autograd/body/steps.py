@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from torch_pallas.autograd.body.nodes import Op, Value
+from torch_pallas.autograd.body.nodes import Op, SsaValue
 from torch_pallas.ir.analyses.scalars import Scalars
 from torch_pallas.ir.grid.per_step import ALWAYS, Known, PerStep, static_indices
 
@@ -15,18 +15,18 @@ _MOST_ITERATIONS = 2**20  # over the whole grid; the index of a longer loop is t
 class Steps:
     """Inside a loop, values have one more leading axis, for its iterations."""
 
-    known: dict[Value, Known] = field(default_factory=dict)
+    known: dict[SsaValue, Known] = field(default_factory=dict)
     may_run: dict[Op, PerStep] = field(default_factory=dict)
     unsure: set[Op] = field(default_factory=set)  # the data decides whether these run
     repeated: set[Op] = field(default_factory=set)  # they are in a loop whose iterations are not told apart
 
     @staticmethod
-    def of(ops: Sequence[Op], ids: Sequence[Value], grid: Sequence[int]) -> "Steps":
+    def of(ops: Sequence[Op], ids: Sequence[SsaValue], grid: Sequence[int]) -> "Steps":
         steps = Steps(dict(zip(ids, static_indices(grid))))
         steps._follow(ops, ALWAYS, tuple(grid), unsure=False, repeated=False)
         return steps
 
-    def __getitem__(self, value: Value) -> Known:
+    def __getitem__(self, value: SsaValue) -> Known:
         if value.literal is None:
             return self.known.get(value)
         return PerStep.of(value.literal) if value.dtype.kind in "biu" else None

@@ -11,14 +11,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from torch_pallas._private import jaxprs, refs
-from torch_pallas.autograd.body.nodes import Block, Op, Ref, Span, Value, window_shape
+from torch_pallas.autograd.body.nodes import Block, Op, Ref, Span, SsaValue, window_shape
 from torch_pallas.autograd.common import repeat
 from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.regions import CALLS, CUSTOM_CALLS, callee
 
 
-class Env(dict[Value, Any]):
-    def __missing__(self, value: Value) -> Any:
+class Env(dict[SsaValue, Any]):
+    def __missing__(self, value: SsaValue) -> Any:
         if value.literal is None:
             raise KeyError(value)
         return value.literal

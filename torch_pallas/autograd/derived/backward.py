@@ -22,7 +22,7 @@ from torch_pallas.autograd.derived.replay import Replay
 from torch_pallas.autograd.derived.skipping import without_idle_fetches
 from torch_pallas.autograd.derived.splitting import kernels_for
 from torch_pallas.autograd.derived.sweep import Sweep
-from torch_pallas.autograd.derived.tape import Site, changing
+from torch_pallas.autograd.derived.tape import SavePoint, changing
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Backward:
 
 
 def backward_of(
-    primal: Primal, kept: Mapping[Site, Checkpoint], wanted: Collection[Ref], used: Collection[Ref]
+    primal: Primal, kept: Mapping[SavePoint, Checkpoint], wanted: Collection[Ref], used: Collection[Ref]
 ) -> Backward:
     """`kept` has a checkpoint for every site of the primal's steps."""
     forward, b = primal.kernel, builder()

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from torch_pallas.autograd.body.from_jaxpr import builder
-from torch_pallas.autograd.body.nodes import Block, Op, Ref, Value, walk, whole
+from torch_pallas.autograd.body.nodes import Block, Op, Ref, SsaValue, walk, whole
 from torch_pallas.autograd.derived.block_places import tiled_bytes
 from torch_pallas.autograd.derived.cotangent_refs import CotangentRef
 from torch_pallas.autograd.derived.kernel import Kernel
@@ -77,7 +77,7 @@ class Band:
         )
 
 
-def _within(ops: Sequence[Op], ref: Ref, band: Ref, slot: Value) -> list[Op]:
+def _within(ops: Sequence[Op], ref: Ref, band: Ref, slot: SsaValue) -> list[Op]:
     def moved(op: Op) -> Op:
         if op.ref is ref:
             return op.replace(ref=band, window=(slot, *op.window))

@@ -8,11 +8,11 @@ import numpy as np
 from jax.experimental import pallas as pl
 
 from torch_pallas.autograd.body.from_jaxpr import builder
-from torch_pallas.autograd.body.nodes import WRITES, Block, Op, Ref, Underivable, Value, refs_in, walk
+from torch_pallas.autograd.body.nodes import WRITES, Block, Op, Ref, SsaValue, Underivable, refs_in, walk
 from torch_pallas.autograd.body.normalize import narrowest
 from torch_pallas.autograd.body.steps import Steps
 from torch_pallas.autograd.derived.kernel import Kernel
-from torch_pallas.autograd.derived.tape import Record, Site, Tape, slot_for
+from torch_pallas.autograd.derived.tape import Record, SavePoint, Tape, slot_for
 from torch_pallas.ir.grid.visits import visits
 from torch_pallas.ir.record import Operand
 
@@ -26,7 +26,9 @@ class Checkpoint:
     operand: Operand
 
 
-def checkpoints(kernel: Kernel, sites: Iterable[Site], carried: Collection[int]) -> dict[Site, Checkpoint]:
+def checkpoints(
+    kernel: Kernel, sites: Iterable[SavePoint], carried: Collection[int]
+) -> dict[SavePoint, Checkpoint]:
     """Give each site the smallest array that holds all its values. Only `carried` axes can be left out."""
     route, grid = kernel.route, kernel.route.grid
     steps = Steps.of(kernel.ops, kernel.ids, grid)
@@ -42,7 +44,7 @@ def checkpoints(kernel: Kernel, sites: Iterable[Site], carried: Collection[int])
 
     names = {ref: f"saved_{name}" for ref, name in kernel.names.items()}
 
-    def versions(site: Site) -> np.ndarray:
+    def versions(site: SavePoint) -> np.ndarray:
         """Numbers that are equal for two steps only where the site has the same value in both."""
         ref, op = site.ref or site.op.ref, site.op
         if ref not in kernel.scratch or any(value.literal is None for value in op.operands if not site.ref):
@@ -52,7 +54,7 @@ def checkpoints(kernel: Kernel, sites: Iterable[Site], carried: Collection[int])
         later = [o for o in writes if frame[o] >= frame[op]]
         return np.cumsum(np.broadcast_to(count(writes), total)) - count(later)
 
-    def checkpoint(site: Site) -> Checkpoint:
+    def checkpoint(site: SavePoint) -> Checkpoint:
         runs = runs_of(site.op)
         version, axes = versions(site)[runs], [axis for axis, size in enumerate(grid) if size > 1]
         for axis in (axis for axis in reversed(route.axes) if axis in carried and axis in axes):
@@ -61,7 +63,7 @@ def checkpoints(kernel: Kernel, sites: Iterable[Site], carried: Collection[int])
             if len(np.unique(slots, axis=0)) == len(np.unique(np.column_stack([slots, version]), axis=0)):
                 axes = fewer
         is_value = not site.ref and site.op.kind == "load"
-        kept = Value(site.value.shape, narrowest(kernel.ops, site.value)) if is_value else site.value
+        kept = SsaValue(site.value.shape, narrowest(kernel.ops, site.value)) if is_value else site.value
         ref = slot_for(kept, as_row=bool(kernel.form.tpu))
         operand = Operand(
             name=names.get(site.ref or site.op.ref, "checkpoint"),
@@ -75,15 +77,15 @@ def checkpoints(kernel: Kernel, sites: Iterable[Site], carried: Collection[int])
     return {site: checkpoint(site) for site in sites}
 
 
-def tape_of(kept: Mapping[Site, Checkpoint]) -> Tape:
+def tape_of(kept: Mapping[SavePoint, Checkpoint]) -> Tape:
     return Tape({site: checkpoint.ref for site, checkpoint in kept.items()})
 
 
-def ports_of(kept: Mapping[Site, Checkpoint]) -> dict[Ref, Operand]:
+def ports_of(kept: Mapping[SavePoint, Checkpoint]) -> dict[Ref, Operand]:
     return {checkpoint.ref: checkpoint.operand for checkpoint in kept.values()}
 
 
-def recording(kernel: Kernel, kept: Mapping[Site, Checkpoint]) -> Kernel:
+def recording(kernel: Kernel, kept: Mapping[SavePoint, Checkpoint]) -> Kernel:
     """Return `kernel` with one more output for each checkpoint."""
     b, ops = builder(), list[Op](kernel.ops)
     Record(b, {}, set(refs_in(ops, *WRITES)), effects=True, tape=tape_of(kept)).run(Block((), ops))

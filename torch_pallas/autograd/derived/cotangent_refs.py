@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 
 from torch_pallas.autograd.body.builder import Builder
 from torch_pallas.autograd.body.from_jaxpr import builder
-from torch_pallas.autograd.body.nodes import Op, Ref, Value, walk
+from torch_pallas.autograd.body.nodes import Op, Ref, SsaValue, walk
 from torch_pallas.autograd.common import wide
 from torch_pallas.autograd.derived.block_places import Tiling, nbytes, start_of
 from torch_pallas.autograd.derived.kernel import Kernel
@@ -78,7 +78,7 @@ def cotangent_ref_of(primal: Primal, ref: Ref, given: bool, kept: bool) -> Cotan
 def _is_cut_by_the_body(primal: Primal, ref: Ref) -> bool:
     """Whether each access to `ref` is to a window that moves along an independent axis."""
 
-    def moves(index: Value) -> bool:
+    def moves(index: SsaValue) -> bool:
         known = primal.steps[index]
         return known is not None and any(
             known.moves_along(axis - len(primal.grid)) for axis in primal.independent
@@ -170,14 +170,14 @@ def attach(kernel: Kernel, cot_ref: CotangentRef, read_only: bool) -> Kernel:
     )
 
 
-def _initial(b: Builder, kernel: Kernel, cot_ref: CotangentRef) -> Value:
+def _initial(b: Builder, kernel: Kernel, cot_ref: CotangentRef) -> SsaValue:
     if cot_ref.given is None:
         return b.zeros(cot_ref.ref.shape, cot_ref.ref.dtype)
     value = b.cast(b.load(cot_ref.given), cot_ref.ref.dtype)
     return _without_padding(b, kernel, cot_ref, value) if cot_ref.tiling.is_ragged else value
 
 
-def _without_padding(b: Builder, kernel: Kernel, cot_ref: CotangentRef, block: Value) -> Value:
+def _without_padding(b: Builder, kernel: Kernel, cot_ref: CotangentRef, block: SsaValue) -> SsaValue:
     operand, ragged = cot_ref.tiling.operand, cot_ref.tiling.ragged_dims
     visible = [dim for dim, size in enumerate(operand.block) if not isinstance(size, pl.Squeezed)]
     index_map = kernel.call.index_map_jaxpr(

@@ -5,9 +5,9 @@ from typing import Any
 
 from jax.tree_util import Partial
 
-from torch_pallas.autograd.body.nodes import Block, Op, Ref, Value, constant, refs_in
+from torch_pallas.autograd.body.nodes import Block, Op, Ref, SsaValue, constant, refs_in
 from torch_pallas.autograd.common import Arrays, Flags, holds, is_inexact, pick, present
-from torch_pallas.autograd.custom import Rule
+from torch_pallas.autograd.custom import VjpRule
 from torch_pallas.autograd.derived.backward import Backward, backward_of
 from torch_pallas.autograd.derived.block_places import tiled_bytes
 from torch_pallas.autograd.derived.checkpoints import checkpoints, ports_of, recording
@@ -29,7 +29,7 @@ _SMALL = 2**18  # bytes of checkpoints that are not worth avoiding
 _MOST_CHECKPOINTS = 8  # each is one more operand of both kernels
 
 
-def derive(call: Call, moving: Flags, form: Form) -> Rule:
+def derive(call: Call, moving: Flags, form: Form) -> VjpRule:
     """Return the reverse rule for the moving arguments of `call`, or raise `Underivable`."""
     call = prepared(call)
     static = functools.partial(_on_static_grid, form=form)
@@ -38,7 +38,7 @@ def derive(call: Call, moving: Flags, form: Form) -> Rule:
 
 def _on_static_grid(
     call: Call, moving: Flags, *, form: Form, padded: bool = False, budget: int | None = None
-) -> Rule:
+) -> VjpRule:
     """Checkpoints should fit in `budget` bytes, which is by default the size of the operands."""
     grouped = with_groups_apart(call, moving)
     kernel = read_kernel(grouped, form)
@@ -67,7 +67,7 @@ def _on_static_grid(
 
 def _as_one_iteration(kernel: Kernel) -> Kernel:
     """Put the body in a loop. A step then saves each carried ref once, and what it reads stays on the chip."""
-    once = Block([Value.like(constant(0))], list(kernel.ops))
+    once = Block([SsaValue.like(constant(0))], list(kernel.ops))
     return kernel.replace(ops=[Op("loop", [constant(1)], (), [once])])
 
 

@@ -13,7 +13,7 @@ from jax.tree_util import Partial
 from torch_pallas._private import jaxprs, refs
 from torch_pallas.autograd.body.nodes import Underivable
 from torch_pallas.autograd.common import Arrays, Flags
-from torch_pallas.autograd.custom import Rule
+from torch_pallas.autograd.custom import VjpRule
 from torch_pallas.ir.analysis import Placement, analyse
 from torch_pallas.ir.emit import emit
 from torch_pallas.ir.interpret import evaluate
@@ -21,7 +21,7 @@ from torch_pallas.ir.record import Call, Operand
 from torch_pallas.schedule.remap import Remap
 
 
-def within_bounds(call: Call, moving: Flags, derive: Callable[[Call, Flags], Rule]) -> Rule:
+def within_bounds(call: Call, moving: Flags, derive: Callable[[Call, Flags], VjpRule]) -> VjpRule:
     """The forward stays the user's. The backward makes any state that it needs again."""
     count = call.dynamic_sizes
     rule = derive(_bounded(call), (False, *moving[count:]))

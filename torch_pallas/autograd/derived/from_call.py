@@ -8,8 +8,8 @@ from torch_pallas.autograd.body.from_jaxpr import builder
 from torch_pallas.autograd.body.nodes import (
     WRITES,
     Op,
+    SsaValue,
     Underivable,
-    Value,
     constant,
     refs_in,
 )
@@ -28,7 +28,7 @@ def read_kernel(call: Call, form: Form) -> Kernel:
         raise Underivable("the size of its grid is not static")
     grid = tuple(size or 0 for size in call.grid)
     refs = [accesses.ref_of(var.aval) for var in call.jaxpr.invars]
-    ids, ports = [Value((), np.dtype(np.int32)) for _ in grid], list(zip(refs, call.operands))
+    ids, ports = [SsaValue((), np.dtype(np.int32)) for _ in grid], list(zip(refs, call.operands))
     b, usages = builder(ids, [constant(size) for size in grid]), analyse(call).usages
     carried = {ref for ref, usage in zip(refs, usages) if usage.reads_old.any()}
     scratch = [ref for ref in refs[len(ports) :] if accesses.is_data(ref)]

@@ -12,7 +12,7 @@ import numpy as np
 from jax.experimental import pallas as pl
 
 from torch_pallas.autograd.body.builder import Builder
-from torch_pallas.autograd.body.nodes import Block, Op, Ref, Value, constant, walk
+from torch_pallas.autograd.body.nodes import Block, Op, Ref, SsaValue, constant, walk
 from torch_pallas.autograd.body.simplify import simplify
 from torch_pallas.autograd.body.to_jaxpr import Env, allocation, run
 from torch_pallas.autograd.derived.forms import Form
@@ -50,7 +50,9 @@ class Route:
         moving = [axis in axes for axis in self.axes if self.grid[axis] > 1]
         return moving == sorted(moving, reverse=True)
 
-    def at_end(self, b: Builder, ids: Sequence[Value], fixed: Collection[int], last: bool) -> Value | None:
+    def at_end(
+        self, b: Builder, ids: Sequence[SsaValue], fixed: Collection[int], last: bool
+    ) -> SsaValue | None:
         """Whether this is the first (or last) of the steps that agree along `fixed`. None where it always is."""
         others = [axis for axis, size in enumerate(self.grid) if size > 1 and axis not in fixed]
         ends = [self.grid[axis] - 1 - self.first(axis) if last else self.first(axis) for axis in others]
@@ -72,7 +74,7 @@ class Kernel:
     form: Form
     name: str
     route: Route
-    ids: Sequence[Value]
+    ids: Sequence[SsaValue]
     ops: Sequence[Op]
     prefetch: Ports
     inputs: Ports

@@ -18,11 +18,11 @@ from jax import lax
 
 from torch_pallas.autograd.body.builder import Builder
 from torch_pallas.autograd.body.from_jaxpr import builder
-from torch_pallas.autograd.body.nodes import Block, Op, Phantom, Ref, Value
+from torch_pallas.autograd.body.nodes import Block, Op, Phantom, Ref, SsaValue
 from torch_pallas.autograd.body.shifts import Law
 from torch_pallas.autograd.derived.kernel import Kernel
 from torch_pallas.autograd.derived.maxima import Maximum
-from torch_pallas.autograd.derived.tape import Site
+from torch_pallas.autograd.derived.tape import SavePoint
 
 
 @dataclass(frozen=True)
@@ -49,17 +49,17 @@ class Lead:
         x = jnp.broadcast_to(x, np.broadcast_shapes(x.shape, self.ties.shape))
         return lax.slice(x, [0] * x.ndim, self.ties.shape).astype(np.float32)
 
-    def counting(self, kernel: Kernel) -> tuple[Kernel, Site]:
+    def counting(self, kernel: Kernel) -> tuple[Kernel, SavePoint]:
         """Return the forward that counts ties, and the site of its final count."""
         b, primal, updates = builder(), self.maximum.primal, self.maximum.updates
         fixed = primal.independent if self.maximum.is_carried else range(len(primal.grid))
-        counts: list[Site] = []
+        counts: list[SavePoint] = []
 
         def count(ties: Any, old: Any, other: Any) -> Any:
             old, other = self._rows(old), self._rows(other)
             return jnp.where(other > old, 1, jnp.where(other == old, ties + 1, ties))
 
-        def fill(block: Block) -> Sequence[Value]:
+        def fill(block: Block) -> Sequence[SsaValue]:
             for op in block.ops:
                 blocks = [b.block(inner.params, lambda *_, inner=inner: fill(inner)) for inner in op.blocks]
                 b.ops.append(op.replace(blocks=blocks) if blocks else op)
@@ -70,7 +70,7 @@ class Lead:
 
         def read() -> None:
             final = b.load(self.ties)
-            counts.append(Site(b.ops[-1], final))
+            counts.append(SavePoint(b.ops[-1], final))
 
         clear = lambda: b.store(self.ties, b.zeros(self.ties.shape, self.ties.dtype))
         b.when(kernel.route.at_end(b, kernel.ids, fixed, last=False), clear)
@@ -78,14 +78,14 @@ class Lead:
         b.when(kernel.route.at_end(b, kernel.ids, fixed, last=True), read)
         return self.given_to(kernel.replace(ops=b.ops), self.ties), counts[0]
 
-    def add(self, b: Builder, other: Value, final: Value, ties: Value) -> None:
+    def add(self, b: Builder, other: SsaValue, final: SsaValue, ties: SsaValue) -> None:
         def share(other: Any, final: Any, ties: Any) -> Any:
             other = self._rows(other)
             return other * jnp.where(other == self._rows(final), 1 / ties, 0)
 
         b.store(self.total, b.value(share, other, final, ties), kind="add")
 
-    def moved(self, b: Builder, value: Value, law: Law, spread: Callable[[Any], Any]) -> Value:
+    def moved(self, b: Builder, value: SsaValue, law: Law, spread: Callable[[Any], Any]) -> SsaValue:
         """Return `value`, with the derivative that it has with respect to the maximum."""
         (rate,) = map(float, law.rates.values())
         # To first order, which is all that the value zero leaves of the exponential.

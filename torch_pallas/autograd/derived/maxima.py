@@ -11,14 +11,24 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from torch_pallas.autograd.body.nodes import WRITES, Block, Op, Ref, Span, Value, refs_in, walk, window_shape
+from torch_pallas.autograd.body.nodes import (
+    WRITES,
+    Block,
+    Op,
+    Ref,
+    Span,
+    SsaValue,
+    refs_in,
+    walk,
+    window_shape,
+)
 from torch_pallas.autograd.body.shifts import ONE, Fact, Law, NoLaw, fact_of, joined, moved
 from torch_pallas.autograd.derived.primal import Primal
 from torch_pallas.ir.grid.per_step import ALWAYS, PerStep, static_indices
 from torch_pallas.ir.grid.visits import visits
 
-State = dict[Value, Fact]  # of refs, and of what a loop or a branch passes on
-_LATEST = Value((), None)  # in a state, the newest version of the maximum
+State = dict[SsaValue, Fact]  # of refs, and of what a loop or a branch passes on
+_LATEST = SsaValue((), None)  # in a state, the newest version of the maximum
 _MOST_ROUNDS = 4  # in which the facts of a loop must settle
 
 
@@ -27,16 +37,16 @@ class Maximum:
     """`home` is the ref that holds it, the carry of the first loop that does, or a block's own maximum."""
 
     primal: Primal
-    home: Value
+    home: SsaValue
     dims: tuple[int, ...]  # of `home`, along which it may differ
-    laws: dict[Value, Law] = field(default_factory=dict)  # of the values and refs that change with it
-    updates: dict[Op, Value] = field(
+    laws: dict[SsaValue, Law] = field(default_factory=dict)  # of the values and refs that change with it
+    updates: dict[Op, SsaValue] = field(
         default_factory=dict
     )  # each `max`, and what it compares the maximum with
-    finals: frozenset[Value] = frozenset()  # with these, the body may do anything
-    exits: dict[Value, Law] = field(default_factory=dict)  # those of them that give the maximum a gradient
+    finals: frozenset[SsaValue] = frozenset()  # with these, the body may do anything
+    exits: dict[SsaValue, Law] = field(default_factory=dict)  # those of them that give the maximum a gradient
     is_cut: bool = False  # whether `stop_gradient` lies between two versions
-    _facts: dict[Value, Fact] = field(default_factory=dict)
+    _facts: dict[SsaValue, Fact] = field(default_factory=dict)
     _steps: PerStep = ALWAYS  # that are being followed
     _may_start: bool = True
 
@@ -63,11 +73,11 @@ class Maximum:
         return {*refs_in(self.primal.kernel.ops, "alloc"), *(self._carried if self.is_carried else ())}
 
     @functools.cached_property
-    def _makers(self) -> dict[Value, Op]:
+    def _makers(self) -> dict[SsaValue, Op]:
         return {out: op for op in walk(self.primal.kernel.ops) for out in op.outs}
 
     @functools.cached_property
-    def _firsts(self) -> set[Value]:
+    def _firsts(self) -> set[SsaValue]:
         """What is stored to `home`, or starts it as the carry of a loop."""
         ops = list(walk(self.primal.kernel.ops))
         starts = (
@@ -105,12 +115,12 @@ class Maximum:
             raise NoLaw
         return _renamed({key: state.get(key) for key in (_LATEST, *self._carried)}, "step")
 
-    def __getitem__(self, value: Value) -> Fact:
+    def __getitem__(self, value: SsaValue) -> Fact:
         if value.literal is not None:
             return None if value.dtype.kind == "c" else float(value.literal)
         return self._facts.get(value)
 
-    def _note(self, value: Value, fact: Fact) -> None:
+    def _note(self, value: SsaValue, fact: Fact) -> None:
         self._facts[value] = fact
         if isinstance(fact, Law):
             self.laws[value] = fact
@@ -156,7 +166,7 @@ class Maximum:
         for out in op.outs:
             self._note(out, fact)
 
-    def _varying(self, value: Value) -> set[int]:
+    def _varying(self, value: SsaValue) -> set[int]:
         maker = self._makers.get(value)
         if maker is not None and maker.primitive == "broadcast_in_dim":
             return {maker.eqn.params["broadcast_dimensions"][dim] for dim in self._varying(maker.ins[0])}
@@ -240,7 +250,7 @@ class Maximum:
         for out, fact in zip(op.outs, results):
             self._give(out, fact, state)
 
-    def _give(self, value: Value, fact: Fact, state: State) -> None:
+    def _give(self, value: SsaValue, fact: Fact, state: State) -> None:
         self._note(value, fact)
         if value in self.finals and isinstance(fact, Law):
             if list(fact.rates) != [_version(state.get(_LATEST))]:
@@ -284,7 +294,7 @@ class Order:
         return max(self.raising, key=self.places.__getitem__)
 
     @property
-    def results(self) -> Sequence[Value]:
+    def results(self) -> Sequence[SsaValue]:
         """What the last loop of updates gives, where no later step goes on from it."""
         return self.last.outs if self.last.kind == "loop" and not self.maximum.is_carried else ()
 
@@ -333,7 +343,7 @@ def _followed(maximum: Maximum) -> Maximum | None:
     return None
 
 
-def cancelling(primal: Primal) -> Iterator[Value]:
+def cancelling(primal: Primal) -> Iterator[SsaValue]:
     """Yield each maximum of a block on which no output depends, as in a softmax. Its gradient sums to zero."""
     for op in (op for op in walk(primal.kernel.ops) if op.primitive == "reduce_max"):
         rows = tuple(dim for dim, size in enumerate(op.outs[0].shape) if size > 1)
@@ -371,5 +381,5 @@ def _renamed(state: State, name: Hashable) -> State:
     return {key: renamed(fact) for key, fact in state.items()}
 
 
-def _joined(states: Sequence[Mapping[Value, Fact]]) -> State:
+def _joined(states: Sequence[Mapping[SsaValue, Fact]]) -> State:
     return {key: functools.reduce(joined, [state[key] for state in states]) for key in states[0]}

@@ -9,8 +9,8 @@ from torch_pallas.autograd.body.nodes import (
     WRITES,
     Ref,
     Span,
+    SsaValue,
     Underivable,
-    Value,
     refs_in,
     walk,
 )
@@ -55,7 +55,7 @@ class Primal:
         return tiling.where_used(analyse(kernel.call).usages[list(self.tilings).index(ref)].reads)
 
     @functools.cached_property
-    def limits(self) -> dict[Value, int]:
+    def limits(self) -> dict[SsaValue, int]:
         """The most iterations that each loop makes, by its index, where that is known."""
         counts = {
             op.blocks[0].params[0]: self.steps[op.ins[0]] for op in walk(self.kernel.ops) if op.kind == "loop"
@@ -111,7 +111,7 @@ class Primal:
         return all_differ(np.concatenate(corners))
 
 
-def _extent(index: Span | Value) -> int | None:
+def _extent(index: Span | SsaValue) -> int | None:
     if isinstance(index, Span):
         return index.size if index.stride == 1 and not index.count else None
     return None if index.shape else 1

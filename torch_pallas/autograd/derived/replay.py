@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from torch_pallas.autograd.body.builder import Names
-from torch_pallas.autograd.body.nodes import Op, Ref, Value, constant
+from torch_pallas.autograd.body.nodes import Op, Ref, SsaValue, constant
 from torch_pallas.autograd.derived.block_places import tiled_bytes
 from torch_pallas.autograd.derived.tape import Record, Restore, Tape, changing, sites, slot_for
 
@@ -16,8 +16,8 @@ from torch_pallas.autograd.derived.tape import Record, Restore, Tape, changing, 
 STACK_BYTES = 4 * 2**20
 _UNBOUNDED_STRETCH = 64  # iterations kept, where only the data bounds the trip count
 
-Step = Callable[..., Sequence[Value]]
-Backwards = Callable[[Sequence[Value], Step], list[Value]]
+Iteration = Callable[..., Sequence[SsaValue]]
+Backwards = Callable[[Sequence[SsaValue], Iteration], list[SsaValue]]
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Replay(Restore):
     `step(replay, *carry)` gets a replay that has run the iteration, and returns the next carry.
     """
 
-    limits: Mapping[Value, int] = field(default_factory=dict)  # the most iterations, by the loop's index
+    limits: Mapping[SsaValue, int] = field(default_factory=dict)  # the most iterations, by the loop's index
     backwards: dict[Op, Backwards] = field(default_factory=dict)
 
     def again(self) -> "Replay":
@@ -38,7 +38,7 @@ class Replay(Restore):
         b, (body,) = self.b, op.blocks
         (index, *carried), (count, *start) = body.params, [self[value] for value in op.ins]
         taped = changing(body.ops)
-        kept: dict[Hashable, Value] = {site: site.value for site in sites(body.ops, taped)}
+        kept: dict[Hashable, SsaValue] = {site: site.value for site in sites(body.ops, taped)}
         kept.update((value, value) for value in carried)
         limit = self.limits.get(index)
         room = max(STACK_BYTES // max(sum(map(tiled_bytes, kept.values())), 1), 1)
@@ -47,13 +47,13 @@ class Replay(Restore):
         slots = {key: slot_for(value, stretch) for key, value in kept.items()}
         b.ops.extend(Op("alloc", ref=ref) for ref in slots.values())
 
-        def tape(iteration: Value) -> Tape:
+        def tape(iteration: SsaValue) -> Tape:
             return Tape(slots, (iteration if fits else b.value(lax.rem, iteration, constant(stretch)),))
 
-        def record(count: Value, writable: Collection[Ref]) -> tuple[list[Value], Names]:
+        def record(count: SsaValue, writable: Collection[Ref]) -> tuple[list[SsaValue], Names]:
             own = self.with_own(contents, writable)
 
-            def step(iteration: Value, *carry: Value) -> list[Value]:
+            def step(iteration: SsaValue, *carry: SsaValue) -> list[SsaValue]:
                 where = tape(iteration)
                 for key, value in zip(carried, carry):
                     where.write(b, key, value)
@@ -65,8 +65,10 @@ class Replay(Restore):
         outs, names = record(count, self.writable)
         self.names.update(zip(op.outs, outs))
 
-        def between(stop: Value, length: Value, carry: Sequence[Value], step: Step) -> list[Value]:
-            def undo(done: Value, *carry: Value) -> Sequence[Value]:
+        def between(
+            stop: SsaValue, length: SsaValue, carry: Sequence[SsaValue], step: Iteration
+        ) -> list[SsaValue]:
+            def undo(done: SsaValue, *carry: SsaValue) -> Sequence[SsaValue]:
                 iteration = b.value(lambda stop, done: stop - 1 - done, stop, done)
                 where = tape(iteration)
                 replay = Replay(b, dict(names), set(), False, where, taped, self.limits)
@@ -76,11 +78,11 @@ class Replay(Restore):
             b.source = op.eqn
             return b.loop(length, carry, undo)
 
-        def backwards(carry: Sequence[Value], step: Step) -> list[Value]:
+        def backwards(carry: Sequence[SsaValue], step: Iteration) -> list[SsaValue]:
             if fits:
                 return between(count, count, carry, step)
 
-            def undo(done: Value, *carry: Value) -> list[Value]:
+            def undo(done: SsaValue, *carry: SsaValue) -> list[SsaValue]:
                 stop = b.value(lambda count, done: count - done * stretch, count, done)
 
                 def record_again() -> None:

@@ -17,7 +17,7 @@ from jax import lax
 
 from torch_pallas.autograd.body.builder import Builder, Names
 from torch_pallas.autograd.body.from_jaxpr import builder
-from torch_pallas.autograd.body.nodes import Block, Op, Value, walk
+from torch_pallas.autograd.body.nodes import Block, Op, SsaValue, walk
 from torch_pallas.autograd.body.normalize import with_sums, without_idle_stores
 from torch_pallas.autograd.body.shifts import Law
 from torch_pallas.autograd.body.simplify import simplify
@@ -26,21 +26,23 @@ from torch_pallas.autograd.derived.kernel import Kernel
 from torch_pallas.autograd.derived.leads import Lead
 from torch_pallas.autograd.derived.maxima import Maximum, Order, maxima
 from torch_pallas.autograd.derived.primal import Primal
-from torch_pallas.autograd.derived.tape import Site, changing, sites
+from torch_pallas.autograd.derived.tape import SavePoint, changing, sites
 
 
 @dataclass(frozen=True)
 class Settled:
     forward: Kernel  # the user's, which also reads each final maximum
     plain: Kernel  # of the same outputs; its values are the forward's, and it reads the maxima's checkpoints
-    possible: dict[Site, Checkpoint]  # what the forward can save
-    unsettled: frozenset[Site]  # those that it reads while a maximum may still rise, which `plain` cannot use
+    possible: dict[SavePoint, Checkpoint]  # what the forward can save
+    unsettled: frozenset[
+        SavePoint
+    ]  # those that it reads while a maximum may still rise, which `plain` cannot use
 
 
 def settled(primal: Primal) -> Settled | None:
     """Return None where the kernel has no such maximum."""
     kernel, b = primal.kernel, builder()
-    finals: dict[Site, Maximum] = {}
+    finals: dict[SavePoint, Maximum] = {}
     ops = list(kernel.ops)
     usable = [maximum for maximum in maxima(primal) if _divides_only_at_the_end(maximum)]
     for maximum in usable:
@@ -51,10 +53,10 @@ def settled(primal: Primal) -> Settled | None:
         return None
     forward = kernel.replace(ops=ops)
     leads = {site: Lead.of(maximum) for site, maximum in finals.items() if maximum.exits}
-    ties: dict[Site, Site] = {}
+    ties: dict[SavePoint, SavePoint] = {}
     for site, lead in leads.items():
         forward, ties[site] = lead.counting(forward)
-    results = [Site(order.last, out) for order in map(Order, finals.values()) for out in order.results]
+    results = [SavePoint(order.last, out) for order in map(Order, finals.values()) for out in order.results]
     reads = list(sites(kernel.ops, changing(kernel.ops)))
     # Sites name their operations, which are new where they hold the reading of a final value.
     now = {
@@ -63,7 +65,8 @@ def settled(primal: Primal) -> Settled | None:
         for value in (*op.outs, *(v for i in op.blocks for v in i.params))
     }
     wanted = [
-        Site(now[site.anchor], site.anchor, site.ref) for site in (*finals, *ties.values(), *results, *reads)
+        SavePoint(now[site.anchor], site.anchor, site.ref)
+        for site in (*finals, *ties.values(), *results, *reads)
     ]
     possible = checkpoints(forward, wanted, primal.carried)
     unsettled = frozenset(
@@ -95,28 +98,30 @@ def _divides_only_at_the_end(maximum: Maximum) -> bool:
     return all(map(Order(maximum).is_late, singular))
 
 
-def _reading_final(b: Builder, ops: Sequence[Op], maximum: Maximum, finals: dict[Site, Maximum]) -> list[Op]:
+def _reading_final(
+    b: Builder, ops: Sequence[Op], maximum: Maximum, finals: dict[SavePoint, Maximum]
+) -> list[Op]:
     """Return `ops` with one more value, the final maximum, whose site is added to `finals`."""
     primal, home = maximum.primal, maximum.home
 
-    def read(value: Value) -> None:
+    def read(value: SsaValue) -> None:
         law = maximum.laws[value]
         limits = [size if dim in law.dims else 1 for dim, size in enumerate(value.shape)]
         # A column that is kept in all lanes is saved once. This also gives the site a value of its own.
         final = b.value(
             lambda x: lax.slice(x, [0] * x.ndim, limits) if list(x.shape) != limits else x * 1, value
         )
-        finals[Site(b.ops[-1], final)] = maximum
+        finals[SavePoint(b.ops[-1], final)] = maximum
 
     def read_home() -> None:
         value = b.load(home)  # type: ignore[arg-type]
         maximum.laws[value] = maximum.laws[home]
         read(value)
 
-    def is_final(value: Value) -> bool:
+    def is_final(value: SsaValue) -> bool:
         return value in maximum.laws and maximum.laws[value].version is last
 
-    def fill(block: Block) -> Sequence[Value]:
+    def fill(block: Block) -> Sequence[SsaValue]:
         for op in block.ops:
             final = next(filter(is_final, op.outs), None) if op is last else None
             if op.kind == "cond" and any(inner is last for inner in walk([op])):
@@ -143,12 +148,12 @@ class _Plain:
 
     b: Builder
     maximum: Maximum
-    final: Value
+    final: SsaValue
     dims: tuple[int, ...]  # along which `final` differs
-    counted: tuple[Lead, Value] | None  # where the maximum has a gradient: its path, and the count of ties
+    counted: tuple[Lead, SsaValue] | None  # where the maximum has a gradient: its path, and the count of ties
     names: Names = field(default_factory=dict)
 
-    def run(self, block: Block) -> list[Value]:
+    def run(self, block: Block) -> list[SsaValue]:
         b, laws = self.b, self.maximum.laws
         self._settle(block.params)
         for op in block.ops:
@@ -164,7 +169,7 @@ class _Plain:
                 self._lead(op, *self.counted)
         return [self.names.get(value, value) for value in block.results]
 
-    def _lead(self, op: Op, lead: Lead, ties: Value) -> None:
+    def _lead(self, op: Op, lead: Lead, ties: SsaValue) -> None:
         for update, other in self.maximum.updates.items():
             if update.outs[0] in op.outs:
                 lead.add(self.b, self.names.get(other, other), self.final, ties)
@@ -173,7 +178,7 @@ class _Plain:
                 spread = functools.partial(_spread, self.maximum.dims, out, law)
                 self.names[out] = lead.moved(self.b, self.names.get(out, out), law, spread)
 
-    def _settle(self, values: Sequence[Value]) -> None:
+    def _settle(self, values: Sequence[SsaValue]) -> None:
         for value in values:
             if (law := self.maximum.laws.get(value)) and law.version:
                 self.names[value] = self.b.value(
@@ -181,7 +186,7 @@ class _Plain:
                 )
 
 
-def _spread(dims: tuple[int, ...], like: Value, law: Law, rows: jax.Array) -> jax.Array:
+def _spread(dims: tuple[int, ...], like: SsaValue, law: Law, rows: jax.Array) -> jax.Array:
     """Lay `rows`, which differ along `dims`, out as the maximum lies in `like`."""
     if (rows.ndim, dims) == (len(like.shape), law.dims):
         return jnp.broadcast_to(rows, like.shape).astype(like.dtype)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from torch_pallas.autograd.body.dependence import prune
-from torch_pallas.autograd.body.nodes import Block, Op, Ref, Value, refs_in, walk
+from torch_pallas.autograd.body.nodes import Block, Op, Ref, SsaValue, refs_in, walk
 from torch_pallas.autograd.body.steps import Steps
 from torch_pallas.autograd.body.to_jaxpr import Env, run
 from torch_pallas.autograd.derived.kernel import Kernel
@@ -35,7 +35,7 @@ def _is_guard(op: Op, ref: Ref) -> bool:
     return op.kind == "cond" and len(op.blocks) == 2 and all(i.ref is not ref for i in walk(op.blocks[0].ops))
 
 
-def _test(kernel: Kernel, conditions: Sequence[Value]) -> Block | None:
+def _test(kernel: Kernel, conditions: Sequence[SsaValue]) -> Block | None:
     """What computes the conditions, if an index map can: scalars from the grid's indices and its tables."""
     ops = prune(kernel.ops, conditions)
     is_scalar = all(op.kind in ("pure", "load") and not any(out.shape for out in op.outs) for op in ops)

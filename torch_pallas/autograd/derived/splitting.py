@@ -14,7 +14,7 @@ from torch_pallas.autograd.derived.checkpoints import Checkpoint, checkpoints, p
 from torch_pallas.autograd.derived.cotangent_refs import CotangentRef, attach
 from torch_pallas.autograd.derived.kernel import Kernel, Route
 from torch_pallas.autograd.derived.primal import Primal
-from torch_pallas.autograd.derived.tape import Restore, Site, sites
+from torch_pallas.autograd.derived.tape import Restore, SavePoint, sites
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.grid.per_step import ALWAYS, static_indices
 
@@ -106,7 +106,7 @@ def _split(primal: Primal, kernel: Kernel, sums: Sequence[CotangentRef]) -> list
     return kernels
 
 
-def _first_kernel(primal: Primal, kernel: Kernel, kept: Mapping[Site, Checkpoint]) -> Kernel:
+def _first_kernel(primal: Primal, kernel: Kernel, kept: Mapping[SavePoint, Checkpoint]) -> Kernel:
     """Return the kernel that writes `kept`. It skips the carried axes where their first step writes it all."""
     route, steps = kernel.route, Steps.of(kernel.ops, kernel.ids, primal.grid)
     first = {axis - len(primal.grid): np.array([route.first(axis)]) for axis in primal.carried}
@@ -126,7 +126,7 @@ def _first_kernel(primal: Primal, kernel: Kernel, kept: Mapping[Site, Checkpoint
     return recording(kernel, kept).replace(route=route).simplified()
 
 
-def _is_set_at_first(primal: Primal, kernel: Kernel, steps: Steps, site: Site) -> bool:
+def _is_set_at_first(primal: Primal, kernel: Kernel, steps: Steps, site: SavePoint) -> bool:
     """Whether a load gives, at whichever steps it runs, what the first step of the carried axes leaves."""
     load, ops, first, last = site.op, list(walk(kernel.ops, into_loops=False)), ALWAYS, ALWAYS
     if load.kind != "load" or any(value.literal is None for value in load.operands):

@@ -17,7 +17,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.tree_util import Partial
 
 from torch_pallas.autograd.common import Arrays, Flags, pick, repeat, wide
-from torch_pallas.autograd.custom import Rule
+from torch_pallas.autograd.custom import VjpRule
 from torch_pallas.autograd.derived.block_places import Tiling, nbytes
 from torch_pallas.autograd.derived.primal import Primal
 from torch_pallas.ir.emit import emit
@@ -27,8 +27,8 @@ from torch_pallas.schedule.remap import Remap
 
 
 def in_stripes(
-    primal: Primal, moving: Flags, excess: float, derive: Callable[[Call, Flags], Rule]
-) -> Rule | None:
+    primal: Primal, moving: Flags, excess: float, derive: Callable[[Call, Flags], VjpRule]
+) -> VjpRule | None:
     """Return a rule whose checkpoints are about `excess` times smaller, or None where no axis can be cut."""
     call, tilings = primal.kernel.call, [tiling.where_used(ALWAYS) for tiling in primal.tilings.values()]
     outputs = tilings[call.first_output :]

@@ -12,25 +12,25 @@ import numpy as np
 from jax import lax
 
 from torch_pallas.autograd.body.builder import Builder, Names
-from torch_pallas.autograd.body.nodes import Block, Op, Ref, Span, Value, free_values
+from torch_pallas.autograd.body.nodes import Block, Op, Ref, Span, SsaValue, free_values
 from torch_pallas.autograd.common import pick, wide
 from torch_pallas.autograd.derived.replay import Replay
 from torch_pallas.autograd.derived.vjps import pullback
 
-Given = Sequence[Value | None]  # the cotangent of each result
-Passed = Sequence[tuple[Value, Value | None]]  # operands and their cotangents
+Given = Sequence[SsaValue | None]  # the cotangent of each result
+Passed = Sequence[tuple[SsaValue, SsaValue | None]]  # operands and their cotangents
 
 
 @dataclass
 class Sweep:
     b: Builder
-    active: Collection[Value]
+    active: Collection[SsaValue]
     cot_refs: dict[Ref, Ref]
     lasting: Collection[Ref]  # no store to these hides an earlier one
-    from_tables: Collection[Value]  # as indices, these may repeat
+    from_tables: Collection[SsaValue]  # as indices, these may repeat
     guard: bool  # whether values may hold padding
 
-    def run(self, block: Block, replay: Replay, results: Sequence[Value | None] = ()) -> Names:
+    def run(self, block: Block, replay: Replay, results: Sequence[SsaValue | None] = ()) -> Names:
         """Return the cotangents of what `block` takes from outside. `replay` has run the block."""
         b = self.b
         cotangents: Names = {}
@@ -47,7 +47,7 @@ class Sweep:
                 self._add(cotangents, value, cotangent)
         return cotangents
 
-    def _add(self, cotangents: Names, value: Value, new: Value | None) -> None:
+    def _add(self, cotangents: Names, value: SsaValue, new: SsaValue | None) -> None:
         if new is None or value not in self.active:
             return
         if value in cotangents:
@@ -55,7 +55,7 @@ class Sweep:
             new = self.b.value(lambda x, y: x.astype(dtype) + y.astype(dtype), cotangents[value], new)
         cotangents[value] = new
 
-    def _filled(self, value: Value, cotangent: Value | None) -> Value:
+    def _filled(self, value: SsaValue, cotangent: SsaValue | None) -> SsaValue:
         dtype = wide(value.dtype)
         return self.b.zeros(value.shape, dtype) if cotangent is None else self.b.cast(cotangent, dtype)
 
@@ -79,7 +79,7 @@ class Sweep:
         cotangent = self.b.load(self.cot_refs[op.ref], access.window, access.mask, value.shape)
         return [(value, self._within_array(access, cotangent) if op.counts else cotangent)]
 
-    def _within_array(self, copy: Op, cotangent: Value) -> Value:
+    def _within_array(self, copy: Op, cotangent: SsaValue) -> SsaValue:
         """`emit_pipeline` rounds a ragged block up to whole tiles, and so copies into the array's padding."""
         spans = [(span, size) for span, size in zip(copy.window, copy.ref.shape) if isinstance(span, Span)]
 
@@ -107,7 +107,7 @@ class Sweep:
             self.b.store(cot_ref, self.b.zeros(op.ins[0].shape, cot_ref.dtype), access.window, access.mask)
         return passed
 
-    def _of_last_stores(self, store: Op, cotangent: Value) -> Value:
+    def _of_last_stores(self, store: Op, cotangent: SsaValue) -> SsaValue:
         """Where an index repeats, one element is kept. Storing their numbers in the same way shows which."""
         b, cot_ref, shape = self.b, self.cot_refs[store.ref], cotangent.shape
         numbers = b.value(lambda: _numbered(shape).astype(cot_ref.dtype))
@@ -118,14 +118,14 @@ class Sweep:
     def _undo_cond(self, op: Op, replay: Replay, given: Given) -> Passed:
         free = [value for value in free_values(op) if value in self.active]
 
-        def undo(block: Block) -> list[Value]:
+        def undo(block: Block) -> list[SsaValue]:
             branch = replay.again()
             branch.run(block)
             cotangents = self.run(block, branch, given)
             reached.update(cotangents)
             return [self._filled(value, cotangents.get(value)) for value in free]
 
-        reached: set[Value] = set()
+        reached: set[SsaValue] = set()
         passed = self.b.cond(replay[op.ins[0]], [lambda block=block: undo(block) for block in op.blocks])
         return [(value, cotangent) for value, cotangent in zip(free, passed) if value in reached]
 
@@ -134,7 +134,7 @@ class Sweep:
         flags = [value in self.active for value in body.params[1:]]
         carried, free = pick(flags, body.params[1:]), [v for v in free_values(op) if v in self.active]
 
-        def undo(iteration: Replay, *carry: Value) -> list[Value]:
+        def undo(iteration: Replay, *carry: SsaValue) -> list[SsaValue]:
             later = iter(carry)
             cotangents = self.run(body, iteration, [next(later) if flag else None for flag in flags])
             for value, total in zip(free, later):

@@ -10,7 +10,7 @@ import jax
 from torch_pallas.autograd.body import dependence
 from torch_pallas.autograd.body.builder import Names
 from torch_pallas.autograd.body.from_jaxpr import builder
-from torch_pallas.autograd.body.nodes import WRITES, Block, Op, Ref, Value, refs_in
+from torch_pallas.autograd.body.nodes import WRITES, Block, Op, Ref, SsaValue, refs_in
 from torch_pallas.autograd.common import Arrays, is_inexact, merge, pick, present, vjp, zeros
 from torch_pallas.autograd.derived.forms import Form
 from torch_pallas.autograd.derived.from_call import read_kernel
@@ -55,18 +55,20 @@ def with_tangents(call: Call, args: Arrays, tangents: Arrays) -> tuple[list[Any]
 class _Both(Copy):
     """A copy that works out the tangent of each varied value next to it."""
 
-    varied: Collection[Value] = ()
+    varied: Collection[SsaValue] = ()
     tangents: Names = field(default_factory=dict)
 
-    def _tangent(self, value: Value) -> Value:
+    def _tangent(self, value: SsaValue) -> SsaValue:
         return self.tangents.get(value) or self.b.zeros(value.shape, value.dtype)
 
-    def _paired(self, values: Sequence[Value], kinds: Sequence[Value]) -> list[Value]:
+    def _paired(self, values: Sequence[SsaValue], kinds: Sequence[SsaValue]) -> list[SsaValue]:
         """`values`, and then the tangents of those whose counterpart in `kinds` is varied."""
         moving = (value for value, kind in zip(values, kinds) if kind in self.varied)
         return [*(self[value] for value in values), *map(self._tangent, moving)]
 
-    def _name(self, values: Sequence[Value], paired: Sequence[Value], kinds: Sequence[Value]) -> None:
+    def _name(
+        self, values: Sequence[SsaValue], paired: Sequence[SsaValue], kinds: Sequence[SsaValue]
+    ) -> None:
         self.names.update(zip(values, paired))
         moving = (value for value, kind in zip(values, kinds) if kind in self.varied)
         self.tangents.update(zip(moving, paired[len(values) :], strict=True))
@@ -75,7 +77,7 @@ class _Both(Copy):
         b = self.b
         if op.kind == "cond":
 
-            def branch(block: Block) -> list[Value]:
+            def branch(block: Block) -> list[SsaValue]:
                 self.run(block)
                 return self._paired(block.results, op.outs)
 
@@ -84,7 +86,7 @@ class _Both(Copy):
         if op.kind == "loop":
             (body,), carried = op.blocks, op.blocks[0].params[1:]
 
-            def step(iteration: Value, *carry: Value) -> list[Value]:
+            def step(iteration: SsaValue, *carry: SsaValue) -> list[SsaValue]:
                 self._name(carried, carry, carried)
                 self.run(body, [iteration, *carry[: len(carried)]])
                 return self._paired(body.results, carried)
@@ -99,7 +101,7 @@ class _Both(Copy):
             self.tangents[op.ref] = b.alloc(op.ref.shape, op.ref.dtype, op.ref.space)
         elif op.ref in self.varied:
             access, twin = op.renamed(self.names), self.tangents[op.ref]
-            outs, ins = [Value.like(out) for out in op.outs], list(map(self._tangent, op.ins))
+            outs, ins = [SsaValue.like(out) for out in op.outs], list(map(self._tangent, op.ins))
             b.ops.append(access.replace(ref=twin, ins=ins, outs=outs))
             self.tangents.update(zip(op.outs, outs))
         return None

@@ -18,8 +18,8 @@ from torch_pallas.autograd.body.nodes import (
     Op,
     Phantom,
     Ref,
+    SsaValue,
     Underivable,
-    Value,
     Window,
     constant,
     refs_in,
@@ -31,13 +31,13 @@ _LANES = 128
 
 
 @dataclass(frozen=True)
-class Site:
+class SavePoint:
     op: Op = field(compare=False)
-    anchor: Value  # a result of `op`, or the index of the loop that it is
+    anchor: SsaValue  # a result of `op`, or the index of the loop that it is
     ref: Ref | None = None  # the ref that a loop reads
 
     @property
-    def value(self) -> Value:
+    def value(self) -> SsaValue:
         return self.ref or self.anchor
 
 
@@ -53,7 +53,7 @@ def changing(ops: Sequence[Op]) -> set[Ref]:
     return changed
 
 
-def sites(ops: Sequence[Op], taped: Collection[Ref]) -> Iterator[Site]:
+def sites(ops: Sequence[Op], taped: Collection[Ref]) -> Iterator[SavePoint]:
     """The sites of a frame, where `taped` are the refs that change."""
     for op in walk(ops, into_loops=False):
         inner = set(refs_in([op], "alloc"))
@@ -61,12 +61,12 @@ def sites(ops: Sequence[Op], taped: Collection[Ref]) -> Iterator[Site]:
         if op.kind == "loop":
             if any(nested.kind == "effect" and nested.outs for nested in walk([op])):
                 raise Underivable("it draws random numbers inside a loop")
-            yield from (Site(op, op.blocks[0].params[0], ref) for ref in read)
+            yield from (SavePoint(op, op.blocks[0].params[0], ref) for ref in read)
         elif op.kind == "effect" or read and op.kind != "cond":
-            yield from (Site(op, out) for out in op.outs)
+            yield from (SavePoint(op, out) for out in op.outs)
 
 
-def slot_for(value: Value, *leading: int, as_row: bool = False) -> Ref:
+def slot_for(value: SsaValue, *leading: int, as_row: bool = False) -> Ref:
     """A ref that holds copies of `value`. Each is at least a matrix, so that no tile spans two of them.
 
     With `as_row`, a column is kept as a row, since a TPU pads each element of a column to 128 lanes.
@@ -88,27 +88,27 @@ class Tape:
     slots: Mapping[Hashable, Ref]
     at: Window = ()
 
-    def _window(self, ref: Ref, value: Value) -> Window:
+    def _window(self, ref: Ref, value: SsaValue) -> Window:
         return (
             *self.at,
             *[constant(0)] * (len(ref.shape) - len(self.at) - len(value.shape)),
             *whole(value.shape),
         )
 
-    def write(self, b: Builder, key: Hashable, value: Value) -> None:
+    def write(self, b: Builder, key: Hashable, value: SsaValue) -> None:
         if _is_turned(self.slots[key], value):
             value = b.value(lambda x: jnp.broadcast_to(x, (len(x), _LANES)).T[:1], value)
         b.store(self.slots[key], value, self._window(self.slots[key], value))
 
-    def read(self, b: Builder, key: Hashable, like: Value) -> Value:
+    def read(self, b: Builder, key: Hashable, like: SsaValue) -> SsaValue:
         if _is_turned(self.slots[key], like):
-            row = self.read(b, key, Value(like.shape[::-1], like.dtype))
+            row = self.read(b, key, SsaValue(like.shape[::-1], like.dtype))
             return b.value(lambda x: jnp.broadcast_to(x, (_LANES, x.size)).T[:, :1], row)
         value = b.load(self.slots[key], self._window(self.slots[key], like))
         return b.value(lambda x: x != 0, value) if like.dtype == bool else b.cast(value, like.dtype)
 
 
-def _is_turned(slot: Ref, value: Value) -> bool:
+def _is_turned(slot: Ref, value: SsaValue) -> bool:
     return len(value.shape) == 2 and slot.shape[-2:] != value.shape
 
 
@@ -121,10 +121,10 @@ class Copy:
     writable: set[Ref]
     effects: bool = False
 
-    def __getitem__(self, value: Value) -> Value:
+    def __getitem__(self, value: SsaValue) -> SsaValue:
         return self.names.get(value, value)
 
-    def run(self, block: Block, args: Sequence[Value] = ()) -> list[Value]:
+    def run(self, block: Block, args: Sequence[SsaValue] = ()) -> list[SsaValue]:
         self.names.update(zip(block.params, args, strict=True))
         for op in block.ops:
             self.b.source = op.eqn
@@ -142,15 +142,17 @@ class Copy:
             self.names.update(zip(op.outs, outs))
         elif op.blocks:
             inner, (block,) = Copy(self.b, self.names, self.writable, self.effects), op.blocks
-            copied = self.b.block(list(map(Value.like, block.params)), lambda *args: inner.run(block, args))
+            copied = self.b.block(
+                list(map(SsaValue.like, block.params)), lambda *args: inner.run(block, args)
+            )
             self.b.copy(op.replace(blocks=[copied]), self.names)
         elif op.ref in self.writable if op.kind in WRITES else op.kind != "effect" or self.effects:
             self.b.copy(op, self.names)
 
 
-def _by_anchor(tape: Tape, op: Op) -> list[Site]:
+def _by_anchor(tape: Tape, op: Op) -> list[SavePoint]:
     anchors = [*op.blocks[0].params[:1], *op.outs] if op.kind == "loop" else op.outs
-    return [site for site in tape.slots if isinstance(site, Site) and site.anchor in anchors]
+    return [site for site in tape.slots if isinstance(site, SavePoint) and site.anchor in anchors]
 
 
 @dataclass

@@ -5,14 +5,14 @@ from typing import Any
 
 from torch_pallas._private import jaxprs
 from torch_pallas._private.types import OpenJaxpr, Var
-from torch_pallas.backends.host.steps import Kind, Step
+from torch_pallas.backends.host.steps import Kind, Segment
 from torch_pallas.backends.host.torch_ops import may_be_view
 
 
 class Ownership:
     """Follows views back to the value whose memory they may share."""
 
-    def __init__(self, body: OpenJaxpr, steps: Sequence[Step], donated: Sequence[int]) -> None:
+    def __init__(self, body: OpenJaxpr, steps: Sequence[Segment], donated: Sequence[int]) -> None:
         self._outvars, self._donated = body.outvars, donated
         self._donors: dict[Var | None, int | None] = {body.invars[position]: position for position in donated}
         # The root is None for memory that outlives the call.
@@ -32,7 +32,7 @@ class Ownership:
     def _root(self, atom: Any) -> Var | None:
         return None if jaxprs.is_literal(atom) else self._roots[atom]
 
-    def may_overwrite(self, at: int, step: Step) -> list[bool]:
+    def may_overwrite(self, at: int, step: Segment) -> list[bool]:
         """For each input of step number `at`, whether nothing else needs its memory from there on."""
         roots = [self._root(atom) for atom in step.inputs]
         return [root is not None and self._last_use[root] == at and roots.count(root) == 1 for root in roots]

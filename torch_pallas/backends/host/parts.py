@@ -7,7 +7,7 @@ from jax.experimental import pallas as pl
 
 from torch_pallas._private import jaxprs
 from torch_pallas._private.types import Jaxpr
-from torch_pallas.backends.host.steps import Step
+from torch_pallas.backends.host.steps import Segment
 from torch_pallas.ir.interpret import INLINE, evaluate
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.regions import CALLS
@@ -25,7 +25,7 @@ def of_jaxpr(program: Program, jaxpr: Jaxpr) -> Program:
     return program.retrace(lambda *args: evaluate(jaxpr, args), avals).replace(donated=())
 
 
-def of_step(program: Program, step: Step) -> Program:
+def of_step(program: Program, step: Segment) -> Program:
     return of_jaxpr(program, jaxprs.part(step.inputs, step.eqns, step.outputs))
 
 

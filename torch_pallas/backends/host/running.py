@@ -14,7 +14,7 @@ from torch_pallas.backends.host import control, parts
 from torch_pallas.backends.host.card import Card, Tensors
 from torch_pallas.backends.host.launches import ALIGNMENT, Launched
 from torch_pallas.backends.host.ownership import Ownership
-from torch_pallas.backends.host.steps import Kind, Step, last_reads, steps_of
+from torch_pallas.backends.host.steps import Kind, Segment, last_reads, steps_of
 from torch_pallas.backends.host.torch_ops import Function, may_be_view
 from torch_pallas.backends.place import Runner, family_of
 from torch_pallas.errors import UnsupportedError
@@ -159,7 +159,7 @@ def _result(tensor: torch.Tensor, own: bool, donor: torch.Tensor | None) -> torc
     return tensor.detach()
 
 
-def _function(program: Program, step: Step, may_overwrite: Sequence[bool], card: Card) -> Function:
+def _function(program: Program, step: Segment, may_overwrite: Sequence[bool], card: Card) -> Function:
     """The function takes a tensor for each of the step's inputs and returns one for each of its outputs."""
     eqn, in_torch = step.eqns[0], step.in_torch
     if step.kind is Kind.LAUNCH:

@@ -38,7 +38,7 @@ class Kind(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Step:
+class Segment:
     kind: Kind
     eqns: Sequence[Equation]
     inputs: Sequence[Any]  # variables and literals
@@ -46,7 +46,7 @@ class Step:
     in_torch: Function | None = None
 
 
-def steps_of(body: OpenJaxpr, device: torch.device, *, prefer_jax: bool = False) -> Iterator[Step]:
+def steps_of(body: OpenJaxpr, device: torch.device, *, prefer_jax: bool = False) -> Iterator[Segment]:
     """With `prefer_jax`, which suits a CPU, XLA fuses all the arithmetic between two launches."""
     steps = [_alone(eqn, device) for eqn in needed(body.eqns, body.outvars, lambda eqn: bool(eqn.effects))]
     if prefer_jax:
@@ -60,13 +60,13 @@ def steps_of(body: OpenJaxpr, device: torch.device, *, prefer_jax: bool = False)
     yield from steps[done:]
 
 
-def last_reads(steps: Sequence[Step], body: OpenJaxpr) -> dict[Var, int]:
+def last_reads(steps: Sequence[Segment], body: OpenJaxpr) -> dict[Var, int]:
     """The number of the last step that reads each variable. The results are read after all steps."""
     readers = enumerate([*(step.inputs for step in steps), body.outvars])
     return {var: at for at, atoms in readers for var in variables(atoms)}
 
 
-def _alone(eqn: Equation, device: torch.device) -> Step:
+def _alone(eqn: Equation, device: torch.device) -> Segment:
     small = has_torch_types(eqn) and _is_small(eqn)
     function = None if small and eqn.primitive.name in _MANY_LAUNCHES else torch_function(eqn, device)
     if eqn.primitive is LAUNCH:
@@ -77,10 +77,10 @@ def _alone(eqn: Equation, device: torch.device) -> Step:
         kind = Kind.CONTROL if has_torch_types(eqn) and control.runs_on_host(eqn) else Kind.JAX
     else:
         kind = Kind.SMALL if small else Kind.JAX
-    return Step(kind, [eqn], eqn.invars, eqn.outvars, function)
+    return Segment(kind, [eqn], eqn.invars, eqn.outvars, function)
 
 
-def _gathered(steps: Sequence[Step]) -> list[Step]:
+def _gathered(steps: Sequence[Segment]) -> list[Segment]:
     """Put the steps for JAX next to each other. Views stay with torch, so that a large cache is not copied."""
     wanted, in_jax = set[Var](), set[int]()
     for at, step in reversed(list(enumerate(steps))):
@@ -89,7 +89,7 @@ def _gathered(steps: Sequence[Step]) -> list[Step]:
         if not is_move or not wanted.isdisjoint(step.outputs):
             in_jax.add(at)
             wanted.update(variables(step.inputs))
-    made, groups = set[Var](), [list[Step]() for _ in range(3)]  # before, in and after JAX
+    made, groups = set[Var](), [list[Segment]() for _ in range(3)]  # before, in and after JAX
     for at, step in enumerate(steps):
         is_early = made.isdisjoint(variables(step.inputs))
         if at in in_jax and not (is_early and step.kind is Kind.TORCH and is_reshape(step.eqns[0])):
@@ -108,7 +108,7 @@ def _is_small(eqn: Equation) -> bool:
     return not eqn.effects and all(math.prod(getattr(a.aval, "shape", ())) <= _SMALL for a in atoms)
 
 
-def _spans(steps: Sequence[Step]) -> Iterator[slice]:
+def _spans(steps: Sequence[Segment]) -> Iterator[slice]:
     """The runs of steps that become one. Each reaches from an equation that torch lacks to another."""
     lacking = lambda at: steps[at].kind in (Kind.SMALL, Kind.JAX)
     launching = lambda at: steps[at].kind in (Kind.LAUNCH, Kind.CONTROL)
@@ -121,8 +121,10 @@ def _spans(steps: Sequence[Step]) -> Iterator[slice]:
                 yield slice(unsupported[0], unsupported[-1] + 1)
 
 
-def _joined(steps: Sequence[Step], wanted: set[Var]) -> Step:
+def _joined(steps: Sequence[Segment], wanted: set[Var]) -> Segment:
     made = dict.fromkeys(var for step in steps for var in step.outputs)
     taken = dict.fromkeys(var for step in steps for var in variables(step.inputs) if var not in made)
     kind = Kind.JAX if any(step.kind is Kind.JAX for step in steps) else Kind.SMALL
-    return Step(kind, [step.eqns[0] for step in steps], list(taken), [var for var in made if var in wanted])
+    return Segment(
+        kind, [step.eqns[0] for step in steps], list(taken), [var for var in made if var in wanted]
+    )

@@ -16,7 +16,7 @@ from torch_pallas.backends.dtypes import TO_JAX
 from torch_pallas.backends.place import Runner
 from torch_pallas.errors import KernelError, UnsupportedError
 from torch_pallas.executor import nans
-from torch_pallas.executor.nans import Controls, Sighting, Site
+from torch_pallas.executor.nans import CheckedOp, Controls, Sighting
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.record import describe
 from torch_pallas.ir.traits import ELEMENTWISE
@@ -69,7 +69,7 @@ def _as_array(tensor: torch.Tensor, dtype: np.dtype) -> np.ndarray:
 class _Search:
     def __init__(self, watched: Watched) -> None:
         self._watched = watched
-        self._sites: list[Site] = []
+        self._sites: list[CheckedOp] = []
         program = watched.program
         function = nans.watched(program, self._sites)
         is_sharded = meshes.mesh_of(program.jaxpr) is not None
@@ -164,7 +164,7 @@ class _Search:
         return KernelError(f"{title} {what}{where}.", location=location, details=details, remedy=remedy)
 
 
-def _operation(site: Site, operands: Array) -> str:
+def _operation(site: CheckedOp, operands: Array) -> str:
     name = site.eqn.primitive.name
     shown = [f"{x:g}" for x in np.asarray(operands)[: len(site.eqn.invars)].tolist()]
     text = f"{name}({', '.join(shown)})" if name in ELEMENTWISE else name

@@ -9,7 +9,7 @@ import torch
 
 from torch_pallas._private import chips, torch_state, torch_xla_api
 from torch_pallas.bridge.keys.signature import Signature
-from torch_pallas.bridge.tuning.search import UNCOMPARED, Request, Step, Steps, search
+from torch_pallas.bridge.tuning.search import UNCOMPARED, Request, Status, Steps, search
 from torch_pallas.bridge.tuning.values import Given, is_steering
 from torch_pallas.errors import KernelWarning
 from torch_pallas.progress import Progress
@@ -56,7 +56,7 @@ def run(request: Request, quiet_seconds: float) -> Tuning:
         # of ours that the caller is in, and that has left them already.
         thread = stack.enter_context(ThreadPoolExecutor(1)) if chips.target() is None else None
         while isinstance(
-            step := thread.submit(advanced, steps).result() if thread else advanced(steps), Step
+            step := thread.submit(advanced, steps).result() if thread else advanced(steps), Status
         ):
             progress.report(step.doing, step.done, step.total)
         progress.conclude(statics_text(step.best))
@@ -66,7 +66,7 @@ def run(request: Request, quiet_seconds: float) -> Tuning:
     return step
 
 
-def advanced(steps: Steps[Tuning]) -> Step | Tuning:
+def advanced(steps: Steps[Tuning]) -> Status | Tuning:
     try:
         return next(steps)
     except StopIteration as end:

@@ -46,7 +46,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Step:
+class Status:
     """What the search is about to do, and for how many of its candidates that is done."""
 
     doing: str
@@ -54,7 +54,7 @@ class Step:
     total: int
 
 
-Steps = Generator[Step, None, T]
+Steps = Generator[Status, None, T]
 
 
 def search(request: Request) -> Steps[Tuning]:
@@ -113,7 +113,7 @@ class _Search:
 
     def trace(self) -> Steps[None]:
         for place, trial in enumerate(self.trials):
-            yield Step(f"tracing {statics_text(trial.statics)}", place, len(self.trials))
+            yield Status(f"tracing {statics_text(trial.statics)}", place, len(self.trials))
             try:
                 candidate = Candidate.traced(self.signature, trial.statics, self.request.wanted)
                 for plan in candidate.plans:
@@ -161,7 +161,7 @@ class _Search:
     def estimate(self, reference: Candidate) -> Steps[None]:
         has_model, theirs = self.signature.target.name in CHIPS, statics_text(reference.statics)
         for place, candidate in list(self.left.items()):
-            yield Step(f"estimating {statics_text(candidate.statics)}", place, len(self.trials))
+            yield Status(f"estimating {statics_text(candidate.statics)}", place, len(self.trials))
             try:
                 seconds = candidate.seconds
             except KernelError as error:
@@ -194,13 +194,13 @@ class _Search:
         )
         spare = min(_SPARE_RUNS, _SPARE_FLOPS // max(flops, 1), _SPARE_BYTES // max(size, 1))
         total = min(max(leaders, spare), len(order))
-        yield Step(f"running the reference, {statics_text(reference.statics)}", 0, total)
+        yield Status(f"running the reference, {statics_text(reference.statics)}", 0, total)
         expected = self._expected(reference, values.fits_on_cpu(plain))
         for done, place in enumerate(order):
             if len(passed) >= leaders and done >= spare:
                 break
             candidate = self.left[place]
-            yield Step(f"checking {statics_text(candidate.statics)}", done, max(total, done + 1))
+            yield Status(f"checking {statics_text(candidate.statics)}", done, max(total, done + 1))
             self.record(place, pruned=False)
             try:
                 self._judge(place, candidate)
@@ -217,7 +217,7 @@ class _Search:
                 passed.append(place)
         self.require_some()
         if self.request.is_timed:
-            yield Step(f"timing {len(passed)} candidates", 0, 1)
+            yield Status(f"timing {len(passed)} candidates", 0, 1)
             self._time(
                 passed, expected.sample if expected else values.sample_for(reference, self.request.given)
             )

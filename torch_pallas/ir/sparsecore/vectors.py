@@ -11,10 +11,10 @@ from jax import lax
 from torch_pallas._private import jaxprs, sparsecore, windows
 from torch_pallas._private.types import Array, Equation, Ref
 from torch_pallas.errors import UnsupportedError
-from torch_pallas.ir.interpret import Rule, Rules
+from torch_pallas.ir.interpret import Override, Rules
 
 
-def _own(rule: Rule) -> Rule:
+def _own(rule: Override) -> Override:
     return lambda eqn, *args: rule(eqn, *args) if sparsecore.is_own(eqn) else NotImplemented
 
 

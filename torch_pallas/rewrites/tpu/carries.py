@@ -19,7 +19,7 @@ from torch_pallas.rewrites.tpu.chip import is_packed
 from torch_pallas.rewrites.tpu.movement import dynamic_slices
 from torch_pallas.rewrites.tpu.moves import lay_flat, narrow, settle, widen
 from torch_pallas.rewrites.tpu.vector_layout import Form, is_column, layout, only_reshapes, source
-from torch_pallas.rewrites.values import Site, Value, fact
+from torch_pallas.rewrites.values import Site, Tracked, fact
 
 RULES = Table()
 
@@ -70,7 +70,7 @@ def _hoist_slices(site: Site, *args: Any) -> list[Any]:
             if ref is None:
                 return NotImplemented
             sizes = eqn.params["slice_sizes"]
-            known = [Value(atom.aval, array=start) for atom, start in zip(eqn.invars[1:], starts)]
+            known = [Tracked(atom.aval, array=start) for atom, start in zip(eqn.invars[1:], starts)]
             return dynamic_slices.load_window(
                 ref, dynamic_slices.starts_of(known, starts, x.shape, sizes), sizes, x.dtype
             )
@@ -81,7 +81,7 @@ def _hoist_slices(site: Site, *args: Any) -> list[Any]:
 
 
 @fact
-def _is_retiled(value: Value) -> bool:
+def _is_retiled(value: Tracked) -> bool:
     """Whether it still lies as a reshape of a packed type to other lanes left it: one row to a register."""
     site = value.maker
     if site is None or not value.shape or not is_packed(value.dtype):
@@ -92,7 +92,7 @@ def _is_retiled(value: Value) -> bool:
     return site.name in ELEMENTWISE and any(v.dtype == value.dtype and _is_retiled(v) for v in site.inputs)
 
 
-def _is_awkward(values: Sequence[Value], site: Site) -> bool:
+def _is_awkward(values: Sequence[Tracked], site: Site) -> bool:
     """Whether Mosaic fails to join these values, which all become one result of a loop or branch."""
     shape, dtype, chip = values[0].shape, values[0].dtype, site.chip
     if mosaic_rules.key_functions(dtype):
@@ -107,7 +107,7 @@ def _is_awkward(values: Sequence[Value], site: Site) -> bool:
     return chip.early and len(shape) == 1 and (is_odd or site.rewriting)
 
 
-def _awkward_results(site: Site) -> dict[int, Sequence[Value]]:
+def _awkward_results(site: Site) -> dict[int, Sequence[Tracked]]:
     origins = [body.results for body in (site.bodies[1:] if site.name == "while" else site.bodies)]
     if site.name != "cond":
         origins.append(site.inputs[len(site.inputs) - len(site.eqn.outvars) :])

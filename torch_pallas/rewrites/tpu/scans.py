@@ -17,7 +17,7 @@ from torch_pallas.rewrites.constants import constant
 from torch_pallas.rewrites.rules import Table
 from torch_pallas.rewrites.tpu.chip import is_word
 from torch_pallas.rewrites.tpu.moves import narrow, wide_type, widen
-from torch_pallas.rewrites.values import Site, Value
+from torch_pallas.rewrites.values import Site, Tracked
 
 RULES = Table()
 
@@ -57,7 +57,7 @@ def _stack_for(aval: Aval) -> Any:
     return pltpu.VMEM(aval.shape if len(aval.shape) > 1 else (*aval.shape, 1), wide_type(aval.dtype))
 
 
-def _home(value: Value) -> tuple[Any, tuple[Any, ...]] | None:
+def _home(value: Tracked) -> tuple[Any, tuple[Any, ...]] | None:
     """Return the ref that still holds `value`, and its leading indices, if steps can load from there."""
     load = value.meaning
     if load is None or load.name != "get" or not load.first.read_only or not is_word(value.dtype):

@@ -13,7 +13,7 @@ import jax
 from torch_pallas._private import refs
 from torch_pallas.ir.traits import ELEMENTWISE, REDUCTIONS, RESHAPES
 from torch_pallas.rewrites.tpu.chip import LANES, SUBLANES, bits
-from torch_pallas.rewrites.values import Site, Value, fact
+from torch_pallas.rewrites.values import Site, Tracked, fact
 
 Shape = tuple[int, ...]
 Offset = int | None  # None: the value repeats along that side of the register
@@ -56,7 +56,7 @@ def only_reshapes(site: Site | None) -> bool:
     return bool(site.first.shape and site.out.shape) and math.prod(site.first.shape) == site.out.size
 
 
-def source(value: Value) -> Value:
+def source(value: Tracked) -> Tracked:
     """Return what `value` is a reshape of. Mosaic merges a chain of reshapes into one."""
     while value.maker is not None and only_reshapes(value.maker):
         value = value.maker.first
@@ -71,7 +71,7 @@ def expanded_shape(site: Site) -> Shape:
     return tuple(sizes.get(axis, 1) for axis in range(site.out.ndim))
 
 
-def reshaped(value: Value, shape: Shape) -> Layout:
+def reshaped(value: Tracked, shape: Shape) -> Layout:
     value = source(value)
     old = layout(value)
     if value.shape == shape:
@@ -137,12 +137,12 @@ def _loaded(site: Site) -> Layout:
     indices = getattr(access.transforms[-1], "indices", ()) if access.transforms else ()
     shape = tuple(getattr(index, "size", 1) for index in indices) or site.out.shape
     starts = [getattr(index, "start", index) for index in indices]
-    starts = [start.array if isinstance(start, Value) else start for start in starts] or [0] * len(shape)
+    starts = [start.array if isinstance(start, Tracked) else start for start in starts] or [0] * len(shape)
     sliced = _moved(plain(shape), tuple(int(s) if _is_literal(s) else 0 for s in starts), site.out.dtype)
     if len(shape) > 1 and shape[-2] == 1 and shape[-1] <= LANES and bits(site.out.dtype) == 32:
         sliced = replace(sliced, offsets=(None, sliced.offsets[1]))
     sliced = replace(sliced, thin=len(shape) == 1 or shape[-2] < SUBLANES)
-    loaded = Value(site.out.update(shape=shape), facts={layout.__wrapped__: sliced})  # type: ignore[attr-defined]
+    loaded = Tracked(site.out.update(shape=shape), facts={layout.__wrapped__: sliced})  # type: ignore[attr-defined]
     return reshaped(loaded, site.out.shape)
 
 
@@ -167,7 +167,7 @@ def _rolled(site: Site) -> Layout:
 
 
 @fact
-def layout(value: Value) -> Layout:
+def layout(value: Tracked) -> Layout:
     site, shape = value.maker, value.shape
     if not shape:
         return Layout(Form.ROW, (None, None))
@@ -212,5 +212,5 @@ def layout(value: Value) -> Layout:
     return plain(shape)
 
 
-def is_column(value: Value) -> bool:
+def is_column(value: Tracked) -> bool:
     return layout(value).form is Form.COLUMN and value.shape[-1] > 1

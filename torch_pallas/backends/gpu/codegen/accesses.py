@@ -12,7 +12,7 @@ from torch_pallas.backends.gpu.codegen.arrays import Array
 from torch_pallas.backends.gpu.codegen.memory import Memory
 from torch_pallas.backends.gpu.codegen.refs import Ref, Register, transformed
 from torch_pallas.backends.gpu.codegen.tiles import Window
-from torch_pallas.backends.gpu.codegen.unit import Rule, unit
+from torch_pallas.backends.gpu.codegen.unit import Emitter, unit
 from torch_pallas.backends.gpu.ttir import arith, casts, tensors
 from torch_pallas.backends.gpu.ttir.ops import Value
 from torch_pallas.executor.memory.views import bitcast
@@ -146,7 +146,7 @@ def _signal(eqn: Equation, *args: Any) -> list[Array]:
     return []
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, Emitter] = {
     **dict.fromkeys(private_refs.READS, _load),
     **dict.fromkeys(private_refs.WRITES, _swap),
     "addupdate": _add_update,

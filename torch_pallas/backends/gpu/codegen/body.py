@@ -19,14 +19,14 @@ from torch_pallas.backends.gpu.codegen import (
     shapes,
     tiles,
 )
-from torch_pallas.backends.gpu.codegen.unit import Rule, unit
+from torch_pallas.backends.gpu.codegen.unit import Emitter, unit
 from torch_pallas.backends.gpu.ttir import ops, text
 from torch_pallas.ir import effects
 from torch_pallas.ir.record import describe
 from torch_pallas.ir.regions import CONTROL_FLOW
 from torch_pallas.rewrites.registry import decomposition_for
 
-_RULES: dict[str, Rule] = {
+_RULES: dict[str, Emitter] = {
     name: rule
     for family in (accesses, dots, elementwise, flow, gathers, hints, keys, reductions, shapes)
     for name, rule in family.RULES.items()

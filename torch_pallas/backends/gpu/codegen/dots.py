@@ -13,7 +13,7 @@ from torch_pallas._private.types import Equation
 from torch_pallas.backends.gpu.codegen import arrays, reductions, tiles
 from torch_pallas.backends.gpu.codegen.arrays import Array
 from torch_pallas.backends.gpu.codegen.tiles import Window
-from torch_pallas.backends.gpu.codegen.unit import Rule, unit
+from torch_pallas.backends.gpu.codegen.unit import Emitter, unit
 from torch_pallas.backends.gpu.ttir import arith, casts, tensors
 from torch_pallas.backends.gpu.ttir.control import Values
 from torch_pallas.backends.gpu.ttir.ops import F32, F64, I8, I32, Shape, Value, emit
@@ -193,4 +193,4 @@ def _multiplied(left: _Factor, right: _Factor, groups: list[Shape], aval: Any) -
     return reductions.reduced("add", products, range(first, first + len(depth)), aval.dtype)
 
 
-RULES: dict[str, Rule] = {"dot_general": _dot}
+RULES: dict[str, Emitter] = {"dot_general": _dot}

@@ -10,7 +10,7 @@ from jax import lax
 from torch_pallas._private.types import Equation
 from torch_pallas.backends.gpu.codegen import arrays
 from torch_pallas.backends.gpu.codegen.arrays import Array
-from torch_pallas.backends.gpu.codegen.unit import Rule, unit
+from torch_pallas.backends.gpu.codegen.unit import Emitter, unit
 from torch_pallas.backends.gpu.ttir import arith, casts, tensors
 from torch_pallas.backends.gpu.ttir.ops import BOOL, F32, Value, emit
 
@@ -110,7 +110,7 @@ def _assembly(eqn: Equation, *args: Value) -> Value:
     return emit("tt.elementwise_inline_asm", operands, result, **options)
 
 
-def _rule(function: Function, least: int = 4, *, takes_equation: bool = False) -> Rule:
+def _rule(function: Function, least: int = 4, *, takes_equation: bool = False) -> Emitter:
     """Floats of fewer than `least` bytes are computed in float32."""
 
     def rule(eqn: Equation, *operands: Array) -> Any:
@@ -129,7 +129,7 @@ def _rule(function: Function, least: int = 4, *, takes_equation: bool = False) -
     return rule
 
 
-def _library_rule(function: Function) -> Rule:
+def _library_rule(function: Function) -> Emitter:
     def rule(eqn: Equation, *operands: Array) -> Any:
         if operands[0].dtype.itemsize < 4:
             unit().note(f"computed {operands[0].dtype} functions in float32", "Triton has them only there")
@@ -151,7 +151,7 @@ def _bitcast(eqn: Equation, x: Array) -> Any:
 
 
 _each = functools.partial
-RULES: dict[str, Rule] = {
+RULES: dict[str, Emitter] = {
     **{name: _library_rule(_each(_library, name)) for name in _LIBRARY},
     **{name: _library_rule(_each(_exponential, name)) for name in ("exp", "exp2")},
     **{name: _rule(_each(arith.binary, name)) for name in ("max", "min", "and", "or", "xor")},

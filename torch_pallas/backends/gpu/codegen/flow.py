@@ -8,7 +8,7 @@ from torch_pallas._private.types import Equation
 from torch_pallas.backends.gpu.codegen import accesses, arrays, memory, refs, shapes, tiles
 from torch_pallas.backends.gpu.codegen.arrays import Array
 from torch_pallas.backends.gpu.codegen.refs import Ref, Register
-from torch_pallas.backends.gpu.codegen.unit import Rule, unit
+from torch_pallas.backends.gpu.codegen.unit import Emitter, unit
 from torch_pallas.backends.gpu.ttir import arith, casts, control, tensors
 from torch_pallas.backends.gpu.ttir.control import Values
 from torch_pallas.backends.gpu.ttir.ops import Value
@@ -174,7 +174,7 @@ def _new_ref(eqn: Equation, *start: Array) -> Ref:
     return ref
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, Emitter] = {
     **dict.fromkeys(CALLS, lambda eqn, *args: unit().run(callee(eqn), args)),
     **dict.fromkeys(("new_ref", "mutable_array", "empty_ref"), _new_ref),
     "freeze": lambda eqn, ref: accesses.read(ref),

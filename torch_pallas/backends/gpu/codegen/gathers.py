@@ -12,7 +12,7 @@ from torch_pallas.backends.gpu.codegen import arrays, memory, tiles
 from torch_pallas.backends.gpu.codegen.arrays import Array
 from torch_pallas.backends.gpu.codegen.reductions import working_dtype
 from torch_pallas.backends.gpu.codegen.tiles import Window
-from torch_pallas.backends.gpu.codegen.unit import Rule, unit
+from torch_pallas.backends.gpu.codegen.unit import Emitter, unit
 from torch_pallas.backends.gpu.ttir import arith, casts, tensors
 from torch_pallas.backends.gpu.ttir.ops import I32, Shape, Value
 
@@ -81,7 +81,7 @@ def _scatter_sub(eqn: Equation, x: Array, indices: Array, updates: Array) -> Arr
     return _scatter("add", eqn, x, indices, unit().apply(lax.neg, updates)[0])
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, Emitter] = {
     "gather": _gather,
     **dict.fromkeys(("scatter-sub", "scatter_sub"), _scatter_sub),
     **dict.fromkeys(("scatter", "scatter-mul", "scatter_mul"), functools.partial(_scatter, None)),

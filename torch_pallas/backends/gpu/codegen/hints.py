@@ -6,7 +6,7 @@ from torch_pallas._private import debugging
 from torch_pallas._private.types import Equation
 from torch_pallas.backends.gpu.codegen import arrays, tiles
 from torch_pallas.backends.gpu.codegen.arrays import Array
-from torch_pallas.backends.gpu.codegen.unit import Rule, unit
+from torch_pallas.backends.gpu.codegen.unit import Emitter, unit
 from torch_pallas.backends.gpu.ttir import arith, ops, tensors
 
 _KEEPING = (
@@ -25,7 +25,7 @@ def _same(eqn: Equation, *args: Any) -> Any:
     return list(args) if eqn.primitive.multiple_results else args[0]
 
 
-def _hint(attribute: str) -> Rule:
+def _hint(attribute: str) -> Emitter:
     def rule(eqn: Equation, x: Array) -> Array:
         op = None if x.tensor is None else x.tensor.op
         numbers = [n for n, size in zip(eqn.params["values"], x.shape or (2,)) if size > 1]
@@ -77,7 +77,7 @@ def _platform(eqn: Equation) -> Array:
     return arrays.literal(0, eqn.outvars[0].aval)
 
 
-_GROUPS: dict[tuple[str, ...], Rule] = {
+_GROUPS: dict[tuple[str, ...], Emitter] = {
     _KEEPING: _same,
     _IDLE: lambda eqn, *args: [],
     ("debug_barrier", "debug_barrier_p"): _barrier,

@@ -11,7 +11,7 @@ from torch_pallas._private.types import Equation
 from torch_pallas.backends.gpu.codegen import arrays
 from torch_pallas.backends.gpu.codegen.arrays import Array
 from torch_pallas.backends.gpu.codegen.tiles import Window
-from torch_pallas.backends.gpu.codegen.unit import Rule, unit
+from torch_pallas.backends.gpu.codegen.unit import Emitter, unit
 from torch_pallas.backends.gpu.ttir import arith, casts, tensors
 from torch_pallas.backends.gpu.ttir.ops import I32, Value
 
@@ -43,7 +43,7 @@ def _written_out(eqn: Equation, *operands: Array) -> Any:
     return [result] if eqn.primitive.multiple_results else result
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, Emitter] = {
     **dict.fromkeys(random_keys.OPERATIONS, _written_out),
     "random_wrap": _keys,
     "random_unwrap": lambda eqn, keys: _words(keys),

@@ -10,7 +10,7 @@ from torch_pallas._private.types import Equation
 from torch_pallas.backends.gpu.codegen import arrays, memory, shapes, tiles
 from torch_pallas.backends.gpu.codegen.arrays import Array
 from torch_pallas.backends.gpu.codegen.tiles import Window
-from torch_pallas.backends.gpu.codegen.unit import Rule
+from torch_pallas.backends.gpu.codegen.unit import Emitter
 from torch_pallas.backends.gpu.ttir import arith, casts, control, tensors
 from torch_pallas.backends.gpu.ttir.control import Values
 from torch_pallas.backends.gpu.ttir.ops import F32, I32, Shape, Value
@@ -107,7 +107,7 @@ def _cumulative(kind: str, eqn: Equation, x: Array) -> Any:
 
 
 _KINDS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
-RULES: dict[str, Rule] = {
+RULES: dict[str, Emitter] = {
     **{f"reduce_{name}": functools.partial(_reduce, kind) for name, kind in _KINDS.items()},
     **{f"reduce_{kind}": functools.partial(_reduce, kind) for kind in ("and", "or", "xor")},
     **{f"cum{name}": functools.partial(_cumulative, kind) for name, kind in _KINDS.items()},

@@ -24,7 +24,7 @@ from torch_pallas.ir.effects import uses_of
 from torch_pallas.ir.record import Operand
 from torch_pallas.ir.window import covers
 
-Step = Callable[[Window, Value], tuple[Window, Value]]  # takes indices and their mask one level outwards
+Reindex = Callable[[Window, Value], tuple[Window, Value]]  # takes indices and their mask one level outwards
 
 
 @dataclass(eq=False)
@@ -40,7 +40,7 @@ class Ref:
     shape: Shape
     dtype: Any
     storage: Memory | Register | None  # None for a semaphore
-    steps: tuple[Step, ...] = ()
+    steps: tuple[Reindex, ...] = ()
     scattered: bool = False  # whether two of its elements may be the same element of the storage
 
     def locate(self, window: Window, mask: Value | None = None) -> tuple[Window, Value]:
@@ -49,7 +49,7 @@ class Ref:
             window, active = step(window, active)
         return window, active
 
-    def seen(self, shape: Sequence[int], step: Step, **changes: Any) -> "Ref":
+    def seen(self, shape: Sequence[int], step: Reindex, **changes: Any) -> "Ref":
         return dataclasses.replace(self, shape=tuple(shape), steps=(*self.steps, step), **changes)
 
 

@@ -11,7 +11,7 @@ from torch_pallas._private.types import Equation
 from torch_pallas.backends.gpu.codegen import arrays, tiles
 from torch_pallas.backends.gpu.codegen.arrays import Array
 from torch_pallas.backends.gpu.codegen.tiles import Window
-from torch_pallas.backends.gpu.codegen.unit import Rule
+from torch_pallas.backends.gpu.codegen.unit import Emitter
 from torch_pallas.backends.gpu.ttir import arith, casts, tensors
 from torch_pallas.backends.gpu.ttir.ops import Shape, Value
 
@@ -159,7 +159,7 @@ def _tile(eqn: Equation, x: Array) -> Array:
     return moved(_result(eqn), x, lambda w: [arith.rem(i, n) for i, n in zip(w[len(w) - rank :], x.shape)])
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, Emitter] = {
     "iota": _iota,
     **dict.fromkeys(("broadcast_in_dim", "broadcast_to"), _broadcast),
     "transpose": _transpose,

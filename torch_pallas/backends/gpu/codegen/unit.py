@@ -20,7 +20,7 @@ from torch_pallas.ir.effects import written_by
 from torch_pallas.ir.record import Call
 from torch_pallas.targets import GpuTarget
 
-Rule = Callable[..., Any]  # of an equation and its operands
+Emitter = Callable[..., Any]  # of an equation and its operands
 
 
 @dataclass

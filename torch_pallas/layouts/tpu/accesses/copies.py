@@ -14,11 +14,11 @@ from torch_pallas.ir.interpret import INLINE
 from torch_pallas.ir.record import Call, space_of
 from torch_pallas.layouts.tpu.accesses.legal_windows import as_stated, why_not_copied
 from torch_pallas.layouts.tpu.accesses.loads_and_stores import indexer_of, starts_of
-from torch_pallas.layouts.tpu.accesses.sites import Site, survey
+from torch_pallas.layouts.tpu.accesses.sites import AccessSite, survey
 from torch_pallas.layouts.tpu.blocks.staging import copy
 from torch_pallas.layouts.tpu.tiling import Tiling
 
-Ends = Sequence[Site]  # a copy's source and destination
+Ends = Sequence[AccessSite]  # a copy's source and destination
 
 
 def repair_copies(call: Call, tiling: Tiling) -> Call:
@@ -92,7 +92,7 @@ def _at_once(call: Call, ends: Ends | None, eqn: Equation, args: Sequence[Any], 
     return []
 
 
-def _is_unpadded(end: Site, tiling: Tiling) -> bool:
+def _is_unpadded(end: AccessSite, tiling: Tiling) -> bool:
     """Whether serving loads and stores from the array would leave its shape as it is."""
     tiles = tiling.copy_tiles(end.aval.shape, end.aval.dtype)
     return space_of(end.aval) != "hbm" or not any(size % tile for size, tile in zip(end.aval.shape, tiles))

@@ -14,7 +14,7 @@ from torch_pallas.ir.operands import Change, change_operands, padding, round_up,
 from torch_pallas.ir.record import Call, Operand, space_of
 from torch_pallas.layouts.tpu.accesses.alignment import Alignment
 from torch_pallas.layouts.tpu.accesses.loads_and_stores import rebind, replace_sites
-from torch_pallas.layouts.tpu.accesses.sites import Site, survey
+from torch_pallas.layouts.tpu.accesses.sites import AccessSite, survey
 from torch_pallas.layouts.tpu.accesses.whole_tiles import frame_base, frame_length
 from torch_pallas.layouts.tpu.blocks import reshaping
 from torch_pallas.layouts.tpu.blocks.enclosing_tiles import PADDING_COST
@@ -52,7 +52,7 @@ def windowed_refs(call: Call, tiling: Tiling) -> list[int]:
     return chosen
 
 
-def _enclosing_shape(site: Site, tiling: Tiling) -> tuple[int, ...]:
+def _enclosing_shape(site: AccessSite, tiling: Tiling) -> tuple[int, ...]:
     tiles = tiling.copy_tiles(site.aval.shape, site.aval.dtype)
     return tuple(
         min(frame_length(span.reach, span.start.multiple, tile), round_up(span.extent, tile))
@@ -100,7 +100,7 @@ def _in_hbm(operand: Operand, tiling: Tiling) -> Change:
     )
 
 
-def _through_buffer(site: Site, access: refs.Access, starts: Sequence[Any], tiling: Tiling) -> Any:
+def _through_buffer(site: AccessSite, access: refs.Access, starts: Sequence[Any], tiling: Tiling) -> Any:
     shape, tiles = _enclosing_shape(site, tiling), tiling.copy_tiles(site.aval.shape, site.aval.dtype)
     slices, offsets, spans = [], [], []
     for span, start, size, tile in zip(site.spans, starts, shape, tiles):

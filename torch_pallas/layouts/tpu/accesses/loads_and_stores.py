@@ -13,7 +13,7 @@ from torch_pallas.ir.interpret import INLINE
 from torch_pallas.ir.record import Call, space_of
 from torch_pallas.layouts.tpu.accesses import smem, whole_tiles
 from torch_pallas.layouts.tpu.accesses.legal_windows import as_stated, why_refused
-from torch_pallas.layouts.tpu.accesses.sites import Site, past_casts, survey
+from torch_pallas.layouts.tpu.accesses.sites import AccessSite, past_casts, survey
 from torch_pallas.layouts.tpu.tiling import Tiling
 from torch_pallas.rewrites.tpu.moves import widen
 
@@ -21,10 +21,10 @@ _WAYS = {"vmem": (whole_tiles, "through the tiles around it"), "smem": (smem, "o
 
 
 def repair_accesses(call: Call, tiling: Tiling) -> Call:
-    def wanted(site: Site) -> bool:
+    def wanted(site: AccessSite) -> bool:
         return site.obstacle is not None and space_of(site.aval) in _WAYS and bool(site.spans)
 
-    def replace(site: Site, access: refs.Access, starts: Sequence[Any]) -> Any:
+    def replace(site: AccessSite, access: refs.Access, starts: Sequence[Any]) -> Any:
         return (_direct if _only_unproven(site, tiling) else _indirect)(site, access, starts, tiling)
 
     repaired, sites = replace_sites(call, tiling, wanted, replace)
@@ -46,9 +46,9 @@ def repair_accesses(call: Call, tiling: Tiling) -> Call:
 def replace_sites(
     call: Call,
     tiling: Tiling,
-    wanted: Callable[[Site], bool],
-    replace: Callable[[Site, refs.Access, Sequence[Any]], Any],
-) -> tuple[Call, list[Site]]:
+    wanted: Callable[[AccessSite], bool],
+    replace: Callable[[AccessSite, refs.Access, Sequence[Any]], Any],
+) -> tuple[Call, list[AccessSite]]:
     """Put `replace(site, access, starts)` in place of each wanted site, and return those sites too."""
     if not any(map(wanted, survey(call, tiling).sites)):
         return call, []
@@ -65,7 +65,7 @@ def replace_sites(
     return call.replaying(dict.fromkeys(refs.ACCESSES, rule)), list(sites.values())
 
 
-def starts_of(site: Site, values: dict[int, Any]) -> list[Any]:
+def starts_of(site: AccessSite, values: dict[int, Any]) -> list[Any]:
     """Compute where the window starts, from the values of its equation's operands, by their ids."""
     starts = []
     for span in site.spans:
@@ -82,13 +82,13 @@ def starts_of(site: Site, values: dict[int, Any]) -> list[Any]:
     return starts
 
 
-def _only_unproven(site: Site, tiling: Tiling) -> bool:
+def _only_unproven(site: AccessSite, tiling: Tiling) -> bool:
     """Whether Mosaic takes the window once it has one indexer and is told what we know of its start."""
     why = why_refused([as_stated(site.spans)], site.aval, site.stores, site.masked, tiling)
     return why is None and not site.is_masked_swap
 
 
-def indexer_of(site: Site, ref: Ref, starts: Sequence[Any]) -> Any:
+def indexer_of(site: AccessSite, ref: Ref, starts: Sequence[Any]) -> Any:
     indices = []
     for span, start in zip(site.spans, starts):
         if not isinstance(start, int) and span.start.multiple > 1:
@@ -97,18 +97,18 @@ def indexer_of(site: Site, ref: Ref, starts: Sequence[Any]) -> Any:
     return refs.Indexer(tuple(indices), tuple(ref.shape), ())
 
 
-def rebind(site: Site, access: refs.Access, ref: Ref, starts: Sequence[Any]) -> Any:
+def rebind(site: AccessSite, access: refs.Access, ref: Ref, starts: Sequence[Any]) -> Any:
     """Make the same access at `starts` of `ref`."""
     moved = dataclasses.replace(access, ref=ref, transforms=(indexer_of(site, ref, starts),))
     results = refs.bind_access(site.eqn, moved)
     return results[0] if results else None
 
 
-def _direct(site: Site, access: refs.Access, starts: Sequence[Any], tiling: Tiling) -> Any:
+def _direct(site: AccessSite, access: refs.Access, starts: Sequence[Any], tiling: Tiling) -> Any:
     return rebind(site, access, access.ref, starts)
 
 
-def _indirect(site: Site, access: refs.Access, starts: Sequence[Any], tiling: Tiling) -> Any:
+def _indirect(site: AccessSite, access: refs.Access, starts: Sequence[Any], tiling: Tiling) -> Any:
     way, ref = _WAYS[space_of(site.aval)][0], access.ref
     old: Any = None
     mask = None if access.mask is None else jnp.broadcast_to(access.mask, site.shape)

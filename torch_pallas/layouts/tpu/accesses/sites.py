@@ -21,7 +21,7 @@ from torch_pallas.layouts.tpu.tiling import Tiling, is_plain
 
 
 @dataclass(frozen=True)
-class Site:
+class AccessSite:
     eqn: Equation
     ref: int | None  # None for a ref that the body allocates, reshapes or bitcasts
     aval: Aval
@@ -48,11 +48,13 @@ class Site:
 
 @dataclass(frozen=True)
 class Survey:
-    sites: list[Site]
+    sites: list[AccessSite]
     pinned: set[int | None]  # refs that something other than a site uses: a copy, a bitcast, a reshape
-    copies: dict[int, tuple[Site, ...]]  # the two ends of each copy of plain windows, by its equation's id
+    copies: dict[
+        int, tuple[AccessSite, ...]
+    ]  # the two ends of each copy of plain windows, by its equation's id
 
-    def of(self, ref: int) -> list[Site]:
+    def of(self, ref: int) -> list[AccessSite]:
         return [site for site in self.sites if site.ref == ref]
 
     def troubled(self, ref: int) -> bool:
@@ -96,7 +98,7 @@ class _Finder(Alignments):
             self.survey.copies[id(visit.eqn)] = ends
         return super().transfer(visit)
 
-    def _access(self, visit: Visit[Alignment]) -> Site | None:
+    def _access(self, visit: Visit[Alignment]) -> AccessSite | None:
         eqn, whole = visit.eqn, refs.decode_access(visit.eqn, visit.eqn.invars)
         access, aval, ref = (
             past_casts(whole),
@@ -111,20 +113,20 @@ class _Finder(Alignments):
         steps = _windows(aval, access.transforms, visit.facts, access.mask is not None)
         if steps is None:
             return None
-        site = Site(eqn, ref, aval, steps[-1], access.mask is not None, visit.is_result_used)
+        site = AccessSite(eqn, ref, aval, steps[-1], access.mask is not None, visit.is_result_used)
         windows = [_physical(spans, site.operand_in(self._call)) for spans in steps[1:] or steps]
         obstacle = why_refused(windows, aval, site.stores, site.masked, self._tiling)
         if site.is_masked_swap:
             obstacle = obstacle or "Mosaic's swap gives the old values even where its mask is false"
         return dataclasses.replace(site, obstacle=obstacle)
 
-    def _ends(self, visit: Visit[Alignment]) -> tuple[Site, ...]:
+    def _ends(self, visit: Visit[Alignment]) -> tuple[AccessSite, ...]:
         copy, ends = refs.decode_copy(visit.eqn, visit.eqn.invars), []
         for var, transforms in map(refs.split_view, (copy.source, copy.destination)):
             steps = None if var is None else _windows(var.aval, transforms, visit.facts, False)
             if steps is None:
                 return ()
-            site = Site(
+            site = AccessSite(
                 visit.eqn, self._numbers.get(visit.facts.origin(var)), var.aval, steps[-1], False, False
             )
             operand = site.operand_in(self._call)

@@ -6,7 +6,7 @@ from torch_pallas.ir.program import Program
 from torch_pallas.ir.record import Call
 from torch_pallas.layouts.tpu.pipeline.dimension_semantics import parallel_axes
 from torch_pallas.layouts.tpu.pipeline.write_back import is_scheduled, loses_writes
-from torch_pallas.rewrites.values import Value, fact, read_body
+from torch_pallas.rewrites.values import Tracked, fact, read_body
 
 _KEEPING_ORDER = ("convert_element_type", "copy", "slice", "dynamic_slice")
 
@@ -39,7 +39,7 @@ def _counted_tables(call: Call, program: Program) -> set[int]:
     return {n for n in tables if sites and all(_is_counted(s.inputs[call.dynamic_sizes + n]) for s in sites)}
 
 
-def _is_counted(value: Value) -> bool:
+def _is_counted(value: Tracked) -> bool:
     """Whether this is `jnp.repeat(jnp.arange(n), counts)`, or a slice or a roll of that."""
     site = value.maker
     if site is None:
@@ -54,7 +54,7 @@ def _is_counted(value: Value) -> bool:
 
 
 @fact
-def _is_running_sum(value: Value) -> bool:
+def _is_running_sum(value: Tracked) -> bool:
     """Whether the only array that the value is computed from, element by element, is a running count."""
     site = value.maker
     if site is None or site.name == "cumsum":

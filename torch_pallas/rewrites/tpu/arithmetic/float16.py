@@ -20,7 +20,7 @@ from torch_pallas.rewrites.engine import refuse
 from torch_pallas.rewrites.special import round_to, with_sign
 from torch_pallas.rewrites.tpu.arithmetic.dots import FULL
 from torch_pallas.rewrites.tpu.choices import Choices, Way
-from torch_pallas.rewrites.values import PIPELINE, Site, Value
+from torch_pallas.rewrites.values import PIPELINE, Site, Tracked
 
 _WHY = "TPUs have no float16"
 COPY_OF_BITS = "one copy of the array, to change its type"
@@ -152,7 +152,7 @@ def _compute(eqn: Equation, args: list[Any], rounding: _Rounding) -> list[Any]:
         changed["precision"] = FULL  # The default would round the operands to bfloat16.
     if name in _TIED_TO_THE_TYPE and any(_is_half(atom.aval) for atom in eqn.invars):
         raise refuse(
-            Site(eqn, tuple(Value(a.aval) for a in eqn.invars), "a TPU"), _WHY, "Use bfloat16 or float32."
+            Site(eqn, tuple(Tracked(a.aval) for a in eqn.invars), "a TPU"), _WHY, "Use bfloat16 or float32."
         )
     results = jaxprs.bind(eqn, *args, **changed)
     is_exact = name in _EXACT

@@ -9,7 +9,7 @@ from torch_pallas._private import mosaic_rules, random_keys
 from torch_pallas._private.types import Array
 from torch_pallas.ir.traits import RESHAPES, names
 from torch_pallas.rewrites.rules import Table
-from torch_pallas.rewrites.values import Site, Value
+from torch_pallas.rewrites.values import Site, Tracked
 
 RULES = Table()
 _WHY = "Mosaic takes one key at a time, and draws matrices of 32-bit words from it"
@@ -20,7 +20,7 @@ def _functions(value: Any) -> Any:
     return mosaic_rules.key_functions(value.dtype)
 
 
-def _words(value: Value) -> Any:
+def _words(value: Tracked) -> Any:
     made = value.maker
     return made.first.array if made and made.name == "random_wrap" else jax.random.key_data(value.array)
 

@@ -23,7 +23,7 @@ from torch_pallas.rewrites.tpu.arithmetic.reductions import COMBINERS
 from torch_pallas.rewrites.tpu.choices import Way
 from torch_pallas.rewrites.tpu.movement.interleaving import MOST_PLANES, interleave, origin
 from torch_pallas.rewrites.tpu.moves import narrow, part, widen
-from torch_pallas.rewrites.values import Site, Value
+from torch_pallas.rewrites.values import Site, Tracked
 
 RULES = Table()
 Plane = Callable[[], Array]  # computes one, from the arrays that the rewritten body already has
@@ -31,7 +31,7 @@ _WHY = "a short last axis wastes the lanes"
 _DEEPEST = 10
 
 
-def _plane(value: Value, index: int, depth: int = _DEEPEST) -> Plane | None:
+def _plane(value: Tracked, index: int, depth: int = _DEEPEST) -> Plane | None:
     """Return `value[..., index]`, if it can be had without the last axis."""
     if not value.shape:
         return lambda: _array(value)
@@ -44,7 +44,7 @@ def _plane(value: Value, index: int, depth: int = _DEEPEST) -> Plane | None:
     return _through(site, index, depth - 1) if site is not None and depth else None
 
 
-def _array(value: Value) -> Array:
+def _array(value: Tracked) -> Array:
     """A literal, which may be a Python number, becomes a NumPy scalar."""
     is_traced = isinstance(value.array, jax.core.Tracer)
     return cast(Array, value.array if is_traced else np.asarray(value.array, value.dtype)[()])

@@ -14,10 +14,10 @@ from torch_pallas._private.types import Array, Ref
 from torch_pallas.ir import window
 from torch_pallas.rewrites.tpu.chip import SUBLANES, is_word
 from torch_pallas.rewrites.tpu.moves import extend, part, wide_type, widen
-from torch_pallas.rewrites.values import Value
+from torch_pallas.rewrites.values import Tracked
 
 
-def _ref_holding(table: Value) -> Ref | None:
+def _ref_holding(table: Tracked) -> Ref | None:
     """The ref that all of `table` was loaded from, if the kernel never changes it."""
     load = table.maker
     if load is None or load.name != "get" or not load.first.read_only or not is_word(table.dtype):
@@ -26,7 +26,7 @@ def _ref_holding(table: Value) -> Ref | None:
     return load.first.array if is_whole else None
 
 
-def load_rows(table: Value, ids: Array) -> Array:
+def load_rows(table: Tracked, ids: Array) -> Array:
     """Return the rows of a matrix at a column of indices that lie within it, as 32-bit values."""
     count, dtype, held = len(ids), wide_type(table.dtype), _ref_holding(table)
     ids = extend(ids, 0, 0, -count % SUBLANES)

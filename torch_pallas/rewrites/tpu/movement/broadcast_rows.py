@@ -15,7 +15,7 @@ from torch_pallas.rewrites.rules import Table
 from torch_pallas.rewrites.tpu.chip import LANES, SUBLANES, bits
 from torch_pallas.rewrites.tpu.moves import next_power, settle
 from torch_pallas.rewrites.tpu.vector_layout import UNKNOWN, Form, expanded_shape, layout, source
-from torch_pallas.rewrites.values import Site, Value, fact
+from torch_pallas.rewrites.values import Site, Tracked, fact
 
 RULES = Table()
 _WHY = "this libtpu cannot repeat a row that starts past the first 128 lanes of a register"
@@ -52,14 +52,14 @@ def _grows_rows(old: tuple[int, ...], new: tuple[int, ...]) -> bool:
     return len(new) > 1 and bool(old) and old[-1] == new[-1] > 1 and (1, *old)[-2] == 1 < new[-2]
 
 
-def _reshaped(value: Value, shape: tuple[int, ...]) -> _Row:
+def _reshaped(value: Tracked, shape: tuple[int, ...]) -> _Row:
     """Every operation but a slice and a broadcast first moves its operand to the first 128 lanes."""
     row = _row(source(value))
     return row if source(value).shape == shape else row._replace(start=row.start % LANES)
 
 
 @fact
-def _row(value: Value) -> _Row:
+def _row(value: Tracked) -> _Row:
     site = value.maker
     if site is None or not value.shape or layout(value).form is Form.COLUMN:
         return _Row()

@@ -14,7 +14,7 @@ from torch_pallas.rewrites.rules import Table
 from torch_pallas.rewrites.tpu.chip import SUBLANES, is_packed
 from torch_pallas.rewrites.tpu.moves import lay_flat, settle
 from torch_pallas.rewrites.tpu.vector_layout import Form, is_column, layout, reshaped
-from torch_pallas.rewrites.values import Site, Value
+from torch_pallas.rewrites.values import Site, Tracked
 
 RULES = Table()
 
@@ -39,7 +39,7 @@ def _realigned_store(site: Site, ref: Ref, x: Array, *indices: Array) -> Any:
     return site.bind(ref, settle(x[None])[0], *indices)
 
 
-def _is_folded(value: Value) -> bool:
+def _is_folded(value: Tracked) -> bool:
     return len(value.shape) > 1 and value.shape[-2] > 1 and layout(value).form is not Form.MATRIX
 
 
@@ -57,7 +57,7 @@ def _realigned_operands(site: Site, *args: Any) -> Any:
     return site.bind(*(settle(lay_flat(x) if is_column(v) else x) if _is_folded(v) else x for x, v in pairs))
 
 
-def _is_in_the_way(site: Site, value: Value) -> bool:
+def _is_in_the_way(site: Site, value: Tracked) -> bool:
     chip, name = site.chip, site.name
     if not is_column(value):
         return False

@@ -13,7 +13,7 @@ from torch_pallas.rewrites.constants import constant
 from torch_pallas.rewrites.rules import NO_RULE, Table
 from torch_pallas.rewrites.tpu.chip import SUBLANES
 from torch_pallas.rewrites.tpu.moves import extend, iota, narrow, part, rotate, tile_size, wide_type, widen
-from torch_pallas.rewrites.values import Site, Value
+from torch_pallas.rewrites.values import Site, Tracked
 
 RULES = Table()
 
@@ -27,7 +27,7 @@ def clamp(start: Any, last: int) -> Any:
     return jnp.clip(start.astype(jnp.int32), 0, last)
 
 
-def starts_of(values: Sequence[Value], arrays: Sequence[Any], shape: Any, sizes: Any) -> list[Any]:
+def starts_of(values: Sequence[Tracked], arrays: Sequence[Any], shape: Any, sizes: Any) -> list[Any]:
     known = [array if (c := constant(value)) is None else int(c) for value, array in zip(values, arrays)]
     return [clamp(start, whole - size) for start, whole, size in zip(known, shape, sizes)]
 

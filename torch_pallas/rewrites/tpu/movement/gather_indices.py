@@ -15,7 +15,7 @@ from torch_pallas._private.types import Array
 from torch_pallas.rewrites.constants import constant
 from torch_pallas.rewrites.tpu.movement.dynamic_slices import clamp
 from torch_pallas.rewrites.tpu.moves import part
-from torch_pallas.rewrites.values import Site, Value
+from torch_pallas.rewrites.values import Site, Tracked
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Run:
         return steps.pop() if len(steps) == 1 else 0
 
 
-def _components(value: Value) -> list[tuple[Any, Any]]:
+def _components(value: Tracked) -> list[tuple[Any, Any]]:
     """Return each component of the index vectors, and its NumPy value or None."""
     site, batch = value.meaning, value.shape[:-1]
     joined = site is not None and site.name == "concatenate" and site.params["dimension"] == len(batch)

@@ -14,7 +14,7 @@ from torch_pallas._private.types import Array
 from torch_pallas.rewrites.rules import Table
 from torch_pallas.rewrites.tpu.moves import iota, narrow, part, powers_below, rotate, widen
 from torch_pallas.rewrites.tpu.vector_layout import only_reshapes
-from torch_pallas.rewrites.values import Site, Value
+from torch_pallas.rewrites.values import Site, Tracked
 
 RULES = Table()
 MOST_PLANES = 4
@@ -47,7 +47,7 @@ def _repeat(x: Any, count: int) -> Any:
     return x
 
 
-def origin(value: Value) -> Value:
+def origin(value: Tracked) -> Tracked:
     """Return what `value` was written as a reshape of."""
     while value.meaning is not None and only_reshapes(value.meaning):
         value = value.meaning.first

@@ -31,13 +31,13 @@ from torch_pallas.rewrites.tpu.vector_layout import (
     only_reshapes,
     source,
 )
-from torch_pallas.rewrites.values import Site, Value
+from torch_pallas.rewrites.values import Site, Tracked
 
 RULES = Table()
 _MOST_PIECES = 16
 
 
-def is_free_reshape(value: Value, shape: Shape) -> bool:
+def is_free_reshape(value: Tracked, shape: Shape) -> bool:
     """Whether the reshape leaves every element where it is in its register."""
     value = source(value)
     return layout(value).form.sides(value.shape) in [form.sides(shape) for form in forms(shape)]
@@ -63,7 +63,7 @@ def _moves_across_lanes(old: Shape, new: Shape, chip: Chip) -> bool:
     return is_small or merges or (splits and chip.gathers_sublanes)
 
 
-def reshape_fails(value: Value, shape: Shape, chip: Chip) -> bool:
+def reshape_fails(value: Tracked, shape: Shape, chip: Chip) -> bool:
     value = source(value)
     if not value.shape or not shape or is_free_reshape(value, shape):
         return False
@@ -117,7 +117,7 @@ def _change_lanes(x: Array, shape: Shape, chip: Chip, step: Callable[[Any], Any]
     return settle(x.reshape(shape) if is_native else step(x))
 
 
-def _reshape(value: Value, shape: Shape, chip: Chip) -> Any:
+def _reshape(value: Tracked, shape: Shape, chip: Chip) -> Any:
     x, is_column = widen(value.array), layout(value).form is Form.COLUMN
     if is_column:
         x = x.reshape(*x.shape, 1) if 1 in (shape[-1], x.shape[-1]) else lay_flat(x)

@@ -10,12 +10,12 @@ from torch_pallas.rewrites.rules import Table
 from torch_pallas.rewrites.tpu.chip import SUBLANES
 from torch_pallas.rewrites.tpu.moves import extend, narrow, part, settle, swap_minor, widen
 from torch_pallas.rewrites.tpu.vector_layout import Form, Shape, expanded_shape, layout, reshaped
-from torch_pallas.rewrites.values import Site, Value
+from torch_pallas.rewrites.values import Site, Tracked
 
 RULES = Table()
 
 
-def _spreads_both_ways(value: Value, before: Shape, after: Shape) -> bool:
+def _spreads_both_ways(value: Tracked, before: Shape, after: Shape) -> bool:
     if len(after) < 2 or not value.shape or before[-2:] != (1, 1) or 1 in after[-2:]:
         return False
     return None not in reshaped(value, before).offsets
