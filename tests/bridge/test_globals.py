@@ -120,3 +120,15 @@ def test_an_installed_package_is_followed_to_its_settings_and_no_further(tmp_pat
     assert kernel(torch.ones(1)) == 2
     scaling.FACTOR = 3.0
     assert kernel(torch.ones(1)) == 3 and len(kernel.definition.watch.places) < 20
+
+
+def test_a_proxy_that_refuses_every_attribute_is_not_asked_for_one():
+    class Unbuilt:
+        __slots__ = ()
+
+        def __getattr__(self, name):
+            raise RuntimeError(f"asked for {name}")
+
+    settings = types.SimpleNamespace(factor=2.0, schema=Unbuilt())
+    kernel = tp.kernel(lambda x: apply(lambda v: v * settings.factor if settings.schema else v, x))
+    assert kernel(torch.ones(1)) == 2

@@ -223,8 +223,8 @@ class _Finder:
         self._waiting += [(f"an item of {name}", item) for item in first]
 
     def _instance(self, name: str, value: object) -> None:
-        members, kind = getattr(value, "__dict__", None), type(value)
-        if isinstance(members, dict) and "__wrapped__" in members:
+        members, kind = _members(value), type(value)
+        if "__wrapped__" in members:
             # Such as jax.jit, jax.custom_vjp and our own kernels, which hold the user's functions.
             rule = getattr(members.get("definition"), "rule", None)
             self._waiting += [(name, member) for member in (*members.values(), rule) if callable(member)]
@@ -251,10 +251,18 @@ class _Attributes:
         owner = self.owner
         if isinstance(getattr(type(owner), name, None), types.MemberDescriptorType):
             return getattr(owner, name, default)
-        members = getattr(owner, "__dict__", {})
+        members = _members(owner)
         if name not in members and isinstance(owner, torch.nn.Module):
             return members["_modules"].get(name, members["_buffers"].get(name, default))
         return members.get(name, default)
+
+
+def _members(value: object) -> Any:
+    """Not `getattr`, which would run the `__getattr__` of a proxy that has only slots."""
+    try:
+        return object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
 
 
 def code_of(static: object) -> object:
