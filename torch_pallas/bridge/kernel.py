@@ -139,8 +139,9 @@ def kernel(  # type: ignore[misc]
             or key, as in `{"state": 1}`.
         fallback: run a `pallas_call` that the target refuses as plain XLA, with a warning.
         autocast: under `torch.autocast`, cast floating tensors to this dtype, or to the block's own dtype if True.
-        optimize: which kernels to rewrite for speed on a TPU, as by merging small blocks. None takes derived backwards
-            and kernels that need a repair anyway. True takes every kernel, and allows a cheaper `erf`. False takes none.
+        optimize: which kernels to rewrite for speed on a TPU, as by merging small blocks. None means derived
+            backwards and kernels that need a repair anyway. True means every kernel, and allows a cheaper `erf`.
+            False turns it off.
         tune: values to try for static arguments, as in `{"block": (128, 256)}`. A call that leaves such an argument out
             gets the best value for its shapes and device, as `tp.tune` would choose it.
     """
