@@ -20,6 +20,7 @@ smartquotes = False  # it would turn the "--" of an option into a dash
 add_module_names = False
 autodoc_class_signature = "separated"
 autodoc_default_options = {"exclude-members": "__init__, __new__"}
+autodoc_inherit_docstrings = False
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
 napoleon_use_ivar = True

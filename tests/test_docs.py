@@ -93,7 +93,8 @@ def test_links_lead_somewhere(page):
 
 def test_the_api_page_has_every_public_name():
     text = (ROOT / "docs" / "api.md").read_text()
-    assert [name for name in tp.__all__ if not re.search(rf"`(tp\.)?{name}\b", text)] == []
+    shown = re.findall(r"^\.\. auto\w+:: (?:torch_pallas\.)?(\w+)", text, re.MULTILINE)
+    assert [name for name in tp.__all__ if name not in shown] == []
 
 
 def test_the_benchmarks_start_with_nothing_on_the_path():
