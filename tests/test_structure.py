@@ -4,6 +4,8 @@ import ast
 import re
 from pathlib import Path
 
+import pytest
+
 import torch_pallas
 
 ROOT = Path(torch_pallas.__file__).parent
@@ -13,11 +15,15 @@ LAYERS = [
     *("ir", "schedule", "costs", "executor", "rewrites", "layouts"),
     *("autograd", "backends", "reports", "bridge", "sharding", "compat", "testing", "cli"),
 ]
+BRIDGE_LAYERS = [
+    *("clearing", "simulation", "keys", "forks", "adapters", "traces", "plan"),
+    *("tuning", "planning", "graphs", "calls", "kernel", "offline"),
+]
 PRIVATE = re.compile(r"(jax|jaxlib|torch|torch_xla|torch_tpu|triton)(\.\w+)*\._[A-Za-z]")
 
 
-def package_of(path):
-    return path.relative_to(ROOT).parts[0].removesuffix(".py")
+def package_of(path, folder=ROOT):
+    return path.relative_to(folder).parts[0].removesuffix(".py")
 
 
 def dotted_names(path):
@@ -30,13 +36,16 @@ def dotted_names(path):
             yield ast.unparse(node)
 
 
-def test_each_package_imports_only_from_those_before_it():
+@pytest.mark.parametrize("package, layers", [((), LAYERS), (("bridge",), BRIDGE_LAYERS)])
+def test_each_package_imports_only_from_those_before_it(package, layers):
+    folder, prefix = ROOT.joinpath(*package), ".".join(("torch_pallas", *package, ""))
     upward = [
         f"{path.relative_to(ROOT)} imports {name}"
         for path in SOURCES
+        if path.is_relative_to(folder) and path != folder / "__init__.py"
         for name in dotted_names(path)
-        if name.startswith("torch_pallas.")
-        and name.split(".")[1] in LAYERS[LAYERS.index(package_of(path)) + 1 :]
+        if name.startswith(prefix)
+        and name.removeprefix(prefix).split(".")[0] in layers[layers.index(package_of(path, folder)) + 1 :]
     ]
     assert not upward
 

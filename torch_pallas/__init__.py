@@ -20,9 +20,9 @@ from torch_pallas.bridge.kernel import Kernel, kernel
 from torch_pallas.bridge.offline.check import check_backward
 from torch_pallas.bridge.offline.debug import debug
 from torch_pallas.bridge.offline.lowered import Lowered, lower
-from torch_pallas.bridge.offline.simulation import simulate
 from torch_pallas.bridge.offline.step import LoweredStep, lower_step
 from torch_pallas.bridge.offline.tune import tune
+from torch_pallas.bridge.simulation import simulate
 from torch_pallas.costs import Estimate
 from torch_pallas.errors import (
     CompileError,

@@ -13,7 +13,7 @@ from torch_pallas.bridge.kernel import Kernel
 from torch_pallas.bridge.keys import trees
 from torch_pallas.bridge.keys.signature import caller
 from torch_pallas.bridge.offline.lowered import lower, plan_on
-from torch_pallas.bridge.offline.simulation import simulate
+from torch_pallas.bridge.simulation import simulate
 from torch_pallas.comparison import gradient_seed, has_fractions, mismatch, tolerance_for, unchecked
 from torch_pallas.errors import KernelError, KernelWarning, MissingPackageError
 from torch_pallas.targets import CPU, Target, find_target

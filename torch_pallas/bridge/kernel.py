@@ -10,9 +10,9 @@ from torch.compiler import is_dynamo_compiling
 
 from torch_pallas._private import torch_state
 from torch_pallas._private.torch_state import is_any_autocast_on
-from torch_pallas.bridge.calls import autocast, calling
-from torch_pallas.bridge.definition import Definition, Mutates, define
-from torch_pallas.bridge.graphs import encoding, ops
+from torch_pallas.bridge.calls import autocast, calling, ops
+from torch_pallas.bridge.graphs import encoding
+from torch_pallas.bridge.keys.definition import Definition, Mutates, define
 from torch_pallas.bridge.keys.signature import caller
 from torch_pallas.errors import KernelError
 
@@ -36,7 +36,7 @@ class Kernel(Generic[P]):
     @torch_state.opaque_to_dynamo
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Any:
         if is_dynamo_compiling():
-            from torch_pallas.bridge.graphs import capture
+            from torch_pallas.bridge.calls import capture
 
             return capture.call(self.definition, args, kwargs)
         definition = self.definition

@@ -19,10 +19,12 @@ from torch_pallas.backends import health
 from torch_pallas.backends.dtypes import FOUR_BITS, TO_TORCH
 from torch_pallas.backends.family import Module
 from torch_pallas.backends.place import Job, Runner, family_of, runtime_of
-from torch_pallas.bridge.calls import first_nan, forks, four_bits, new_values, wide_types
+from torch_pallas.bridge import forks
+from torch_pallas.bridge.adapters import first_nan, four_bits, wide_types
 from torch_pallas.bridge.keys import trees
 from torch_pallas.bridge.keys.globals import code_of
 from torch_pallas.bridge.keys.signature import Signature, Spec
+from torch_pallas.bridge.traces import new_values
 from torch_pallas.bridge.traces.backward_rule import with_rule
 from torch_pallas.bridge.traces.mistakes import explained
 from torch_pallas.bridge.traces.tracing import Traced, trace

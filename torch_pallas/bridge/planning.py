@@ -9,12 +9,12 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from torch_pallas import environment
-from torch_pallas.bridge.calls import in_place
-from torch_pallas.bridge.definition import Definition
 from torch_pallas.bridge.keys import trees
+from torch_pallas.bridge.keys.definition import Definition
 from torch_pallas.bridge.keys.signature import Signature, caller, signature_of
-from torch_pallas.bridge.offline.simulation import SIMULATION
 from torch_pallas.bridge.plan import Plan
+from torch_pallas.bridge.simulation import SIMULATION
+from torch_pallas.bridge.traces import new_values
 from torch_pallas.bridge.tuning import automatic
 from torch_pallas.caches.memory import Memo, on_clear
 from torch_pallas.errors import KernelWarning
@@ -53,7 +53,7 @@ def plan_of(signature: Signature, tensors: Sequence[torch.Tensor] = ()) -> Plan:
 
 def _new_plan(signature: Signature) -> Plan:
     plan = Plan.traced_for(signature)
-    in_place.check_results(signature, plan.traced)
+    new_values.check_results(signature, plan.traced)
     with plan.tracing():
         validate.check_index_maps(plan.program)
         validate.warn_of_unwritten_blocks(plan.program)

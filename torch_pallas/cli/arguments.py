@@ -18,7 +18,7 @@ from torch_pallas.backends.dtypes import TO_JAX
 from torch_pallas.bridge.kernel import Kernel
 from torch_pallas.bridge.keys import trees
 from torch_pallas.bridge.keys.signature import arguments_of, left_to_tune
-from torch_pallas.bridge.tuning.space import checked_space
+from torch_pallas.bridge.keys.space import checked_space
 from torch_pallas.cli import tensors
 from torch_pallas.cli.loading import load
 from torch_pallas.cli.request import WrongCall

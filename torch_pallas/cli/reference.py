@@ -9,8 +9,8 @@ import torch
 from torch_pallas import executor
 from torch_pallas._private import jaxprs
 from torch_pallas.bridge.keys import trees
-from torch_pallas.bridge.offline.inputs import index_limit
 from torch_pallas.bridge.plan import Plan
+from torch_pallas.bridge.tuning.inputs import index_limit
 from torch_pallas.cli.arguments import Invocation
 from torch_pallas.cli.tensors import Described, filled
 from torch_pallas.comparison import TOLERANCES, differing, has_fractions, mismatch, tolerance_for

@@ -9,7 +9,7 @@ from typing import Any
 from torch_pallas.backends import judges
 from torch_pallas.bridge.offline.check import check_backward
 from torch_pallas.bridge.offline.lowered import lower, plan_on
-from torch_pallas.bridge.offline.simulation import simulate
+from torch_pallas.bridge.simulation import simulate
 from torch_pallas.cli.arguments import Invocation, invocation
 from torch_pallas.cli.budgets import Budget, budgets_of
 from torch_pallas.cli.reference import Reference, reference_for, refuse_if_meaningless

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import export
 
-from torch_pallas.bridge.definition import OWN_NAMESPACE, define
 from torch_pallas.bridge.kernel import Kernel
+from torch_pallas.bridge.keys.definition import OWN_NAMESPACE, define
 
 
 def own_kernel(

@@ -26,7 +26,7 @@ def sharded_attention(
         mesh = sys.modules["torch_xla.distributed.spmd"].get_global_mesh()
     shapes = q.ndim, None if bias is None else tuple(bool(size == 1) for size in bias.shape)
     if torch.compiler.is_dynamo_compiling():
-        from torch_pallas.bridge.graphs.constants import constant
+        from torch_pallas.bridge.calls.constants import constant
 
         return constant(_sharded_attention, attend, *shapes, spec, mesh)
     return _sharded_attention(attend, *shapes, spec, mesh)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from torch_pallas.bridge.definition import define
+from torch_pallas.bridge.keys.definition import define
 from torch_pallas.compat import attention, blocks, meshes
 from torch_pallas.compat.attention import Extras, Pattern
 from torch_pallas.compat.blocks import LANES, round_up

@@ -10,8 +10,8 @@ from torch.compiler import is_dynamo_compiling
 
 from torch_pallas._private import jaxprs
 from torch_pallas.backends.dtypes import TO_JAX
-from torch_pallas.bridge.definition import define, location_of
 from torch_pallas.bridge.kernel import Kernel
+from torch_pallas.bridge.keys.definition import define, location_of
 from torch_pallas.bridge.keys.signature import caller
 from torch_pallas.bridge.keys.statics import Static
 from torch_pallas.caches.memory import Memo
@@ -39,7 +39,7 @@ def make_kernel_from_pallas(
     `static_argnames` and has no need of them, since whatever is not a tensor is static.
     """
     if is_dynamo_compiling():
-        from torch_pallas.bridge.graphs.constants import constant
+        from torch_pallas.bridge.calls.constants import constant
 
         return functools.partial(_call, constant(_kernel_of, kernel), output_shape_dtype_fn)
     return functools.partial(_call, _kernel_of(kernel), output_shape_dtype_fn)

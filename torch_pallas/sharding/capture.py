@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from torch_pallas._private.types import Array
-from torch_pallas.bridge.graphs.capture import put_together, take_apart
-from torch_pallas.bridge.graphs.constants import constant
+from torch_pallas.bridge.calls.capture import put_together, take_apart
+from torch_pallas.bridge.calls.constants import constant
 from torch_pallas.sharding.dtensors import OnDeviceMesh, run
 
 

@@ -7,9 +7,9 @@ import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from torch_pallas._private.types import Array
-from torch_pallas.bridge.definition import Definition
 from torch_pallas.bridge.kernel import Kernel
 from torch_pallas.bridge.keys import trees
+from torch_pallas.bridge.keys.definition import Definition
 from torch_pallas.bridge.keys.signature import caller, split
 from torch_pallas.bridge.keys.trees import Tree
 from torch_pallas.bridge.planning import plan_for

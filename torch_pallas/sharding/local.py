@@ -11,10 +11,10 @@ import jax
 from torch_pallas._private import jaxprs, meshes
 from torch_pallas._private.jaxprs import Equation, Jaxpr
 from torch_pallas.autograd import is_inexact
-from torch_pallas.bridge.calls import in_place
-from torch_pallas.bridge.definition import Definition
 from torch_pallas.bridge.keys import trees
+from torch_pallas.bridge.keys.definition import Definition
 from torch_pallas.bridge.keys.signature import caller
+from torch_pallas.bridge.traces import new_values
 from torch_pallas.errors import KernelError, UnsupportedError
 from torch_pallas.ir.emit import emit
 from torch_pallas.ir.interpret import Rules, evaluate
@@ -63,7 +63,7 @@ def local_function(definition: Definition, specs: Specs, coordinate: Mapping[str
         updated = [
             trees.rebuild(signature.arguments.get(name, absent)[0], values) for name in definition.mutates
         ]
-        returned = trees.rebuild(in_place.returned_tree(signature, shard.traced.results), values)
+        returned = trees.rebuild(new_values.returned_tree(signature, shard.traced.results), values)
         grads = tuple(placement_of(split, axes, frozenset(shard.active)) for split in shard.inputs)
         outputs = tuple(placement_of(split, axes, sums) for split, sums in zip(shard.outputs, summed))
         return *updated, returned, (grads, outputs)

@@ -8,8 +8,8 @@ import jax
 
 from torch_pallas._private import meshes
 from torch_pallas.backends import spmd
-from torch_pallas.bridge.definition import Definition
 from torch_pallas.bridge.keys import trees
+from torch_pallas.bridge.keys.definition import Definition
 from torch_pallas.sharding.shards import ruled, shard_shapes, trace_shard
 from torch_pallas.sharding.specs import Specs, Split
 

@@ -69,7 +69,7 @@ def sharded(kernel: Kernel[P], mesh: Any, *, in_specs: Any, out_specs: Any) -> K
         out_specs: a spec for each result, in the results' structure.
     """
     if is_dynamo_compiling():
-        from torch_pallas.bridge.graphs.constants import constant
+        from torch_pallas.bridge.calls.constants import constant
 
         return constant(_sharded, kernel, mesh, in_specs, out_specs)
     return _sharded(kernel, mesh, in_specs, out_specs)

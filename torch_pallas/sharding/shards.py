@@ -7,11 +7,11 @@ from typing import Any
 
 from torch_pallas._private import jaxprs, meshes
 from torch_pallas._private.jaxprs import Equation, Jaxpr
-from torch_pallas.bridge.calls import in_place, new_values
-from torch_pallas.bridge.definition import Definition
 from torch_pallas.bridge.keys import trees
+from torch_pallas.bridge.keys.definition import Definition
 from torch_pallas.bridge.keys.signature import Signature, caller, signature_of_arrays, tensor_names
 from torch_pallas.bridge.keys.trees import Tree
+from torch_pallas.bridge.traces import new_values
 from torch_pallas.bridge.traces.backward_rule import with_rule
 from torch_pallas.bridge.traces.tracing import Traced, trace_once
 from torch_pallas.errors import GradientError, KernelError
@@ -58,13 +58,13 @@ def trace_shard(
     signature = signature_of_arrays(definition, tree, avals)
     with meshes.with_axes(specs.axes.shape):
         traced = new_values.arranged(signature, trace_once(signature, jaxprs.x64_enabled()))
-    in_place.check_results(signature, traced)
+    new_values.check_results(signature, traced)
     jaxpr, updated = traced.program.jaxpr, [inputs[position] for position in signature.mutated]
     ranks = [aval.ndim for aval in traced.program.out_avals]
     # With mutates=, out_specs describes what the caller gets, or else all that the function returns.
     written, order = traced.as_written or (traced, range(len(ranks)))
     readings = [
-        (in_place.returned_tree(signature, traced.results), ranks[len(updated) :]),
+        (new_values.returned_tree(signature, traced.results), ranks[len(updated) :]),
         (written.results, [aval.ndim for aval in written.program.out_avals]),
     ]
     given = specs.of_results(definition, readings)
@@ -96,7 +96,7 @@ def _check_replicated_results(shard: Shard, axes: Axes) -> None:
     names = [f"the new value of `{signature.names[position]}`" for position in signature.mutated]
     names += [
         f"`{path}`"
-        for path in trees.leaf_paths(in_place.returned_tree(signature, shard.traced.results), "result")
+        for path in trees.leaf_paths(new_values.returned_tree(signature, shard.traced.results), "result")
     ]
     for name, labels, split in zip(names, varying, shard.outputs):
         for axis in axes.names:

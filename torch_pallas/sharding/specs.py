@@ -7,8 +7,8 @@ from typing import Any
 
 import jax
 
-from torch_pallas.bridge.definition import Definition
 from torch_pallas.bridge.keys import trees
+from torch_pallas.bridge.keys.definition import Definition
 from torch_pallas.bridge.keys.signature import arguments_of, caller
 from torch_pallas.bridge.keys.trees import Tree
 from torch_pallas.errors import KernelError

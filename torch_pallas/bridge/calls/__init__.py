@@ -1,1 +1,1 @@
-"""An eager call of a kernel: what happens between the caller's tensors and a plan."""
+"""The ways from a call of a kernel to its plan: eager, through the custom op, or captured by Dynamo."""

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from torch_pallas._private import torch_state
-from torch_pallas.bridge.definition import Definition
 from torch_pallas.bridge.keys import trees
+from torch_pallas.bridge.keys.definition import Definition
 from torch_pallas.bridge.keys.signature import mutated_of
 
 # Given this for a handle, an op returns its operands, as they are once its autocast rule has run.

@@ -13,13 +13,14 @@ from torch_pallas import environment
 from torch_pallas._private import jax_config, torch_state, torch_xla_api
 from torch_pallas.bridge.calls import differentiable, in_place, nesting
 from torch_pallas.bridge.calls.launch import is_unobserved, through_op
-from torch_pallas.bridge.definition import Definition
 from torch_pallas.bridge.keys import trees
+from torch_pallas.bridge.keys.definition import Definition
 from torch_pallas.bridge.keys.globals import ON_CHANGE
 from torch_pallas.bridge.keys.signature import split
-from torch_pallas.bridge.offline.simulation import SIMULATION
 from torch_pallas.bridge.plan import Plan
 from torch_pallas.bridge.planning import CAPACITY, plan_for
+from torch_pallas.bridge.simulation import SIMULATION
+from torch_pallas.bridge.traces import new_values
 from torch_pallas.caches import memory
 from torch_pallas.native import NATIVE
 
@@ -61,7 +62,7 @@ def _call_cold(definition: Definition, args: tuple[Any, ...], kwargs: dict[str, 
     tree, tensors = split(definition, args, kwargs)
     plan = plan_for(definition, tree, tensors)
     finish = plan.part(
-        "finish", lambda: _finisher(in_place.returned_tree(plan.signature, plan.traced.results))
+        "finish", lambda: _finisher(new_values.returned_tree(plan.signature, plan.traced.results))
     )
     is_direct = (
         is_unobserved(tensors) and not torch_state.in_forward_ad() and plan.signature.device.type != "meta"

@@ -5,60 +5,9 @@ from collections.abc import Sequence
 import torch
 
 from torch_pallas._private import torch_state
-from torch_pallas.backends.dtypes import FOUR_BITS, TO_JAX
-from torch_pallas.bridge.keys import trees
+from torch_pallas.backends.dtypes import FOUR_BITS
 from torch_pallas.bridge.keys.signature import Signature, caller
-from torch_pallas.bridge.keys.trees import Tree
-from torch_pallas.bridge.traces.tracing import Traced
 from torch_pallas.errors import KernelError
-
-
-def _entries(signature: Signature, results: Tree) -> tuple[Tree, ...]:
-    """Split the function's result into one entry for each mutated argument, and then the rest."""
-    names = signature.definition.mutates
-    only = signature.arguments.get(names[0], (trees.NONE,))[0] if len(names) == 1 else None
-    is_bare = only is not None and trees.leaf_paths(only) == trees.leaf_paths(results)
-    return results.children if results.kind in ("tuple", "list") and not is_bare else (results,)
-
-
-def returned_tree(signature: Signature, results: Tree) -> Tree:
-    """Return the structure of what the caller gets."""
-    if not signature.definition.mutates:
-        return results
-    rest = _entries(signature, results)[len(signature.definition.mutates) :]
-    return trees.NONE if not rest else rest[0] if len(rest) == 1 else Tree("tuple", None, rest)
-
-
-def faults_of(signature: Signature, traced: Traced) -> list[str]:
-    """Return why the first results cannot be the new values."""
-    definition = signature.definition
-    entries = _entries(signature, traced.results)
-    expected = [
-        trees.leaf_paths(signature.arguments.get(name, (trees.NONE,))[0]) for name in definition.mutates
-    ]
-    faults = []
-    if expected != [trees.leaf_paths(entry) for entry in entries[: len(expected)]]:
-        faults.append(f"it returned {', '.join(trees.leaf_paths(traced.results, 'result'))}")
-    for position, aval, dtype in zip(
-        () if faults else signature.mutated, traced.program.out_avals, traced.dtypes
-    ):
-        spec = signature.specs[position]
-        if (tuple(aval.shape), dtype) != spec:
-            new, old = f"{TO_JAX[dtype]}{list(aval.shape)}", f"{TO_JAX[spec.dtype]}{list(spec.shape)}"
-            faults.append(f"`{signature.names[position]}` is {old} and its new value is {new}")
-    return faults
-
-
-def check_results(signature: Signature, traced: Traced) -> None:
-    definition = signature.definition
-    if definition.mutates and (faults := faults_of(signature, traced)):
-        raise KernelError(
-            f"{definition.name} must return the new values of {', '.join(definition.mutates)} first, in that order.",
-            location=definition.location,
-            details=faults,
-            remedy="Each new value has its argument's structure, shape and dtype. It may come later if it is aliased "
-            'to the argument, is the only result of that shape, or is named, as in mutates={"state": 1}.',
-        )
 
 
 def check_writable(signature: Signature, tensors: Sequence[torch.Tensor]) -> None:

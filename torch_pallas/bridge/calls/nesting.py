@@ -7,8 +7,8 @@ import jax
 import torch
 
 from torch_pallas._private import jaxprs
-from torch_pallas.bridge.definition import Definition
 from torch_pallas.bridge.keys import trees
+from torch_pallas.bridge.keys.definition import Definition
 from torch_pallas.bridge.keys.signature import signature_of_arrays
 from torch_pallas.bridge.traces.backward_rule import with_rule
 from torch_pallas.bridge.traces.tracing import trace_once

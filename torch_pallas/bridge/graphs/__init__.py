@@ -1,1 +1,1 @@
-"""A kernel as a custom op in torch's graphs, compiled or exported."""
+"""How a plan is described in torch's graphs: its handle, its result shapes and its FLOP count."""

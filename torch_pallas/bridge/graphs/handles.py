@@ -16,14 +16,14 @@ import jax
 import torch
 
 from torch_pallas._private import jax_config, symbols
-from torch_pallas.bridge.definition import Definition
 from torch_pallas.bridge.graphs import encoding
 from torch_pallas.bridge.keys import trees
+from torch_pallas.bridge.keys.definition import Definition
 from torch_pallas.bridge.keys.signature import Signature, Spec, caller, signature_of
 from torch_pallas.bridge.keys.source_hash import source_hash
-from torch_pallas.bridge.offline.simulation import SIMULATION
 from torch_pallas.bridge.plan import Mask, Plan
 from torch_pallas.bridge.planning import plan_of
+from torch_pallas.bridge.simulation import SIMULATION
 from torch_pallas.errors import KernelError, KernelWarning
 from torch_pallas.targets import CPU, find_target
 

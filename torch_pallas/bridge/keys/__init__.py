@@ -1,1 +1,1 @@
-"""What a program is cached under: the structure, statics, shapes and source of a call."""
+"""What a program is cached under: the definition of a kernel, and the structure, statics and shapes of a call."""

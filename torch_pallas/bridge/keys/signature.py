@@ -11,11 +11,11 @@ import torch
 from torch_pallas._private import jax_config, jaxprs, symbols, torch_state
 from torch_pallas.backends.dtypes import TO_JAX, TO_TORCH
 from torch_pallas.backends.place import runtime_of
-from torch_pallas.bridge.definition import Definition
 from torch_pallas.bridge.keys import trees
+from torch_pallas.bridge.keys.definition import Definition
+from torch_pallas.bridge.keys.space import Space, left_out
 from torch_pallas.bridge.keys.statics import Static
 from torch_pallas.bridge.keys.trees import Tree
-from torch_pallas.bridge.tuning.space import Space, left_out
 from torch_pallas.errors import KernelError, Location
 from torch_pallas.targets import CPU, Target
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from torch_pallas.bridge.definition import location_of
 from torch_pallas.bridge.kernel import Kernel
+from torch_pallas.bridge.keys.definition import location_of
 from torch_pallas.bridge.keys.signature import caller
-from torch_pallas.bridge.offline.inputs import rounding_of
 from torch_pallas.bridge.offline.lowered import gradient_masks, plan_on
-from torch_pallas.bridge.offline.simulation import SIMULATION
 from torch_pallas.bridge.plan import Mask, Plan
+from torch_pallas.bridge.simulation import SIMULATION
+from torch_pallas.bridge.tuning.inputs import rounding_of
 from torch_pallas.comparison import gradient_seed, mismatch, unchecked
 from torch_pallas.errors import GradientError, KernelError
 from torch_pallas.targets import CPU

@@ -13,11 +13,11 @@ from torch_pallas._private import meshes, splice, torch_xla_api
 from torch_pallas.backends import judges, tpu, xla
 from torch_pallas.backends.family import Module, Report
 from torch_pallas.backends.tpu.lowering import payloads_in
-from torch_pallas.bridge.definition import location_of
+from torch_pallas.bridge.keys.definition import location_of
 from torch_pallas.bridge.keys.signature import caller
 from torch_pallas.bridge.offline import stand_ins
 from torch_pallas.bridge.offline.lowered import HasModule
-from torch_pallas.bridge.offline.simulation import SIMULATION
+from torch_pallas.bridge.simulation import SIMULATION
 from torch_pallas.errors import KernelError, MissingPackageError
 from torch_pallas.ir.program import Program
 from torch_pallas.targets import Target, TpuTarget, find_target

@@ -9,12 +9,12 @@ import torch
 
 from torch_pallas.bridge.kernel import Kernel
 from torch_pallas.bridge.keys.signature import Signature, caller, left_to_tune, signature_of
+from torch_pallas.bridge.keys.space import checked_space
 from torch_pallas.bridge.offline.lowered import signature_on
-from torch_pallas.bridge.offline.simulation import SIMULATION
 from torch_pallas.bridge.plan import Mask
+from torch_pallas.bridge.simulation import SIMULATION
 from torch_pallas.bridge.tuning import running
 from torch_pallas.bridge.tuning.search import Request
-from torch_pallas.bridge.tuning.space import checked_space
 from torch_pallas.bridge.tuning.values import Given
 from torch_pallas.costs.chips import chip_of
 from torch_pallas.errors import GradientError, KernelError

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 
 from torch_pallas._private.interception import intercepted
 from torch_pallas.autograd import is_inexact
-from torch_pallas.bridge.calls import four_bits
-from torch_pallas.bridge.definition import location_of
+from torch_pallas.bridge.adapters import four_bits
 from torch_pallas.bridge.keys import trees
+from torch_pallas.bridge.keys.definition import location_of
 from torch_pallas.bridge.keys.signature import Signature
 from torch_pallas.bridge.traces.leniency import lenient_call
 from torch_pallas.bridge.traces.mistakes import explained

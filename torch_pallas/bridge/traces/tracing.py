@@ -18,7 +18,7 @@ from torch_pallas.autograd.derived import Form
 from torch_pallas.autograd.reversible import Reversible
 from torch_pallas.backends.dtypes import TO_JAX, TO_TORCH
 from torch_pallas.backends.place import family_of
-from torch_pallas.bridge.calls import four_bits
+from torch_pallas.bridge.adapters import four_bits
 from torch_pallas.bridge.keys import trees
 from torch_pallas.bridge.keys.signature import Signature
 from torch_pallas.bridge.keys.trees import Tree

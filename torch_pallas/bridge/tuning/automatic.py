@@ -8,12 +8,12 @@ import jax
 import torch
 
 from torch_pallas._private import chips
-from torch_pallas.bridge.definition import Definition
 from torch_pallas.bridge.keys import trees
+from torch_pallas.bridge.keys.definition import Definition
 from torch_pallas.bridge.keys.signature import Signature, left_to_tune, signature_of_arrays, with_keywords
+from torch_pallas.bridge.keys.space import Space, Statics, candidates_of, left_out
 from torch_pallas.bridge.tuning import running
 from torch_pallas.bridge.tuning.search import NoCandidateError, Request, likeliest
-from torch_pallas.bridge.tuning.space import Space, Statics, candidates_of, left_out
 from torch_pallas.caches.memory import Memo
 from torch_pallas.targets import CPU
 

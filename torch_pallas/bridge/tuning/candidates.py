@@ -12,9 +12,9 @@ from torch_pallas.backends import judges
 from torch_pallas.backends.place import family_of
 from torch_pallas.bridge.keys import trees
 from torch_pallas.bridge.keys.signature import Signature, with_keywords
+from torch_pallas.bridge.keys.space import Statics
 from torch_pallas.bridge.plan import Mask, Plan
 from torch_pallas.bridge.tuning.coverage import Coverage, coverage_of
-from torch_pallas.bridge.tuning.space import Statics
 from torch_pallas.costs.chips import CHIPS
 from torch_pallas.ir import validate
 from torch_pallas.ir.record import describe

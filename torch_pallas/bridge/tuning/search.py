@@ -12,10 +12,10 @@ from typing import TypeVar
 
 from torch_pallas.backends.timing import best_seconds
 from torch_pallas.bridge.keys.signature import Signature
+from torch_pallas.bridge.keys.space import Space, candidates_of, defaults_of
 from torch_pallas.bridge.plan import Mask
 from torch_pallas.bridge.tuning import values
 from torch_pallas.bridge.tuning.candidates import Candidate
-from torch_pallas.bridge.tuning.space import Space, candidates_of, defaults_of
 from torch_pallas.caches import disk
 from torch_pallas.costs.chips import CHIPS
 from torch_pallas.errors import CompilerStoppedError, KernelError

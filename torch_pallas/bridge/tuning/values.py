@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from torch_pallas.bridge.keys.signature import Signature, Spec
-from torch_pallas.bridge.offline.inputs import index_limit, rounding_of
 from torch_pallas.bridge.tuning.candidates import Candidate, Tensors
+from torch_pallas.bridge.tuning.inputs import index_limit, rounding_of
 from torch_pallas.comparison import gradient_seed, mismatch
 from torch_pallas.errors import KernelError
 

@@ -8,8 +8,8 @@ import torch
 
 from torch_pallas._private import torch_state
 from torch_pallas.bridge.calls import autocast, differentiable, in_place
-from torch_pallas.bridge.definition import Definition
 from torch_pallas.bridge.graphs import flops, handles, symbolic
+from torch_pallas.bridge.keys.definition import Definition
 from torch_pallas.bridge.plan import Plan
 from torch_pallas.errors import KernelError
 

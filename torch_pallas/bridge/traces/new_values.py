@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from torch_pallas._private import jaxprs
-from torch_pallas.bridge.calls import in_place
+from torch_pallas.backends.dtypes import TO_JAX
 from torch_pallas.bridge.keys import trees
 from torch_pallas.bridge.keys.signature import Signature
 from torch_pallas.bridge.keys.statics import Static
@@ -22,9 +22,9 @@ from torch_pallas.ir.analyses.successors import updated_inputs
 
 
 def arranged(signature: Signature, traced: Traced) -> Traced:
-    """Return `traced` with the new values first. If one is missing, `in_place.check_results` will say so."""
+    """Return `traced` with the new values first. If one is missing, `check_results` will say so."""
     places = _Search(signature, traced).places() if signature.mutated else None
-    if places is None or (places == list(range(len(places))) and not in_place.faults_of(signature, traced)):
+    if places is None or (places == list(range(len(places))) and not faults_of(signature, traced)):
         return traced
     order = (*places, *(n for n in range(len(traced.dtypes)) if n not in places))
     rest = _without(traced.results, (n in places for n in range(len(order))))
@@ -51,7 +51,7 @@ class _Search:
         self._specs = [(tuple(aval.shape), dtype) for aval, dtype in zip(program.out_avals, traced.dtypes)]
         self._atoms, self._updates = jaxprs.opened(program.jaxpr).outvars, updated_inputs(program.jaxpr)
         self._reads = flow.propagate(program.jaxpr, [frozenset({n}) for n in range(len(program.in_avals))])
-        self._may_be_first = not in_place.faults_of(signature, traced)
+        self._may_be_first = not faults_of(signature, traced)
         self._paths = trees.leaf_paths(traced.results, "result")
 
     def places(self) -> list[int] | None:
@@ -185,3 +185,51 @@ def _without(tree: Tree, dropped: Iterator[bool]) -> Tree | None:
         return Tree("dict", Static(keys), kept)
     is_sequence = tree.kind in ("tuple", "list")
     return tree._replace(children=kept if is_sequence else tuple(child or trees.NONE for child in children))
+
+
+def _entries(signature: Signature, results: Tree) -> tuple[Tree, ...]:
+    """Split the function's result into one entry for each mutated argument, and then the rest."""
+    names = signature.definition.mutates
+    only = signature.arguments.get(names[0], (trees.NONE,))[0] if len(names) == 1 else None
+    is_bare = only is not None and trees.leaf_paths(only) == trees.leaf_paths(results)
+    return results.children if results.kind in ("tuple", "list") and not is_bare else (results,)
+
+
+def returned_tree(signature: Signature, results: Tree) -> Tree:
+    """Return the structure of what the caller gets."""
+    if not signature.definition.mutates:
+        return results
+    rest = _entries(signature, results)[len(signature.definition.mutates) :]
+    return trees.NONE if not rest else rest[0] if len(rest) == 1 else Tree("tuple", None, rest)
+
+
+def faults_of(signature: Signature, traced: Traced) -> list[str]:
+    """Return why the first results cannot be the new values."""
+    definition = signature.definition
+    entries = _entries(signature, traced.results)
+    expected = [
+        trees.leaf_paths(signature.arguments.get(name, (trees.NONE,))[0]) for name in definition.mutates
+    ]
+    faults = []
+    if expected != [trees.leaf_paths(entry) for entry in entries[: len(expected)]]:
+        faults.append(f"it returned {', '.join(trees.leaf_paths(traced.results, 'result'))}")
+    for position, aval, dtype in zip(
+        () if faults else signature.mutated, traced.program.out_avals, traced.dtypes
+    ):
+        spec = signature.specs[position]
+        if (tuple(aval.shape), dtype) != spec:
+            new, old = f"{TO_JAX[dtype]}{list(aval.shape)}", f"{TO_JAX[spec.dtype]}{list(spec.shape)}"
+            faults.append(f"`{signature.names[position]}` is {old} and its new value is {new}")
+    return faults
+
+
+def check_results(signature: Signature, traced: Traced) -> None:
+    definition = signature.definition
+    if definition.mutates and (faults := faults_of(signature, traced)):
+        raise KernelError(
+            f"{definition.name} must return the new values of {', '.join(definition.mutates)} first, in that order.",
+            location=definition.location,
+            details=faults,
+            remedy="Each new value has its argument's structure, shape and dtype. It may come later if it is aliased "
+            'to the argument, is the only result of that shape, or is named, as in mutates={"state": 1}.',
+        )

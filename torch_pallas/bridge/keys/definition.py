@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from torch_pallas.bridge.keys.globals import Watch
-from torch_pallas.bridge.tuning.space import Space, checked_space
+from torch_pallas.bridge.keys.space import Space, checked_space
 from torch_pallas.errors import KernelError, Location
 
 NAMESPACE, OWN_NAMESPACE = "torch_pallas", "torch_pallas_compat"

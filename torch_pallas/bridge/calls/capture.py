@@ -13,13 +13,14 @@ import torch
 
 from torch_pallas._private import debugging, dynamo, jax_config, torch_state, torch_xla_api
 from torch_pallas.bridge.calls import autocast, differentiable, in_place
-from torch_pallas.bridge.definition import Definition
 from torch_pallas.bridge.graphs import handles, symbolic
 from torch_pallas.bridge.keys import trees
+from torch_pallas.bridge.keys.definition import Definition
 from torch_pallas.bridge.keys.signature import Signature, signature_of, split
 from torch_pallas.bridge.keys.statics import Global
-from torch_pallas.bridge.offline.simulation import SIMULATION
 from torch_pallas.bridge.planning import plan_of
+from torch_pallas.bridge.simulation import SIMULATION
+from torch_pallas.bridge.traces import new_values
 from torch_pallas.errors import KernelError
 
 _WORTH_DONATING = 2**18  # bytes, below which a copy costs less than cutting torch_xla's graph
@@ -150,7 +151,7 @@ def _route(
         # The op's rule would cast the tensors that are updated too.
         route = "no_autocast"
     handle = handles.handle_of(plan, () if exporting else wanted, captured=True)
-    structure = as_tuples(in_place.returned_tree(signature, plan.traced.results))
+    structure = as_tuples(new_values.returned_tree(signature, plan.traced.results))
     _guard(context, definition, tree, signature.device)
     has_others = len(plan.outputs) > len(signature.mutated)
     donated = () if is_functional or route == "tangents" else _donations(context, signature)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch_pallas._private import dynamo
-from torch_pallas.bridge.graphs.capture import put_together, take_apart
+from torch_pallas.bridge.calls.capture import put_together, take_apart
 from torch_pallas.errors import KernelError
 
 # Dynamo can use an object only if traced code reads it from somewhere.
