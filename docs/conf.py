@@ -3,9 +3,12 @@
 The source folder is the repository's root, so the same links work on the site and in a clone.
 """
 
+import inspect
 import re
 
 from sphinx.application import Sphinx
+
+from torch_pallas import compat
 
 project = html_title = "torch_pallas"
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
@@ -24,6 +27,9 @@ autodoc_inherit_docstrings = False
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
 napoleon_use_ivar = True
+
+# autodoc takes a kernel for data and leaves it out, so show it the kernel's function.
+vars(compat).update({name: inspect.unwrap(getattr(compat, name)) for name in compat.__all__})
 
 
 def add_navigation(app: Sphinx, page: str, source: list[str]) -> None:

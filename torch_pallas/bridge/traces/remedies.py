@@ -1,4 +1,4 @@
-"""What to do about each typical mistake, by what JAX raises for it. docs/errors.md lists them."""
+"""What to do about each typical mistake, by what JAX raises for it. docs/errors.md has examples."""
 
 import re
 
