@@ -172,6 +172,28 @@ def test_a_lowered_step_takes_effect_like_any_other(xla):
         tp.lower_step(lambda: kernel(weight).sum().item())
 
 
+def test_a_step_is_lowered_beside_a_stale_view_of_a_parameter(xla):
+    kernel, weight = tp.kernel(lambda x: apply(jnp.exp, x)), torch.ones(8, 128).to("xla").requires_grad_()
+    with torch.no_grad():
+        view = weight.t()  # openxla keeps such views
+        weight.sub_(1)
+    assert len(tp.lower_step(kernel, torch.ones(8, 128, device="meta")).payloads) == 1
+    tp.lower_step(lambda: kernel(2 * weight).sum().backward())
+    assert weight.grad.cpu().eq(2).all() and torch.equal(view.detach().cpu(), torch.zeros(128, 8))
+
+
+@pytest.mark.parametrize("updates_base", [False, True])
+def test_a_step_on_meta_tensors_keeps_the_views_of_other_tensors(updates_base, xla):
+    base = torch.zeros(8, 128).to("xla")
+    view, repeated = base[2], base.expand(2, 8, 128)
+    base.add_(1)
+    step = lambda x: (base.add_(x), view + 1)[1] if updates_base else x + 1
+    tp.lower_step(step, torch.ones(8, 128, device="meta"))
+    assert torch.equal(view.cpu(), torch.ones(128)) and torch.equal(base.cpu(), torch.ones(8, 128))
+    base.add_(1)
+    assert torch.equal(view.cpu(), torch.full((128,), 2.0)) and repeated.sum().item() == 4096
+
+
 def test_a_missing_package_is_named(monkeypatch):
     find_spec = importlib.util.find_spec
     monkeypatch.setattr(

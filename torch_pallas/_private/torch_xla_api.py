@@ -116,8 +116,37 @@ def live_tensors() -> list[torch.Tensor]:
     plain = [tensor for tensor in reachable if type(tensor) in (torch.Tensor, torch.nn.Parameter)]
     # What a custom op returned lives on inside torch's functional wrapper, where the user cannot reach it.
     plain = [tensor for tensor in plain if torch._is_functional_tensor(tensor)] or plain
-    grads = [tensor.grad for tensor in plain if tensor.is_leaf and tensor.grad is not None]
+    grads = [tensor.grad for tensor in plain if is_leaf(tensor) and tensor.grad is not None]
     return list({id(tensor): tensor for tensor in (*plain, *grads)}.values())
+
+
+def refresh_views() -> None:
+    """Put each view of an updated tensor into the lazy graph. torch otherwise waits until the view is used."""
+    for tensor in filter(torch._is_functional_tensor, live_tensors()):
+        torch._sync(tensor)
+
+
+def snapshot(tensors: Sequence[torch.Tensor]) -> Callable[[], None]:
+    """Return a function that gives `tensors` their present values back, and keeps views tied to their bases."""
+    bases = [tensor._base if tensor._is_view() else tensor for tensor in tensors]
+    saved = [(base, base.detach().clone()) for base in bases]
+
+    def restore() -> None:
+        refresh_views()
+        for base, value in [(base, value) for base, value in saved if pending([base])]:
+            if (base.shape, base.dtype) == (value.shape, value.dtype):
+                base.detach().copy_(value)
+            else:
+                base.data = value
+        refresh_views()
+        _native()._xla_sync_multi(pending([*bases, *tensors]), devices=[], wait=True)
+
+    return restore
+
+
+def is_leaf(tensor: torch.Tensor) -> bool:
+    """`Tensor.is_leaf` raises for a parameter's view that was made under `no_grad`, once the parameter is updated."""
+    return not (tensor._is_view() and tensor._base.requires_grad) and tensor.is_leaf
 
 
 def tensor_id(tensor: torch.Tensor) -> int:

@@ -81,17 +81,14 @@ def leaving_no_trace(existing: Sequence[torch.Tensor]) -> Iterator[None]:
 
     The `existing` xla tensors get their values and gradients back, and any other that the step kept is emptied.
     """
-    saved = [
-        (tensor, tensor.detach().clone(), tensor.grad if tensor.is_leaf else None) for tensor in existing
-    ]
+    restore_values = torch_xla_api.snapshot(existing)
+    grads = [(tensor, tensor.grad) for tensor in existing if torch_xla_api.is_leaf(tensor)]
     try:
         yield
     finally:
-        for tensor, value, grad in saved:
-            if torch_xla_api.pending([tensor]):
-                tensor.data = value
-            if tensor.is_leaf:
-                tensor.grad = grad
+        restore_values()
+        for tensor, grad in grads:
+            tensor.grad = grad
         for tensor in torch_xla_api.live_tensors():
             if torch_xla_api.pending([tensor]):
                 tensor.data = torch.empty(0, dtype=tensor.dtype, device="cpu").to(tensor.device)

@@ -91,6 +91,7 @@ def lower_step(
             location=caller(),
             remedy='Install the `xla` extra, as in `pip install ".[xla]"`.',
         )
+    torch_xla_api.refresh_views()
     importlib.import_module("torch_xla").sync(wait=True)
     if stand_ins.has_meta((step, args, kwargs)):
         recording = _record_on_stand_ins(step, args, kwargs, chip)
