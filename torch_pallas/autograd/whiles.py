@@ -11,7 +11,7 @@ from torch_pallas._private.types import Equation
 from torch_pallas.autograd.common import Arrays, Flags, is_inexact, merge, pick, vjp, zeros
 from torch_pallas.autograd.custom import with_rule
 from torch_pallas.ir.interpret import Rules, evaluate
-from torch_pallas.ir.regions import Loop
+from torch_pallas.ir.regions import Loop, is_batched_while, rebuild
 
 # Iterations whose residuals are held at once. The loop is run again up to the start of each such stretch.
 _STRETCH = 16
@@ -19,6 +19,9 @@ _STRETCH = 16
 
 def reversible_while(eqn: Equation, args: Arrays, rules: Rules) -> list[Any]:
     """Apply a `while` equation, with `rules` applied to its body where that is differentiated."""
+    if is_batched_while(eqn):
+        unbatched = jaxprs.trace(lambda *args: rebuild(eqn, args, evaluate), [a.aval for a in eqn.invars])
+        return evaluate(unbatched, args, rules)
     loop = Loop(eqn)
     test, body, steps = loop.test.jaxpr, loop.body.jaxpr, len(loop.body.fixed)
     floating = tuple(is_inexact(var.aval) for var in eqn.outvars)

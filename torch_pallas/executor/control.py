@@ -121,6 +121,8 @@ def _scan(machine: Machine, eqn: Equation, *args: Any) -> list[Any]:
 
 
 def _while(machine: Machine, eqn: Equation, *args: Any) -> list[Any]:
+    if regions.is_batched_while(eqn):  # JAX allows it no effects
+        return regions.rebuild(eqn, args, machine.run)
     loop, cells = Loop(eqn), _changed(machine, eqn, args)
     constants, fixed, first, _ = loop.split(args)
     test = carrying(cells, lambda carry: machine.run(loop.test.jaxpr, [*constants, *carry])[0])

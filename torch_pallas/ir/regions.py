@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from torch_pallas._private import jaxprs, refs
@@ -246,13 +247,25 @@ def _scan(eqn: Equation, args: Sequence[Any], replay: Replay) -> list[Any]:
 
 
 def _while(eqn: Equation, args: Sequence[Any], replay: Replay) -> list[Any]:
+    """A batched loop is rebuilt with a scalar condition. Members of the batch that have finished keep their carry."""
     loop = Loop(eqn)
     tested, fixed, start, _ = loop.split(args)
-    return lax.while_loop(
-        lambda carry: replay(loop.test.jaxpr, [*tested, *carry])[0],
-        lambda carry: replay(loop.body.jaxpr, [*fixed, *carry]),
-        list(start),
-    )
+    test = lambda carry: replay(loop.test.jaxpr, [*tested, *carry])[0]
+    step = lambda carry: replay(loop.body.jaxpr, [*fixed, *carry])
+
+    def masked_step(carry: list[Any]) -> list[Any]:
+        going = test(carry)
+        masks = [lax.broadcast_in_dim(going, old.shape, range(going.ndim)) for old in carry]
+        return list(map(jnp.where, masks, step(carry), carry))
+
+    if is_batched_while(eqn):
+        return lax.while_loop(lambda carry: test(carry).any(), masked_step, list(start))
+    return lax.while_loop(test, step, list(start))
+
+
+def is_batched_while(eqn: Equation) -> bool:
+    """Whether it is a `while` whose condition is an array, as `jax.vmap` makes it."""
+    return eqn.primitive.name == "while" and bool(Loop(eqn).test.jaxpr.out_avals[0].shape)
 
 
 def _run_scoped(eqn: Equation, args: Sequence[Any], replay: Replay) -> list[Any]:

@@ -14,7 +14,7 @@ from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.effects import uses_of
 from torch_pallas.ir.interpret import INLINE, Rules, evaluate
 from torch_pallas.ir.record import Call
-from torch_pallas.ir.regions import Loop
+from torch_pallas.ir.regions import Loop, is_batched_while, rebuild
 from torch_pallas.ir.window import has_no_stride
 
 
@@ -40,6 +40,16 @@ def _for_loop(eqn: Equation, *args: Any) -> list[Any]:
 
     ends = dict(zip(values, pl.run_scoped(loop, *(refs.Allocation(body.invars[1 + n].aval) for n in values))))
     return [ends.get(position, arg) for position, arg in enumerate(args)]
+
+
+def with_scalar_conditions(call: Call) -> Call:
+    """Give each `while_loop` under `jax.vmap` a scalar condition."""
+    is_batched = any(map(is_batched_while, jaxprs.equations(call.jaxpr)))
+    return call.replaying({"while": _rebuilt}) if is_batched else call
+
+
+def _rebuilt(eqn: Equation, *args: Any) -> list[Any]:
+    return rebuild(eqn, args, lambda jaxpr, values: evaluate(jaxpr, values, {"while": _rebuilt}))
 
 
 def with_state_in_each_while(call: Call) -> Call:

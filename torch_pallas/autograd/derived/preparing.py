@@ -15,6 +15,7 @@ from torch_pallas.ir.record import Call
 from torch_pallas.ir.validate import with_idle_blocks_in_range
 from torch_pallas.layouts.tidying import (
     with_new_refs_as_scratch,
+    with_scalar_conditions,
     without_for_loops,
     without_pipelines,
     without_zero_strides,
@@ -30,7 +31,7 @@ def prepared(call: Call) -> Call:
         raise Underivable("a block has a dynamic size")
     if holds(call.jaxpr, "nextafter"):
         call = call.replaying({**KEEP_CUSTOM, "nextafter": lambda eqn, *args: _next_after(*args)})
-    call = with_idle_blocks_in_range(call)
+    call = with_scalar_conditions(with_idle_blocks_in_range(call))
     tidy = without_zero_strides(without_pipelines(without_for_loops(with_new_refs_as_scratch(call))))
     return with_pairs_joined(with_masked_ramps_as_slices(tidy))
 

@@ -46,6 +46,7 @@ _PASSES: list[Pass[_Lowering]] = [
     Pass("idle blocks", lambda call, to: with_idle_blocks_in_range(call)),
     # Native code has loops, loads and stores, and none of a TPU's pipelines, copies or generator.
     Pass("for loops", lambda call, to: tidying.without_for_loops(call)),
+    Pass("batched loops", lambda call, to: tidying.with_scalar_conditions(call)),
     Pass("pipelines", lambda call, to: tidying.without_pipelines(call)),
     Pass("new refs", lambda call, to: tidying.with_new_refs_as_scratch(call)),
     Pass("copies", lambda call, to: operations.without_copies(call)),

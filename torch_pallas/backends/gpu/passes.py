@@ -42,6 +42,7 @@ PASSES: list[Pass[Lowering]] = [
     Pass("idle blocks", lambda call, to: with_idle_blocks_in_range(call)),
     # Triton has loops, loads and stores, and none of a TPU's pipelines or its generator.
     Pass("for loops", lambda call, to: tidying.without_for_loops(call)),
+    Pass("batched loops", lambda call, to: tidying.with_scalar_conditions(call)),
     Pass("new semaphores", lambda call, to: tidying.with_new_refs_as_scratch(call, refs.EMPTY)),
     Pass("pipelines", lambda call, to: tidying.without_pipelines(call)),
     Pass("random bits", lambda call, to: without_generator(call)),

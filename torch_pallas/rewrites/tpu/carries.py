@@ -5,13 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 
 from torch_pallas._private import mosaic_rules
 from torch_pallas._private.types import Array, Aval, Equation, Jaxpr
 from torch_pallas.ir.interpret import evaluate
-from torch_pallas.ir.regions import Loop, rebuild
+from torch_pallas.ir.regions import is_batched_while, rebuild
 from torch_pallas.ir.traits import ELEMENTWISE
 from torch_pallas.rewrites.constants import constant
 from torch_pallas.rewrites.rules import Table
@@ -28,21 +27,10 @@ RULES = Table()
     "while",
     "until every element is done",
     "Mosaic takes a scalar condition, and vmap made this one an array",
-    lambda site: site.bodies[0].results[0].shape,
+    lambda site: is_batched_while(site.eqn),
 )
 def _batched_while(site: Site, *args: Any) -> list[Any]:
-    loop = Loop(site.eqn)
-    tested, fixed, start, _ = loop.split(args)
-
-    def going(carry: list[Any]) -> Any:
-        return evaluate(loop.test.jaxpr, [*tested, *carry])[0]
-
-    def step(carry: list[Any]) -> list[Any]:
-        mask, results = going(carry), evaluate(loop.body.jaxpr, [*fixed, *carry])
-        masks = [lax.broadcast_in_dim(mask, old.shape, range(mask.ndim)) for old in carry]
-        return list(map(jnp.where, masks, results, carry))
-
-    return list(lax.while_loop(lambda carry: going(carry).any(), step, list(start)))
+    return rebuild(site.eqn, args, evaluate)
 
 
 def _sliced_inside(site: Site) -> list[int]:
