@@ -1,7 +1,9 @@
 """Run what the manual shows.
 
 A page's `python` blocks share one namespace. A block whose first line is `# name.py` is also saved as that file,
-for the `torch-pallas` commands in the page's shell blocks. A command must exit with 0, or as `# exits 1` says.
+for the `torch-pallas` commands in the page's shell blocks. A command must exit with 0, or as `# exits 1` says. A
+`text` block right after a command is its output, apart from the numbers and what `...` leaves out.
+`make docs` checks the links.
 """
 
 import importlib.util
@@ -33,6 +35,15 @@ def blocks(page, *languages):
 def commands(page):
     shell = "\n".join(code for code, _ in blocks(page, "sh", "bash", "shell", "console")).replace("\\\n", " ")
     return re.findall(r"^(?:\$ )?(?:torch-pallas|python -m torch_pallas) (.*)", shell, re.MULTILINE)
+
+
+def shown_output(page, line):
+    shown = re.search(re.escape(line) + r"\n```\n\n```text\n(.*?)```", page.read_text(), re.DOTALL)
+    return shown[1] if shown else ""
+
+
+def without_numbers(text):
+    return " ".join(re.sub(r"\d[\d.]*( ([nµm]?s|[KMG]iB|[kMGT])\b)?", "#", text).split())
 
 
 def save_files(page, folder):
@@ -81,14 +92,9 @@ def test_commands_run(page, line, tmp_path):
     if "No judge spoke" in done.out and "differs" not in done.out:
         require_judge()
     assert done.status == (int(expected[1]) if expected else 0), f"{line}\n{done.out}\n{done.err[-2000:]}"
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_links_lead_somewhere(page):
-    links = re.findall(
-        r"\]\((?!https?:|#)([^)#\s]+)", re.sub(r"`[^`\n]*`", "", FENCE.sub("", page.read_text()))
-    )
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    if not line.startswith("check"):  # what that prints depends on the compilers that are installed
+        for part in shown_output(page, line).split("..."):
+            assert without_numbers(part) in without_numbers(done.out)
 
 
 def test_the_api_page_has_every_public_name():
