@@ -11,7 +11,7 @@ import torch
 
 from torch_pallas.bridge.kernel import Kernel
 from torch_pallas.bridge.keys import trees
-from torch_pallas.bridge.keys.signature import caller
+from torch_pallas.bridge.keys.signature import caller, split, tensor_names
 from torch_pallas.bridge.offline.lowered import lower, plan_on
 from torch_pallas.bridge.simulation import simulate
 from torch_pallas.comparison import gradient_seed, has_fractions, mismatch, tolerance_for, unchecked
@@ -57,12 +57,14 @@ def assert_matches(
     """
     __tracebackhide__ = True
     chips = [find_target(target) for target in ([targets] if isinstance(targets, str) else targets)]
-    plan, tensors = plan_on(kernel, args, kwargs, CPU, "assert_matches")
+    plan, _ = plan_on(kernel, args, kwargs, CPU, "assert_matches")
+    definition = plan.signature.definition
+    tree, tensors = split(definition, args, kwargs or {})
     if any(tensor.is_meta for tensor in tensors):
         raise KernelError("assert_matches needs tensors with values, not meta tensors.", location=caller())
     by_default = not any(tensor.requires_grad for tensor in tensors)
     wanted = [gradients and (t.requires_grad or (by_default and has_fractions(t))) for t in tensors]
-    trial = _Trial(plan.signature.callers_tree, dict(zip(plan.signature.names, tensors)), wanted, seed)
+    trial = _Trial(tree, dict(zip(tensor_names(definition, tree), tensors)), wanted, seed)
     device = tensors[0].device if tensors else torch.device("cpu")
     expected = trial.outcome(reference, "cpu")
     allowed = tolerance_for(expected.values()) if tolerance is None else tolerance
@@ -93,7 +95,6 @@ def assert_matches(
             faults += f"{label}: {type(error).__name__}: {error}".splitlines()
             cause = cause or error
     if faults:
-        definition = plan.signature.definition
         summary = f"{definition.name} does not match its reference."
         raise MismatchError(summary, location=definition.location, details=faults) from cause
 

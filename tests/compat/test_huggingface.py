@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from corpus.processes import run_python
+from jax.experimental import pallas as pl
 from judges import judged
 from torch.testing import assert_close
 
@@ -151,9 +152,52 @@ def test_the_example_trains_generates_lowers_and_compiles(xla):
     assert "the same tokens" in printed and "2 kernels for v5e" in printed and "compiled by Triton" in printed
 
 
-def test_what_would_differ_is_refused(pair):
-    with pytest.raises(tp.UnsupportedError, match="attention dropout of 0.1"):
-        pair(attention_dropout=0.1)[1].train()(**batch())
+@slow
+def test_prompts_of_nearby_lengths_share_a_program(pair, monkeypatch):
+    model, built = pair("mistral", sliding_window=6)[1], []
+    original = pl.pallas_call
+    monkeypatch.setattr(
+        pl, "pallas_call", lambda *args, **kwargs: built.append(1) or original(*args, **kwargs)
+    )
+    counts = []
+    for length in (20, 21, 77):
+        model.generate(**batch("left", length), max_new_tokens=3, min_new_tokens=3)
+        counts.append(len(built))
+    assert counts[0] == counts[2]
+
+
+@pytest.mark.parametrize("place", ["cpu", pytest.param("v5e", marks=slow), pytest.param("sm90", marks=slow)])
+def test_dropout_drops_the_same_weights_in_the_backward(place):
+    """With the identity for values, the result is the weights."""
+    attend = pytest.importorskip("transformers").AttentionInterface()[register_with_transformers()]
+    (q, k), v = torch.randn(2, 1, 2, 128, 128).requires_grad_(), torch.eye(128).expand(1, 2, -1, -1)
+    with tp.simulate(place):
+        found, other = (
+            attend(torch.nn.Module(), q, k, v, None, dropout=0.25)[0].transpose(1, 2) for _ in "12"
+        )
+        grad = torch.autograd.grad(found.square().sum(), q)
+    is_kept = found != 0
+    expected = (q @ k.mT / 128**0.5).softmax(-1) * is_kept / 0.75
+    assert_close((found, grad), (expected, torch.autograd.grad(expected.square().sum(), q)))
+    # Independent between calls, heads, queries and keys.
+    for twin in (other != 0, is_kept.flip(1), is_kept.roll(1, 2), is_kept.roll(1, 3)):
+        assert abs((is_kept & twin).float().mean() - 0.75**2) < 0.015
+
+
+@slow
+@pytest.mark.parametrize("place", ["cpu", "v5e"])
+@pytest.mark.parametrize("padding", ["left", "packed"])
+def test_long_inputs_skip_only_the_tiles_that_are_hidden(pair, padding, place):
+    length = 600 if place == "cpu" else 2100
+    models, inputs = (
+        pair("mistral", sliding_window=200, num_hidden_layers=1, num_attention_heads=2),
+        batch(padding, length),
+    )
+    if padding == "packed":
+        inputs["position_ids"] = (torch.arange(length) % (length * 2 // 3)).expand(2, -1)
+    with tp.simulate(place), torch.no_grad():
+        expected, found = (model(**inputs, use_cache=False).logits[:, 7:] for model in models)
+    assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
 @slow

@@ -31,7 +31,7 @@ def test_matches_eager_or_is_refused(kind, task):
     try:
         found = logits(ours, task)
     except tp.UnsupportedError as error:
-        assert "which flash_attention does not have" in str(error) and (kind, task) not in QUICK
+        assert "which our attention does not have" in str(error) and (kind, task) not in QUICK
         return
     torch.testing.assert_close(
         found, expected, rtol=0, atol=1e-3 * expected.nan_to_num(0, 0, 0).abs().max(), equal_nan=True

@@ -80,7 +80,11 @@ def eager_model(kind, task):
 
     with _building():
         config, auto = _tiny(kind), getattr(transformers, f"AutoModelFor{task}")
-        make = lambda way: auto.from_config(copy.deepcopy(config), attn_implementation=way).float().eval()
+        make = lambda way: (
+            auto.from_config(copy.deepcopy(config), attn_implementation=way, experts_implementation=way)
+            .float()
+            .eval()
+        )
         with torch.device("meta"):
             assert sum(parameter.numel() for parameter in make("eager").parameters()) < MOST_PARAMETERS, (
                 "too large"

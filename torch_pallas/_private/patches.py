@@ -233,6 +233,15 @@ ARRAY_SHARDING = Patch(
     None,
 )
 
+# dynamo_operators.py
+DYNAMO_INVERT = Patch(
+    "torch._dynamo.variables.builtin",
+    "BuiltinVariable.call_invert",
+    "Dynamo could not trace `~` in a function that is given to flex_attention",
+    _FOR_GOOD,
+    None,
+)
+
 # meshes.py
 SHARD_MAP = Patch(
     "jax._src.shard_map",

@@ -45,6 +45,10 @@ class Kernel(Generic[P]):
             return calling.call(definition, *autocast.cast(definition, args, kwargs))
         return calling.call(definition, args, kwargs)
 
+    def prepared(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """Return a call's arguments as the function takes them. `flex_attention` traces its torch functions here."""
+        return args, kwargs
+
     def backward(self, rule: Decorated) -> Decorated:
         """Give the kernel a backward of your own, in place of the derived one.
 

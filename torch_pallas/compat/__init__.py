@@ -1,6 +1,8 @@
 """torch_xla's Pallas helpers and kernels, with the same signatures, so that changing one import is enough."""
 
+from torch_pallas.compat.delta_rule import chunk_gated_delta_rule
 from torch_pallas.compat.flash import flash_attention
+from torch_pallas.compat.flex import flex_attention
 from torch_pallas.compat.grouped import GMM, gmm, gmm_backward, tgmm
 from torch_pallas.compat.huggingface import register_with_transformers
 from torch_pallas.compat.paged import multi_queries_paged_attention, paged_attention
@@ -19,7 +21,9 @@ from torch_pallas.compat.wrapping import (  # noqa: F401
 __all__ = [
     "GMM",
     "SplashAttentionConfig",
+    "chunk_gated_delta_rule",
     "flash_attention",
+    "flex_attention",
     "gmm",
     "gmm_backward",
     "jax_import_guard",

@@ -42,14 +42,3 @@ def padded(x: jax.Array, sizes: dict[int, int], value: float = 0) -> jax.Array:
     """Grow `x` at its end to the size that `sizes` gives for each axis."""
     widths = [(0, sizes.get(axis, size) - size) for axis, size in enumerate(x.shape)]
     return jnp.pad(x, widths, constant_values=value) if any(after for _, after in widths) else x
-
-
-def padded_segments(
-    q_ids: jax.Array, kv_ids: jax.Array, q_len: int, kv_len: int
-) -> tuple[jax.Array, jax.Array]:
-    """Pad [batch, length] segment ids, so that no real query sees a key of the padding."""
-    if all(jnp.issubdtype(ids.dtype, jnp.integer) or ids.dtype == bool for ids in (q_ids, kv_ids)):
-        dtype, unused = jnp.int32, jnp.iinfo(jnp.int32).min
-    else:
-        dtype, unused = jnp.float32, -jnp.inf
-    return padded(q_ids.astype(dtype), {1: q_len}, unused), padded(kv_ids.astype(dtype), {1: kv_len}, unused)

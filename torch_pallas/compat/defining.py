@@ -13,22 +13,26 @@ from torch_pallas.bridge.keys.definition import OWN_NAMESPACE, define
 
 
 def own_kernel(
-    shape: Callable[..., Sequence[Any]],
+    shape: Callable[..., Sequence[Any]] | None = None,
     validate: Callable[..., None] | None = None,
     name: str | None = None,
     kind: type[Kernel[Any]] = Kernel,
-) -> Callable[[Callable[..., jax.Array]], Kernel[Any]]:
+    blank: Callable[..., Any] | None = None,
+) -> Callable[[Callable[..., Any]], Kernel[Any]]:
     """Make a kernel of a function whose result has its first argument's dtype, and the shape that `shape` gives.
 
-    `shape` and `validate` take the function's own arguments.
+    For any other result, `blank` makes zeros in its place. All three functions take the function's own arguments.
     """
 
-    def decorate(function: Callable[..., jax.Array]) -> Kernel[Any]:
+    def decorate(function: Callable[..., Any]) -> Kernel[Any]:
         @functools.wraps(function)
-        def traced(*args: Any, **kwargs: Any) -> jax.Array:
-            arrays = [x for x in (*args, *kwargs.values()) if isinstance(x, jax.Array)]
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            arrays = [x for x in jax.tree.leaves((args, kwargs)) if isinstance(x, jax.Array)]
             if not any(export.is_symbolic_dim(size) for array in arrays for size in array.shape):
                 return function(*args, **kwargs)
+            if shape is None:
+                assert blank is not None
+                return blank(*args, **kwargs)
             first = args[0] if args else kwargs[function.__code__.co_varnames[0]]
             return jnp.zeros(shape(*args, **kwargs), first.dtype)
 

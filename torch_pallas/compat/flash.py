@@ -1,6 +1,7 @@
 """`flash_attention`: torch_xla's signature, for any lengths and heads."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -8,7 +9,10 @@ import jax.numpy as jnp
 
 from torch_pallas.bridge.kernel import Kernel
 from torch_pallas.compat import meshes
-from torch_pallas.compat.attention import Extras, Pattern, attend
+from torch_pallas.compat.attention.faults import attend_safely
+from torch_pallas.compat.attention.kernel import Rules
+from torch_pallas.compat.attention.rules import capped_and_biased, same_segment
+from torch_pallas.compat.attention.tiles import Tiles
 from torch_pallas.compat.checks import FLOATS, Check
 from torch_pallas.compat.defining import like_attention, own_kernel
 
@@ -41,21 +45,23 @@ def _attend(
     def flat(x: jax.Array) -> jax.Array:
         return x.reshape(math.prod(q.shape[:batches]), *x.shape[batches:])
 
-    extras, shape = Extras(), (*q.shape[:-1], v.shape[-1])
+    segments, shape = None, (*q.shape[:-1], v.shape[-1])
     if q_segment_ids is not None:
-        extras = Extras(
-            q_ids=flat(check.tensor("q_segment_ids", q_segment_ids, f"{batch} q_len")),
-            kv_ids=flat(check.tensor("kv_segment_ids", kv_segment_ids, f"{batch} kv_len")),
+        segments = same_segment(
+            flat(check.tensor("q_segment_ids", q_segment_ids, f"{batch} q_len")),
+            flat(check.tensor("kv_segment_ids", kv_segment_ids, f"{batch} kv_len")),
         )
     if ab is not None:
         check.tensor("ab", ab, f"{batch} heads q_len kv_len", FLOATS, spread=True)
         is_shared = math.prod(ab.shape[:batches]) == 1
         spread = ab if is_shared else jnp.broadcast_to(ab, (*q.shape[:batches], *ab.shape[batches:]))
-        extras = extras._replace(bias=spread.reshape(math.prod(spread.shape[:batches]), *ab.shape[batches:]))
+        ab = spread.reshape(math.prod(spread.shape[:batches]), *ab.shape[batches:])
     if not math.prod(shape):
         return jnp.zeros(shape, q.dtype)
-    pattern = Pattern(ahead=0 if causal else None, scale=sm_scale)
-    return attend(flat(q), flat(k), flat(v), pattern, extras).reshape(shape)
+    q, k, v = flat(q), flat(k), flat(v)
+    tiles = replace(Tiles.of(q, v, is_heavy=ab is not None), ahead=0 if causal else None)
+    rules = Rules(capped_and_biased(None, ab, sm_scale), segments)
+    return attend_safely(q, k, v, tiles, sm_scale if ab is None else 1, rules).reshape(shape)
 
 
 def _flash_attention(

@@ -91,6 +91,16 @@ def tgmm(
     return _tgmm(_tiling(check, tiling), count, lhs.dtype, lhs, rhs, *groups)
 
 
+def grouped_product(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, transpose_rhs: bool) -> jax.Array:
+    """`gmm` in JAX, for sizes that are known to be in range."""
+    return _gmm(None, transpose_rhs, lhs.dtype, lhs, rhs, sizes, jnp.int32(0))
+
+
+def grouped_sums(rows: jax.Array, sizes: jax.Array) -> jax.Array:
+    ones = jnp.ones((1, len(rows)), rows.dtype)
+    return _tgmm(None, len(sizes), rows.dtype, ones, rows, sizes, jnp.int32(0))[:, 0]
+
+
 def gmm_backward(
     grad: torch.Tensor,
     lhs: torch.Tensor,

@@ -19,11 +19,18 @@ Spec = Sequence[Entry]
 Array: TypeAlias = jax.Array | torch.Tensor
 
 
+def given_or_global(check: Check, mesh: object) -> Any:
+    if mesh is None and "torch_xla.distributed.spmd" in sys.modules:
+        mesh = sys.modules["torch_xla.distributed.spmd"].get_global_mesh()
+    if mesh is None:
+        check.fail("`partition_spec` needs a mesh", "Pass mesh=, or call torch_xla's set_global_mesh.")
+    return mesh
+
+
 def sharded_attention(
     attend: Kernel[Any], q: Array, bias: Array | None, spec: Spec, mesh: object
 ) -> Kernel[Any]:
-    if mesh is None and "torch_xla.distributed.spmd" in sys.modules:
-        mesh = sys.modules["torch_xla.distributed.spmd"].get_global_mesh()
+    mesh = given_or_global(Check("flash_attention"), mesh)
     shapes = q.ndim, None if bias is None else tuple(bool(size == 1) for size in bias.shape)
     if torch.compiler.is_dynamo_compiling():
         from torch_pallas.bridge.calls.constants import constant
@@ -36,8 +43,6 @@ def _sharded_attention(
     attend: Kernel[Any], rank: int, is_broadcast: Sequence[bool] | None, spec: Spec, mesh: object
 ) -> Kernel[Any]:
     check = Check("flash_attention")
-    if mesh is None:
-        check.fail("`partition_spec` needs a mesh", "Pass mesh=, or call torch_xla's set_global_mesh.")
     spec = attention_spec(check, "partition_spec", spec, rank, axes_of(mesh))
     ids = (*spec[:-3], None)
     bias = (

@@ -8,8 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from torch_pallas.bridge.keys.definition import define
-from torch_pallas.compat import attention, blocks, meshes
-from torch_pallas.compat.attention import Extras, Pattern
+from torch_pallas.compat import blocks, meshes
+from torch_pallas.compat.attention.faults import attend_safely
+from torch_pallas.compat.attention.kernel import Rules
+from torch_pallas.compat.attention.rules import capped_and_biased, same_segment
+from torch_pallas.compat.attention.tiles import Tiles
 from torch_pallas.compat.blocks import LANES, round_up
 from torch_pallas.compat.checks import FLOATS, Check
 from torch_pallas.compat.defining import like_attention, own_kernel
@@ -121,6 +124,7 @@ def _attend(
             check.fail(f"`{name}` must be {' or '.join(_LAYOUTS)}, but is {value!r}")
     is_local = config.attentiontype_local_sliding
     window = check.count("slide_window_size", config.slide_window_size, least=0) if is_local else None
-    pattern = Pattern(behind=window, ahead=0 if causal else window, soft_cap=soft_cap)
     most = round_up(config.sa_block_q, LANES), round_up(config.sa_block_kv, LANES)
-    return attention.attend(q, k, v, pattern, Extras(q_ids=ids, kv_ids=ids), most)
+    tiles = dataclasses.replace(Tiles.of(q, v, most=most), behind=window, ahead=0 if causal else window)
+    rules = Rules(capped_and_biased(soft_cap), None if ids is None else same_segment(ids, ids))
+    return attend_safely(q, k, v, tiles, 1, rules)

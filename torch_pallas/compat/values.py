@@ -98,3 +98,11 @@ def of_tgmm(
     num_actual_groups: int | None = None,
 ) -> None:
     _groups(Check("tgmm"), group_sizes, len(rhs), group_offset, num_actual_groups or len(group_sizes))
+
+
+def of_delta_rule(q: Tensor, *rest: Any, cu_seqlens: Tensor | None = None, **_: Any) -> None:
+    starts, check = rest[11] if len(rest) > 11 else cu_seqlens, Check("chunk_gated_delta_rule")
+    if starts is not None:
+        _within(check, "cu_seqlens", starts, 0, q.shape[1])
+        if (starts.diff() < 0).any():
+            check.fail(f"`cu_seqlens` must never fall, but is {starts.tolist()}")

@@ -140,7 +140,7 @@ def signature_on(
             location=caller(),
             remedy=f'Write {taker}({definition.name}, (x,), {{"eps": 1e-5}}).',
         )
-    tree, tensors = split(definition, args, kwargs or {})
+    tree, tensors = split(definition, *kernel.prepared(args, kwargs or {}))
     specs = specs_of(definition, tree, tensors)
     return Signature(definition, tree, specs, torch.device("cpu"), target, jax_settings()), tensors
 

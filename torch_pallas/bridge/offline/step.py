@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,7 +19,7 @@ from torch_pallas.bridge.keys.signature import caller
 from torch_pallas.bridge.offline import stand_ins
 from torch_pallas.bridge.offline.lowered import HasModule
 from torch_pallas.bridge.simulation import SIMULATION
-from torch_pallas.errors import KernelError, MissingPackageError
+from torch_pallas.errors import KernelError, Location, MissingPackageError
 from torch_pallas.ir.program import Program
 from torch_pallas.targets import Target, TpuTarget, find_target
 
@@ -130,6 +131,18 @@ def _record_on_stand_ins(step: Callable[..., Any], args: Any, kwargs: Any, chip:
         return replace(recording, result=stand_ins.as_meta(recording.result))
 
 
+def _line_that_raised(error: Exception) -> Location | None:
+    """The innermost line that is not torch's, torch_xla's or ours."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in (
+            "torch",
+            "torch_xla",
+            "torch_pallas",
+        ):
+            return Location(frame.f_code.co_filename, line)
+    return None
+
+
 def _record(
     step: Callable[..., Any], args: Any, kwargs: Any, chip: Target, sources: Mapping[int, int]
 ) -> _Recording:
@@ -150,7 +163,7 @@ def _record(
         if "nexpected execution" in str(error):
             raise KernelError(
                 "The step ran its graph before it ended, so there is no whole graph to lower.",
-                location=location_of(step),
+                location=_line_that_raised(error) or location_of(step),
                 remedy="Keep torch_xla.sync(), .item(), .cpu(), printing and torch.compile outside the step.",
             ) from error
         raise
