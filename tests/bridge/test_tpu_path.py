@@ -172,6 +172,28 @@ def test_a_lowered_step_takes_effect_like_any_other(xla):
         tp.lower_step(lambda: kernel(weight).sum().item())
 
 
+def test_a_cut_graph_names_the_line_that_cut_it(xla):
+    def step(x):
+        return x + 1 if (x > 0).all() else x
+
+    with pytest.raises(tp.KernelError, match=r"if \(x > 0\).all"):
+        tp.lower_step(step, torch.ones(8, device="xla"))
+
+
+def test_solves_need_no_lapack_on_torch_xlas_cpu(xla):
+    def solve(a):
+        return jax.scipy.linalg.solve_triangular(
+            jnp.linalg.cholesky(a), jnp.linalg.solve(a, a + 1), lower=True
+        )
+
+    a = torch.randn(8, 8)
+    a = a @ a.T + torch.eye(8)
+    expected = torch.linalg.solve_triangular(
+        torch.linalg.cholesky(a), torch.linalg.solve(a, a + 1), upper=False
+    )
+    torch.testing.assert_close(tp.kernel(lambda a: apply(solve, a))(a.to("xla")).cpu(), expected)
+
+
 def test_a_step_is_lowered_beside_a_stale_view_of_a_parameter(xla):
     kernel, weight = tp.kernel(lambda x: apply(jnp.exp, x)), torch.ones(8, 128).to("xla").requires_grad_()
     with torch.no_grad():

@@ -5,8 +5,11 @@ import inspect
 import pickle
 
 import pytest
+from torch.nn.attention.flex_attention import flex_attention
 
 from torch_pallas import compat
+
+OTHERS = {"register_with_transformers", "flex_attention", "chunk_gated_delta_rule"}
 
 
 def parameters(function):
@@ -14,12 +17,16 @@ def parameters(function):
     return [(each.name, each.kind, each.default) for each in inspect.signature(function).parameters.values()]
 
 
-@pytest.mark.parametrize("name", sorted({*compat.__all__} - {"register_with_transformers"}))
+@pytest.mark.parametrize("name", sorted({*compat.__all__} - OTHERS))
 def test_parameters_and_defaults_are_torch_xlas(xla, name):
     from torch_xla.experimental import custom_kernel, splash_attention
 
     theirs = getattr(splash_attention if "splash" in name.lower() else custom_kernel, name)
     assert parameters(getattr(compat, name)) == parameters(theirs)
+
+
+def test_flex_attention_has_torchs_parameters():
+    assert parameters(compat.flex_attention) == parameters(flex_attention)
 
 
 def test_torch_xlas_splash_config_is_read(xla):

@@ -1,6 +1,7 @@
 """Run programs on `xla` tensors, as nodes of torch_xla's lazy graph."""
 
 import dataclasses
+import functools
 import hashlib
 import re
 import weakref
@@ -12,15 +13,19 @@ import numpy as np
 import torch
 
 from torch_pallas import executor
-from torch_pallas._private import meshes, stablehlo, startup, torch_xla_api
+from torch_pallas._private import jaxprs, meshes, stablehlo, startup, torch_xla_api
+from torch_pallas._private.types import Equation
 from torch_pallas.backends import spmd
 from torch_pallas.backends.dtypes import TO_TORCH
 from torch_pallas.backends.family import Module
 from torch_pallas.backends.place import Job, Runner, family_of
 from torch_pallas.backends.stored import stored
 from torch_pallas.errors import UnsupportedError
+from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.program import Program
+from torch_pallas.ir.regions import rebuild
 from torch_pallas.layouts.tpu.optimize.search import UNJUDGED
+from torch_pallas.rewrites.registry import decomposition_for
 from torch_pallas.targets import CPU, Target, tpu_of_kind
 
 # Each program is in a function with such a name, by which `tp.lower_step` finds it in the graph.
@@ -46,7 +51,11 @@ def load(job: Job) -> Runner:
     def build() -> tuple[bytes, Callable[[], bytes] | None]:
         with meshes.as_gspmd():
             # torch_xla's graph cannot call a native kernel, so its CPU device gets the executor.
-            repaired = executor.run_program(job.program) if job.target.family == "cpu" else job.repaired()
+            repaired = (
+                _without_lapack(executor.run_program(job.program))
+                if job.target.family == "cpu"
+                else job.repaired()
+            )
             module = family_of(job.target).lower(_marked(repaired, job.target, marker), job.target)
             _refuse_host_routines(module)
             proto = torch_xla_api.hlo_proto(spmd.fit(module, devices))
@@ -103,6 +112,23 @@ def _refuse_narrowed_types(program: Program) -> None:
                 location=program.location,
                 remedy=f"Unset {switch}, or make the kernel take and give {narrow} tensors.",
             )
+
+
+def _without_lapack(program: Program) -> Program:
+    """JAX leaves these to LAPACK, which torch_xla's CPU device lacks. They get the rewrites of a GPU."""
+    names = jaxprs.primitives_in(program.jaxpr) & {"triangular_solve", "cholesky", "lu"}
+    if not names:
+        return program
+
+    def rewritten(eqn: Equation, *args: Any) -> Any:
+        rewrite = decomposition_for(eqn, CPU)
+        return jaxprs.bind(eqn, *args) if rewrite is None else rewrite(*args)
+
+    rules = dict.fromkeys(names, rewritten)
+    rules["custom_linear_solve"] = lambda eqn, *args: rebuild(
+        eqn, args, functools.partial(evaluate, rules=rules)
+    )
+    return program.retrace(lambda *args: evaluate(program.jaxpr, args, rules), program.in_avals)
 
 
 def _refuse_host_routines(module: Module) -> None:

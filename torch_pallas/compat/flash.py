@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from torch_pallas.bridge.kernel import Kernel
 from torch_pallas.compat import meshes
 from torch_pallas.compat.attention.faults import attend_safely
-from torch_pallas.compat.attention.kernel import Rules
+from torch_pallas.compat.attention.kernel import TileRules
 from torch_pallas.compat.attention.rules import capped_and_biased, same_segment
 from torch_pallas.compat.attention.tiles import Tiles
 from torch_pallas.compat.checks import FLOATS, Check
@@ -60,7 +60,7 @@ def _attend(
         return jnp.zeros(shape, q.dtype)
     q, k, v = flat(q), flat(k), flat(v)
     tiles = replace(Tiles.of(q, v, is_heavy=ab is not None), ahead=0 if causal else None)
-    rules = Rules(capped_and_biased(None, ab, sm_scale), segments)
+    rules = TileRules(capped_and_biased(None, ab, sm_scale), segments)
     return attend_safely(q, k, v, tiles, sm_scale if ab is None else 1, rules).reshape(shape)
 
 

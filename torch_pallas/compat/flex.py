@@ -11,7 +11,7 @@ import torch
 
 from torch_pallas.bridge.kernel import Kernel
 from torch_pallas.compat.attention import block_masks
-from torch_pallas.compat.attention.kernel import Attended, Rules, attend
+from torch_pallas.compat.attention.kernel import Attended, TileRules, attend
 from torch_pallas.compat.attention.mods import Bound
 from torch_pallas.compat.attention.tiles import Lists, Tiles
 from torch_pallas.compat.attention.tracing import Mod, trace
@@ -93,7 +93,7 @@ def _flex_attention(
     is_sparse = block_mask is not None and min(block_mask.size) < _ENDLESS
     tiles = block_masks.tiles_for(tiles, block_mask.size) if is_sparse else tiles
     rules, states, lists = (
-        Rules(*(None if mod is None else mod.rule(tiles) for mod in (score, mask))),
+        TileRules(*(None if mod is None else mod.rule(tiles) for mod in (score, mask))),
         None,
         None,
     )

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from torch_pallas.bridge.keys.definition import define
 from torch_pallas.compat import blocks, meshes
 from torch_pallas.compat.attention.faults import attend_safely
-from torch_pallas.compat.attention.kernel import Rules
+from torch_pallas.compat.attention.kernel import TileRules
 from torch_pallas.compat.attention.rules import capped_and_biased, same_segment
 from torch_pallas.compat.attention.tiles import Tiles
 from torch_pallas.compat.blocks import LANES, round_up
@@ -126,5 +126,5 @@ def _attend(
     window = check.count("slide_window_size", config.slide_window_size, least=0) if is_local else None
     most = round_up(config.sa_block_q, LANES), round_up(config.sa_block_kv, LANES)
     tiles = dataclasses.replace(Tiles.of(q, v, most=most), behind=window, ahead=0 if causal else window)
-    rules = Rules(capped_and_biased(soft_cap), None if ids is None else same_segment(ids, ids))
+    rules = TileRules(capped_and_biased(soft_cap), None if ids is None else same_segment(ids, ids))
     return attend_safely(q, k, v, tiles, 1, rules)

@@ -13,7 +13,7 @@ from jax import lax
 
 from torch_pallas._private.types import Array, Ref
 from torch_pallas.compat import blocks
-from torch_pallas.compat.attention.kernel import Place, Rule, Rules, Term
+from torch_pallas.compat.attention.kernel import Place, Term, TileRule, TileRules
 from torch_pallas.compat.attention.tiles import EMPTY, FULL, PARTIAL, Lists, Tiles
 from torch_pallas.compat.blocks import LANES, ROWS
 
@@ -25,7 +25,9 @@ def tiles_for(tiles: Tiles, block: tuple[int, int]) -> Tiles:
     return replace(tiles, rows=min(tiles.rows, most - most % (LANES if most >= LANES else ROWS)))
 
 
-def fitted(tiles: Tiles, lists: Lists, block: tuple[int, int], rules: Rules) -> tuple[Rules, Array, Lists]:
+def fitted(
+    tiles: Tiles, lists: Lists, block: tuple[int, int], rules: TileRules
+) -> tuple[TileRules, Array, Lists]:
     """Return the rules, states and lists for the tiles. `lists` name blocks of the size `block`."""
     lengths, mask = (tiles.q_len, tiles.kv_len), rules.mask
     assert mask is not None
@@ -52,7 +54,7 @@ def fitted(tiles: Tiles, lists: Lists, block: tuple[int, int], rules: Rules) -> 
         state = lax.shift_right_logical(*jnp.broadcast_arrays(refs[0][...], 2 * own)) & 3
         return state + mask.apply(place, refs[1:], None).astype(np.int32) >= FULL
 
-    rule = Rule(apply, (Term(keys.reshape(*keys.shape[:2], 1, -1), ".t"), *mask.terms))
+    rule = TileRule(apply, (Term(keys.reshape(*keys.shape[:2], 1, -1), ".t"), *mask.terms))
     return rules._replace(mask=rule), states, Lists.of(states)
 
 

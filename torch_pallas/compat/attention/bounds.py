@@ -15,14 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from torch_pallas._private.types import Array
-from torch_pallas.compat.attention.mods import Bound, Step
+from torch_pallas.compat.attention.mods import Bound, ModStep
 from torch_pallas.compat.attention.tiles import Tiles
 
 Interval = tuple[Array, Array]
 _INTEGERS = ("int32", "int64")
 
 
-def limited(tiles: Tiles, steps: Sequence[Step]) -> tuple[Tiles, list[int]]:
+def limited(tiles: Tiles, steps: Sequence[ModStep]) -> tuple[Tiles, list[int]]:
     """Return the tiles with the mask's limits, and the steps that must hold besides."""
     limits: dict[str, list[int]] = {"ahead": [], "behind": []}
     rest = []
@@ -44,7 +44,7 @@ def limited(tiles: Tiles, steps: Sequence[Step]) -> tuple[Tiles, list[int]]:
     ), rest
 
 
-def _conjuncts(steps: Sequence[Step], number: int) -> Iterator[int]:
+def _conjuncts(steps: Sequence[ModStep], number: int) -> Iterator[int]:
     step = steps[number]
     if step.name in ("and", "cast") and steps[step.operands[0]].dtype == "bool":
         for operand in step.operands:
@@ -53,7 +53,7 @@ def _conjuncts(steps: Sequence[Step], number: int) -> Iterator[int]:
         yield number
 
 
-def _inequalities(steps: Sequence[Step], number: int) -> list[np.ndarray] | None:
+def _inequalities(steps: Sequence[ModStep], number: int) -> list[np.ndarray] | None:
     """Write a comparison as rows (a, b, c), each of which says that a * query + b * key + c >= 0."""
     step = steps[number]
     if step.name not in ("lt", "le", "gt", "ge"):
@@ -66,7 +66,7 @@ def _inequalities(steps: Sequence[Step], number: int) -> list[np.ndarray] | None
     return [more - sign * less - (0, 0, step.name in ("lt", "gt")) for sign in signs]
 
 
-def _affine(steps: Sequence[Step], number: int) -> np.ndarray | None:
+def _affine(steps: Sequence[ModStep], number: int) -> np.ndarray | None:
     step = steps[number]
     if step.dtype not in _INTEGERS:
         return None
@@ -112,7 +112,7 @@ def states_of(mask: Bound, tiles: Tiles, results: Sequence[int]) -> Array:
     return jnp.broadcast_to(states, jnp.broadcast_shapes(states.shape, (1, 1, *tiles.grid)))
 
 
-def _combined(step: Step, x: Interval, y: Interval = (None, None)) -> Interval | None:
+def _combined(step: ModStep, x: Interval, y: Interval = (None, None)) -> Interval | None:
     (a, b), (c, d), is_bool = x, y, step.dtype == "bool"
     match step.name:
         case "add" if not is_bool:

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from torch_pallas._private.types import Array
-from torch_pallas.compat.attention.kernel import Rules, Term, attend
+from torch_pallas.compat.attention.kernel import Term, TileRules, attend
 from torch_pallas.compat.attention.tiles import Tiles
 
 
-def attend_safely(q: Array, k: Array, v: Array, tiles: Tiles, scale: float, rules: Rules) -> Array:
+def attend_safely(q: Array, k: Array, v: Array, tiles: Tiles, scale: float, rules: TileRules) -> Array:
     hides_by_data = any(rule is not None and rule.terms for rule in (rules.score, rules.mask))
     if not hides_by_data and (tiles.ahead, tiles.behind) == (None, None):
         return attend(q, k, v, tiles, scale, rules).out

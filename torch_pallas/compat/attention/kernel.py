@@ -52,7 +52,7 @@ class Term:
     jax.tree_util.register_dataclass, data_fields=["terms"], meta_fields=["apply", "may_be_undefined"]
 )
 @dataclass(frozen=True)
-class Rule:
+class TileRule:
     """A function of a tile: of its place, the refs of its terms' blocks, and its scores or weights."""
 
     apply: Callable[[Place, Sequence[Ref], Any], Array]
@@ -63,12 +63,12 @@ class Rule:
         return self.apply(place, [term.array for term in self.terms], values)
 
 
-class Rules(NamedTuple):
+class TileRules(NamedTuple):
     """What a call does besides softmax(scale * q @ k.T) @ v. Any may be None."""
 
-    score: Rule | None = None  # gives new scores
-    mask: Rule | None = None  # says which keys are seen, in the tiles that are not full
-    weight: Rule | None = None  # gives new weights after they are summed, as dropout does
+    score: TileRule | None = None  # gives new scores
+    mask: TileRule | None = None  # says which keys are seen, in the tiles that are not full
+    weight: TileRule | None = None  # gives new weights after they are summed, as dropout does
     sinks: Term | None = None  # a score for each head that takes part in the softmax, and has no value
     q_faults: Term | None = None  # NaN for each query whose result is NaN, and else 0. See `faults.py`
     kv_faults: Term | None = None  # the same for each key, which spoils the queries that see it
@@ -86,7 +86,7 @@ def attend(
     v: Array,
     tiles: Tiles,
     scale: float,
-    rules: Rules,
+    rules: TileRules,
     *,
     states: Array | None = None,
     lists: Lists | None = None,
@@ -108,7 +108,7 @@ def attend(
 
 
 def _run(
-    tiles: Tiles, scale: float, statistics: bool, walk: Walk, q: Array, k: Array, v: Array, rules: Rules
+    tiles: Tiles, scale: float, statistics: bool, walk: Walk, q: Array, k: Array, v: Array, rules: TileRules
 ) -> Attended:
     (batch, heads, q_len, _), value_dim = q.shape, v.shape[-1]
     sides, ends = {"q": tiles.rows, "k": tiles.columns, "t": tiles.columns}, dict(zip("qk", tiles.padded))
@@ -160,7 +160,7 @@ def _run(
     return Attended(out[:, :, :q_len], lse, lax.stop_gradient(peak))
 
 
-def _step(scale: float, walk: Walk, q: Ref, k: Ref, v: Ref, rules: Rules, out: Ref, *rest: Ref) -> None:
+def _step(scale: float, walk: Walk, q: Ref, k: Ref, v: Ref, rules: TileRules, out: Ref, *rest: Ref) -> None:
     *statistics, peak, mass, faults, sums = rest
     b, h, i, step = map(pl.program_id, range(4))
     tiles, wide = walk.tiles, peak.dtype

@@ -22,7 +22,7 @@ from jax.experimental import pallas as pl
 
 from torch_pallas._private.types import Array, Ref
 from torch_pallas.compat import blocks
-from torch_pallas.compat.attention.kernel import Place, Rule, Term
+from torch_pallas.compat.attention.kernel import Place, Term, TileRule
 from torch_pallas.compat.attention.tiles import Tiles
 from torch_pallas.compat.attention.tracing import POSITIONS, Mod
 from torch_pallas.compat.checks import Check
@@ -55,7 +55,7 @@ OPERATIONS: dict[str, Callable[..., Array]] = {
 }
 
 
-class Step(NamedTuple):
+class ModStep(NamedTuple):
     name: str
     dtype: str
     operands: tuple[int, ...]  # earlier steps
@@ -63,17 +63,17 @@ class Step(NamedTuple):
     inputs: frozenset[str]  # the function's arguments that it depends on
 
 
-def steps_of(mod: Mod) -> list[Step]:
-    steps: list[Step] = []
+def steps_of(mod: Mod) -> list[ModStep]:
+    steps: list[ModStep] = []
     for name, dtype, *rest in json.loads(mod.steps):
         value = rest.pop(0) if name in ("constant", "load") else None
         own = frozenset({name} & {"score", *POSITIONS})
-        steps.append(Step(name, dtype, tuple(rest), value, own.union(*(steps[n].inputs for n in rest))))
+        steps.append(ModStep(name, dtype, tuple(rest), value, own.union(*(steps[n].inputs for n in rest))))
     return steps
 
 
 def evaluator(
-    steps: Sequence[Step], special: Callable[[int, Callable[[int], Array]], Array]
+    steps: Sequence[ModStep], special: Callable[[int, Callable[[int], Array]], Array]
 ) -> Callable[[int], Array]:
     """Return what computes a step by its number. `special` is given those that are inputs or loads."""
 
@@ -141,7 +141,7 @@ class Bound:
         size = math.prod(self.sizes[name] for name in step.inputs)
         return not {"query", "key"} <= step.inputs or size <= self.tensors[step.value].size
 
-    def _gathered(self, step: Step) -> tuple[Term, Sequence[int], Reader]:
+    def _gathered(self, step: ModStep) -> tuple[Term, Sequence[int], Reader]:
         """Return the tensor as a table for each head, the steps that index it in the kernel, and what reads it."""
         tensor = self.tensors[step.value]
         outer = [dim for dim, n in enumerate(step.operands) if self.steps[n].inputs <= {"batch", "head"}]
@@ -198,7 +198,7 @@ class Bound:
         is_diagonal = blocks.tpu() and _drifts(self.steps)[number] == 0
         return self._by_diagonals(number, tiles) if is_diagonal else self._gathered(step)
 
-    def rule(self, tiles: Tiles, results: Sequence[int] = (-1,)) -> Rule:
+    def rule(self, tiles: Tiles, results: Sequence[int] = (-1,)) -> TileRule:
         """The function as the kernel applies it. Several `results` are joined by `and`."""
         steps, terms = self.steps, list[Term]()
         readers: dict[int, tuple[int, Sequence[int], Reader]] = {}
@@ -224,7 +224,7 @@ class Bound:
 
             return functools.reduce(operator.and_, map(evaluator(steps, special), results))
 
-        return Rule(apply, tuple(terms), may_be_undefined=True)
+        return TileRule(apply, tuple(terms), may_be_undefined=True)
 
     @property
     def is_heavy(self) -> bool:
@@ -241,7 +241,7 @@ def _at_least_32_bits(dtype: np.dtype) -> Any:
     return dtype if dtype.itemsize >= 4 else np.float32 if jnp.issubdtype(dtype, jnp.floating) else np.int32
 
 
-def _drifts(steps: Sequence[Step]) -> list[float]:
+def _drifts(steps: Sequence[ModStep]) -> list[float]:
     """By how much each step grows when the query and the key both move on by one. NaN where that varies."""
     drifts: list[float] = []
     for step in steps:

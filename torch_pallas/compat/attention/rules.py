@@ -6,18 +6,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from torch_pallas._private.types import Array, Ref
-from torch_pallas.compat.attention.kernel import Place, Rule, Term
+from torch_pallas.compat.attention.kernel import Place, Term, TileRule
 
 
-def same_segment(q_ids: Array, kv_ids: Array) -> Rule:
+def same_segment(q_ids: Array, kv_ids: Array) -> TileRule:
     """A query sees the keys of its own segment. The ids are [batch, length]."""
     is_float = any(jnp.issubdtype(ids.dtype, jnp.floating) for ids in (q_ids, kv_ids))
     q_ids, kv_ids = (ids.astype(np.float32 if is_float else np.int32) for ids in (q_ids, kv_ids))
     terms = Term(q_ids[:, None, :, None]), Term(kv_ids[:, None, None, :])
-    return Rule(lambda _, ids, __: ids[0][...] == ids[1][...], terms)
+    return TileRule(lambda _, ids, __: ids[0][...] == ids[1][...], terms)
 
 
-def capped_and_biased(soft_cap: float | None, bias: Array | None = None, scale: float = 1.0) -> Rule | None:
+def capped_and_biased(
+    soft_cap: float | None, bias: Array | None = None, scale: float = 1.0
+) -> TileRule | None:
     """Limit the scores smoothly, then add a bias of [batch, heads, queries, keys], and then scale them."""
 
     def apply(_: Place, refs: Sequence[Ref], scores: Array) -> Array:
@@ -25,10 +27,12 @@ def capped_and_biased(soft_cap: float | None, bias: Array | None = None, scale: 
         scores = sum((ref[...].astype(scores.dtype) for ref in refs), scores)
         return scores if scale == 1 else scores * scale
 
-    return None if soft_cap is None and bias is None else Rule(apply, () if bias is None else (Term(bias),))
+    return (
+        None if soft_cap is None and bias is None else TileRule(apply, () if bias is None else (Term(bias),))
+    )
 
 
-def dropout(rate: float, seeds: Array) -> Rule:
+def dropout(rate: float, seeds: Array) -> TileRule:
     """Drop weights by a hash of their position and their head's seed, so every device and tiling drops the same."""
 
     def apply(place: Place, refs: Sequence[Ref], weights: Array) -> Array:
@@ -37,7 +41,7 @@ def dropout(rate: float, seeds: Array) -> Rule:
         is_kept = (bits >> 8).astype(np.int32) >= round(rate * 2**24)
         return jnp.where(is_kept, weights * (1 / (1 - rate) if rate < 1 else 0), 0)
 
-    return Rule(apply, (Term(seeds[:, :, None, None]),))
+    return TileRule(apply, (Term(seeds[:, :, None, None]),))
 
 
 def _mixed(x: Array) -> Array:

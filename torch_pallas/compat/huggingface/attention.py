@@ -17,7 +17,7 @@ import torch.nn.functional as F
 
 from torch_pallas.compat import blocks
 from torch_pallas.compat.attention import bounds, rules
-from torch_pallas.compat.attention.kernel import Rules, Term, attend
+from torch_pallas.compat.attention.kernel import Term, TileRules, attend
 from torch_pallas.compat.attention.mods import Bound
 from torch_pallas.compat.attention.tiles import Lists, Tiles
 from torch_pallas.compat.attention.tracing import Mod, trace
@@ -238,7 +238,7 @@ def _attend(
     # On a GPU, a test of each tile costs more than a mask of the keys alone.
     is_worth_testing = not blocks.is_gpu() or any("query" in bound.steps[n].inputs for n in rest)
     states = bounds.states_of(bound, tiles, rest) if rest and tiles.grid[1] > 1 and is_worth_testing else None
-    applied = Rules(
+    applied = TileRules(
         rules.capped_and_biased(check.factor("softcap", soft_cap), bias),
         bound.rule(tiles, rest) if rest else None,
         None if seeds is None else rules.dropout(check.number("dropout", dropout), seeds),
