@@ -152,10 +152,10 @@ class _Finder:
                 else:
                     abroad.append((name, value))
             for name, members, tried in self._owners:
-                for attribute in sorted(self._attributes - tried):
+                for attribute in sorted((self._attributes & members.names) - tried):
+                    tried.add(attribute)
                     if attribute in members:
                         self._item(f"{name}.{attribute}", members, attribute)
-                tried |= self._attributes
         return abroad
 
     def _watch(self, name: str, key: object, owner: object, read: Read) -> None:
@@ -238,6 +238,13 @@ class _Attributes:
 
     def __init__(self, owner: object) -> None:
         self.owner = owner
+
+    @functools.cached_property
+    def names(self) -> set[str]:
+        """All that it may contain. Trying every name on every object takes seconds for a large library."""
+        members, kind = _members(self.owner), type(self.owner)
+        parts = [members["_modules"], members["_buffers"]] if isinstance(self.owner, torch.nn.Module) else []
+        return set().union(members, *parts, *map(vars, (*kind.__mro__, *type(kind).__mro__)))
 
     def __contains__(self, name: str) -> bool:
         is_setting = name not in vars(object) and hasattr(
