@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from torch_pallas._private.types import Array
+from torch_pallas.ir.grid.per_step import OPERATIONS
 from torch_pallas.rewrites.values import Site, Tracked, fact
 
 _LARGEST = 2**20
@@ -30,6 +31,17 @@ def _slice(site: Site, x: Array) -> Any:
 def _dynamic_slice(site: Site, x: Array, *starts: Array) -> Any:
     firsts = np.clip(np.array(starts, int), 0, np.subtract(x.shape, site.out.shape))
     return x[tuple(map(slice, firsts, firsts + site.out.shape))]
+
+
+def _scatter(site: Site, x: Array, indices: Array, updates: Array) -> Any:
+    """Only `x.at[i].set(...)` of a vector, with distinct indices in range."""
+    places = indices.ravel()
+    is_plain = x.ndim == 1 and not site.params["dimension_numbers"].update_window_dims
+    if not is_plain or len({*places}) < len(places) or not np.all((places >= 0) & (places < len(x))):
+        return None
+    changed = x.copy()
+    changed[places] = updates.ravel()
+    return changed
 
 
 def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -57,8 +69,11 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "neg": _plain(np.negative),
     "max": _plain(np.maximum),
     "min": _plain(np.minimum),
-    "lt": _plain(np.less),
-    "ge": _plain(np.greater_equal),
+    **{
+        name: _plain(OPERATIONS[name])
+        for name in ("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "not")
+    },
+    "scatter": _scatter,
 }
 
 
@@ -77,6 +92,7 @@ def constant(value: Tracked) -> Any:
     if any(operand is None for operand in operands):
         return None
     with np.errstate(over="ignore"):
-        return np.broadcast_to(
-            np.asarray(_FOLDS[site.name](site, *operands)).astype(value.dtype), value.shape
+        folded = _FOLDS[site.name](site, *operands)
+        return (
+            None if folded is None else np.broadcast_to(np.asarray(folded).astype(value.dtype), value.shape)
         )
