@@ -12,7 +12,7 @@ from timing import duration, markdown
 
 import torch_pallas as tp
 from torch_pallas.costs import matrix_flops
-from torch_pallas.costs.chips import CHIPS, HBM_EFFICIENCY
+from torch_pallas.costs.chips import CHIPS
 
 CHIP = CHIPS["v5e"]
 
@@ -32,7 +32,7 @@ def limit(race, parts):
     given, results = size(forward.program.in_avals), size(forward.program.out_avals)
     moved = race.least_bytes or given + results + race.backward * (2 * given + results)
     flops = matrix_flops(forward.program) * (3 if race.backward else 1)
-    return max(moved * HBM_EFFICIENCY / CHIP.hbm_bandwidth, flops / CHIP.matrix_flops)
+    return max(moved / CHIP.hbm_peak, flops / CHIP.matrix_flops)
 
 
 def measure():

@@ -1,6 +1,7 @@
 """The errors and warnings that the library raises, and the source lines that they point at."""
 
 import linecache
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,6 +16,11 @@ class Location:
     @property
     def source(self) -> str:
         return linecache.getline(self.file, self.line).strip()
+
+    @property
+    def short(self) -> str:
+        """Without the file's folder."""
+        return f"{os.path.basename(self.file)}:{self.line}"
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"

@@ -6,6 +6,8 @@ import torch
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+import torch_pallas as tp
+
 
 def meta(*shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, device="meta")
@@ -65,3 +67,12 @@ def column_sums(x, rows, count=lambda size, rows: size // rows):
         jax.ShapeDtypeStruct((1, x.shape[1]), x.dtype),
     )
     return pl.pallas_call(body, total, grid=(count(x.shape[0], rows),), in_specs=[block])(x)
+
+
+def estimate(function, *args, target="v5e", backward=False, **statics):
+    return tp.lower(tp.kernel(function), args, statics, target=target, backward=backward).estimate()
+
+
+def part(*args, **options):
+    [only] = [part for part in estimate(*args, **options).kernels if part.is_kernel]
+    return only

@@ -14,7 +14,7 @@ import pytest
 import torch
 from corpus.features import ANY
 from corpus.shipped import SHIPPED
-from costs.kernels import by_rows, like, matmul, meta
+from costs.kernels import by_rows, estimate, like, matmul, meta, part
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
@@ -23,7 +23,7 @@ from judges import needs_passes
 import torch_pallas as tp
 from torch_pallas.backends.tpu import layout_passes
 from torch_pallas.costs import estimate_program
-from torch_pallas.costs.chips import CHIPS, HBM_EFFICIENCY
+from torch_pallas.costs.chips import CHIPS
 from torch_pallas.costs.operations import demand_of
 from torch_pallas.costs.sampling import sample
 from torch_pallas.targets import TARGETS
@@ -36,15 +36,6 @@ spec.loader.exec_module(published)
 
 SQUARE = meta(4096, 4096, dtype=torch.bfloat16)
 LARGE = {"bm": 512, "bk": 1024, "bn": 1024}
-
-
-def estimate(function, *args, target="v5e", backward=False, **statics):
-    return tp.lower(tp.kernel(function), args, statics, target=target, backward=backward).estimate()
-
-
-def part(*args, **options):
-    [only] = [part for part in estimate(*args, **options).kernels if part.is_kernel]
-    return only
 
 
 @pytest.mark.parametrize("time", published.TIMES, ids=lambda time: f"{time.name}-{time.size}")
@@ -75,9 +66,7 @@ def test_each_bound_is_named():
     assert part(by_rows, x, rows=512).bound == "memory"
     assert part(by_rows, x, rows=512, f=lambda x: jnp.sin(x) * jnp.cos(x)).bound == "vector"
     assert part(counting, meta(8, dtype=torch.int32)).bound == "scalar"
-    assert part(by_rows, x, rows=512).seconds == pytest.approx(
-        2 * x.nbytes / (HBM_EFFICIENCY * 819e9), rel=0.1
-    )
+    assert part(by_rows, x, rows=512).seconds == pytest.approx(2 * x.nbytes / (0.85 * 819e9), rel=0.1)
 
 
 def test_precision_dtype_and_a_second_core_change_the_time():
@@ -196,7 +185,7 @@ def test_what_data_decides_is_assumed_and_said_and_a_constant_table_is_read():
     args = meta(1536, 128), meta(3, dtype=torch.int32)
     unknown, known = estimate(steered, *args), estimate(steered, *args, table=(0, 2, 2))
     assert unknown.kernels[0].matrix_flops == 3 * 4 * 2 * 128**3
-    for said in ("the blocks of `x`", "the branch at test_estimates.py", "the length of the loop", "4 turns"):
+    for said in ("the blocks of `x`", "`counts` has no values", "full and even", "are all 4"):
         assert said in " ".join(unknown.assumptions)
     assert "Assumed" in str(unknown)
     assert (known.kernels[0].matrix_flops, known.assumptions) == (4 * 2 * 128**3, ())
@@ -318,3 +307,48 @@ def test_explain_prices_each_line_that_was_repaired():
         written = estimate_program(lowered.program, lowered.target).seconds
         assert sum(costs.values()) == pytest.approx(lowered.estimate().seconds - written)
         assert "estimate: adds about" in str(lowered)
+
+
+def test_a_rowwise_dot_costs_what_a_product_and_a_sum_do():
+    x = meta(128, 1024, 128)
+    dot, plain = (
+        estimate(f, x, x)
+        for f in (lambda a, b: jnp.einsum("hsd,hsd->hs", a, b), lambda a, b: (a * b).sum(-1))
+    )
+    assert dot.seconds == pytest.approx(plain.seconds, rel=0.05)
+
+
+@pytest.mark.parametrize(("target", "axis", "passes"), [("sm90", 1, 2), ("sm90", 0, 4), ("v6e", 1, 4)])
+def test_xla_computes_a_cheap_value_again_and_a_gpu_keeps_a_row(target, axis, passes):
+    def norm(x):
+        x = x.astype(jnp.float32)
+        x -= x.mean(axis, keepdims=True)
+        return (x * lax.rsqrt((x * x).mean(axis, keepdims=True))).astype(jnp.bfloat16)
+
+    x = meta(8192, 1024, dtype=torch.bfloat16)
+    assert estimate(norm, x, target=target).hbm_bytes == pytest.approx(passes * x.nbytes, rel=0.01)
+
+
+@pytest.mark.parametrize(("target", "passes"), [("v6e", 3), ("sm90", 4)])
+def test_plain_attention_passes_over_its_scores_as_xla_does(target, passes):
+    q = meta(8192, 64)
+    cost = estimate(lambda q, k, v: jax.nn.softmax(q @ k.T) @ v, q, q, q, target=target)
+    assert cost.hbm_bytes == pytest.approx(passes * 8192**2 * 4, rel=0.03)
+
+
+def test_advice_names_the_users_arguments_and_line():
+    def scaled(activations):
+        return by_rows(activations, 8)
+
+    [advice] = estimate(scaled, meta(2**15, 1024)).advice
+    assert advice.startswith("body (kernels.py:") and "for `activations`" in advice
+
+
+def test_advice_does_not_ask_for_what_the_kernel_has_or_cannot_have():
+    marked = ("parallel", "parallel", "arbitrary")
+    one_block = meta(512, 8192, dtype=torch.bfloat16), meta(8192, 1024, dtype=torch.bfloat16)
+    for semantics in ({"semantics": marked}, {}):
+        assert "idle" not in " ".join(estimate(matmul, *one_block, target="v5p", **LARGE, **semantics).advice)
+    # Twice as many rows would drop the last block.
+    assert "blocks of" not in " ".join(estimate(by_rows, meta(8 * 4097, 1024), rows=8).advice)
+    assert "mutates" not in str(estimate(lambda x: by_rows(x.T, 512), meta(1024, 4096)))

@@ -1,15 +1,4 @@
-"""`tp.tune` and `def test_a_kernel_that_uses_a_part_on_purpose_is_not():
-    def first_row(x, unused):
-        def body(x, out):
-            out[...] = x[:1]
-
-        return pl.pallas_call(body, jax.ShapeDtypeStruct((1, 128), x.dtype))(x)
-
-    with warnings.catch_warnings(action="error", category=tp.KernelWarning):
-        assert not refusals(tune(first_row, meta(8, 128), space={"unused": (0, 1)}))
-
-
-@tp.kernel(tune=...)`."""
+"""`tp.tune` and `@tp.kernel(tune=...)`."""
 
 import pickle
 import warnings
@@ -21,6 +10,7 @@ import torch
 from corpus.processes import run_python
 from costs.kernels import by_rows, column_sums, matmul, meta
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
 from judges import needs_passes
 from torch.testing import assert_close
 
@@ -260,7 +250,7 @@ def test_a_rule_an_update_a_pickle_and_vmap_keep_the_choice():
     kernel, seen = tp.kernel(by_rows, tune={"rows": (16, 24)}), []
     kernel.backward(lambda grad, out, x, rows: seen.append(rows) or 2 * grad)
     kernel(torch.ones(32, 128, requires_grad=True)).sum().backward()
-    assert set(seen) == {16}
+    assert seen[-1] == 16  # the search traced the rule for every candidate
     x = torch.ones(32, 128)
     tp.kernel(lambda x, rows: by_rows(x, rows), mutates="x", tune={"rows": (16, 24)})(x)
     assert_close(x, torch.full_like(x, 2))
@@ -318,3 +308,57 @@ def test_a_lowered_step_is_tuned_for_its_chip(xla):
     kernel, x = tp.kernel(by_rows, tune={"rows": (8, 1024, 384)}), torch.ones(2048, 128, device="xla")
     [part] = [part for part in tp.lower_step(kernel, x).estimate().kernels if part.is_kernel]
     assert part.steps == 2
+
+
+def test_a_kernel_that_uses_a_part_on_purpose_is_not():
+    def first_row(x, unused):
+        def body(x, out):
+            out[...] = x[:1]
+
+        return pl.pallas_call(body, jax.ShapeDtypeStruct((1, 128), x.dtype))(x)
+
+    with warnings.catch_warnings(action="error", category=tp.KernelWarning):
+        assert not refusals(tune(first_row, meta(8, 128), space={"unused": (0, 1)}))
+
+
+def test_a_call_that_needs_gradients_is_ranked_with_its_backward():
+    """The rule's blocks are large where the forward's are small, and it has the more work."""
+    kernel = tp.kernel(lambda x, rows: by_rows(x, rows), tune={"rows": (256, 512)})
+    slow = tp.kernel(lambda grad, rows: by_rows(grad, {256: 512, 512: 8}[rows]))
+    kernel.backward(lambda grad, out, x, rows: slow(grad, rows))
+    x = torch.ones(8192, 128, requires_grad=True)
+    assert tp.tune(kernel, (x,), progress=False).best == {"rows": 256}
+    assert tp.tune(kernel, (x,), backward=False, progress=False).best == {"rows": 512}
+    assert rows_in(tp.lower(kernel, (x,))) == 256 and rows_in(tp.lower(kernel, (x.detach(),))) == 512
+    with torch.no_grad():
+        assert rows_in(tp.lower(kernel, (x,))) == 512
+
+
+def test_a_tuned_kernel_with_no_backward_still_runs_forward_on_a_tensor_that_requires_grad():
+    kernel = tp.kernel(lambda x, rows: by_rows(x, rows), tune={"rows": (16, 32)})
+
+    @kernel.backward
+    def refuse(grad, out, x, rows):
+        raise NotImplementedError("not yet")
+
+    assert_close(kernel(torch.ones(32, 128, requires_grad=True)), torch.full((32, 128), 2.0))
+
+
+def test_the_values_of_integers_decide_the_ranking_and_are_part_of_the_caches_key():
+    def head(x, count, rows):
+        def body(count, x, out):
+            def turn(i, _):
+                part = pl.ds(i * rows, rows)
+                out[part] = jnp.where(jnp.arange(rows)[:, None] + i * rows < count[0], jnp.sin(x[part]), 0)
+
+            out[...] = jnp.zeros_like(out)
+            jax.lax.fori_loop(0, pl.cdiv(count[0], rows), turn, None)
+
+        specs = [pl.BlockSpec(memory_space=pltpu.SMEM), pl.BlockSpec()]
+        return pl.pallas_call(body, jax.ShapeDtypeStruct(x.shape, x.dtype), in_specs=specs)(count, x)
+
+    kernel = tp.kernel(head, tune={"rows": (8, 512)})
+    best = lambda n: (
+        tp.tune(kernel, (meta(512, 128), torch.tensor([n], dtype=torch.int32)), progress=False).best
+    )
+    assert (best(8), best(512)) == ({"rows": 8}, {"rows": 512})

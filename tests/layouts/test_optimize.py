@@ -25,7 +25,7 @@ PAIRS = [
 ]
 # For these the estimate of a loop is a little below that of the case's own way.
 LOOPED = {
-    *itertools.product(("masked_rows", "step_and_position"), ("v3", "v4")),
+    *itertools.product(("masked_rows", "step_and_position"), ("v3", "v4", "v5p", "v6e")),
     ("a_slab_for_each_step", "v4"),
 }
 

@@ -4,12 +4,14 @@ import argparse
 from xml.etree import ElementTree
 
 import pytest
+import torch
 from costs.kernels import by_rows, meta
 from judges import require_judge
 from tools.forked import command
 
 import torch_pallas as tp
-from torch_pallas.cli import budgets, options
+from torch_pallas.cli import budgets, options, tensors
+from torch_pallas.cli.request import WrongCall
 
 KERNEL, ROWS = "costs.kernels:by_rows", "f32[1024,128]"
 
@@ -120,3 +122,35 @@ def test_check_holds_a_kernel_to_its_budgets(tmp_path):
     assert over.status == 1 and row["compiles"] is not False
     assert row["error"].count("is over --max-") == (2 if row["temp_bytes"] == 0 else 3)
     assert row["budgets"][2]["value"] == 4 * 256 * 128 * 4
+
+
+def test_profile_reads_integers_from_a_file(tmp_path):
+    (tmp_path / "sizes.json").write_text("[256, 0, 128, 0]")
+    call = "costs.test_steering:tiles_of_groups", "f32[2048,128]", "f32[4,128,128]", "sizes=@sizes.json"
+    row = command("profile", *call, "--json", folder=tmp_path).rows["v5e"]
+    assert (row["kernels"][0]["steps"], row["assumptions"]) == (3, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "expected"),
+    [
+        ("a.txt", b"3 0 5", [3, 0, 5]),
+        ("a.CSV", b'\xef\xbb\xbf"3"\r\n0\r\n5.0\r\n\r\n', [3, 0, 5]),
+        ("a.csv", "3;0\r\n5;1\r\n".encode("utf-16"), [[3, 0], [5, 1]]),
+        ("a.json", b"\xef\xbb\xbf[[3, 0, 5]]", [[3, 0, 5]]),
+        ("a.csv", b"size\n3\n", "could not convert string to float: 'size'"),
+        ("a.csv", b"3,0\n5\n", "rows differ in length"),
+        ("a.txt", b"4,096\n", "ambiguous"),
+        ("a.txt", b"", "whole numbers"),
+        ("a.json", b'{"sizes": [3]}', "whole numbers"),
+        ("a.json", b"[0.5, 3e9]", "whole numbers"),
+    ],
+)
+def test_files_of_integers_are_read_as_they_are_saved_or_refused(tmp_path, name, data, expected):
+    (tmp_path / name).write_bytes(data)
+    if isinstance(expected, str):
+        with pytest.raises(WrongCall, match=expected):
+            tensors.from_file(str(tmp_path / name))
+    else:
+        values = tensors.from_file(str(tmp_path / name)).values
+        assert (values.tolist(), values.dtype) == (expected, torch.int32)

@@ -12,10 +12,11 @@ from torch_pallas import environment
 from torch_pallas.bridge.keys import trees
 from torch_pallas.bridge.keys.definition import Definition
 from torch_pallas.bridge.keys.signature import Signature, caller, signature_of
-from torch_pallas.bridge.plan import Plan
+from torch_pallas.bridge.plan import Mask, Plan
 from torch_pallas.bridge.simulation import SIMULATION
 from torch_pallas.bridge.traces import new_values
 from torch_pallas.bridge.tuning import automatic
+from torch_pallas.bridge.tuning.running import differentiated
 from torch_pallas.caches.memory import Memo, on_clear
 from torch_pallas.errors import KernelWarning
 from torch_pallas.ir import validate
@@ -40,14 +41,15 @@ on_clear(_HISTORIES.clear)
 
 
 def plan_for(definition: Definition, tree: trees.Tree, tensors: Sequence[torch.Tensor]) -> Plan:
-    return plan_of(signature_of(definition, tree, tensors, SIMULATION.target), tensors)
+    signature = signature_of(definition, tree, tensors, SIMULATION.target)
+    return plan_of(signature, tensors, differentiated(signature, tensors))
 
 
-def plan_of(signature: Signature, tensors: Sequence[torch.Tensor] = ()) -> Plan:
-    """Tuning reads the integers among `tensors`, where they are given."""
+def plan_of(signature: Signature, tensors: Sequence[torch.Tensor] = (), wanted: Mask = ()) -> Plan:
+    """Tuning reads the integers among `tensors`, where they are given, and counts the gradients of `wanted`."""
     if SIMULATION.lowering_for and signature.device.type == "xla":
         signature = replace(signature, recorded_for=SIMULATION.lowering_for)
-    signature = automatic.completed(signature, tensors)
+    signature = automatic.completed(signature, tensors, wanted)
     return _PLANS.get(signature, lambda: _new_plan(signature))
 
 

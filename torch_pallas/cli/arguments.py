@@ -17,8 +17,9 @@ import torch
 from torch_pallas.backends.dtypes import TO_JAX
 from torch_pallas.bridge.kernel import Kernel
 from torch_pallas.bridge.keys import trees
-from torch_pallas.bridge.keys.signature import arguments_of, left_to_tune
+from torch_pallas.bridge.keys.signature import Spec, arguments_of, left_to_tune
 from torch_pallas.bridge.keys.space import checked_space
+from torch_pallas.bridge.tuning.running import is_table
 from torch_pallas.cli import tensors
 from torch_pallas.cli.loading import load
 from torch_pallas.cli.request import WrongCall
@@ -58,7 +59,12 @@ class Invocation:
 
     @property
     def abstract(self) -> tuple[Kernel[Any], tuple[Any, ...], dict[str, Any]]:
-        return self.given([tensor.meta for tensor in self.tensors])
+        """Meta tensors, but for the integers whose values were given, which an estimate reads."""
+        generator = torch.Generator().manual_seed(0)
+        has_values = lambda each: each.fill and is_table(Spec(each.shape, each.dtype))
+        return self.given(
+            [tensors.filled(t, t.fill or "", generator) if has_values(t) else t.meta for t in self.tensors]
+        )
 
 
 def invocation(reference: str, words: Sequence[str], space: Sequence[str] = ()) -> Invocation:

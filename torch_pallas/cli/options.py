@@ -15,7 +15,7 @@ _EXAMPLES = """\
 arguments:
   "f32[1280, 256]"   a tensor of random values; also bf16[8x128] or torch.int64[]
   "i32[64]=0..9"     random values from 0 to 9; also =1,5,9  =0  =arange  =randperm
-  "ids=@ids.pt"      a tensor from a .pt or .npy file
+  "ids=@ids.pt"      a tensor from a .pt or .npy file, or integers from a .json, .csv or .txt file
   eps=1e-6           a static value: a Python literal, true, none, bf16, jax.nn.relu or a word
 """
 _DEVICES = ["xla", "tpu", "cuda", "cpu"]

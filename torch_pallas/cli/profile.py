@@ -38,7 +38,9 @@ def _profiled(options: argparse.Namespace, call: Invocation, target: str) -> Gen
 
 
 def _as_json(profile: Profile | None) -> dict[str, object]:
-    facts = {name: profile and getattr(profile, name) for name in (*_OF_WHOLE, "assumptions", "advice")}
+    facts = {
+        name: profile and getattr(profile, name) for name in (*_OF_WHOLE, "accuracy", "assumptions", "advice")
+    }
     return {**facts, "kernels": profile and [*map(_part_as_json, profile.kernels)]}
 
 

@@ -1,9 +1,11 @@
 """Tensors as people type them, such as `bf16[8, 128]` or `i32[4]=0..9`, and their values."""
 
+import json
 import math
 import os
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -19,6 +21,7 @@ _PREFIXES = {"f": "float", "fp": "float", "bf": "bfloat", "i": "int", "s": "int"
 _DTYPES = {theirs.name.replace("_", ""): ours for theirs, ours in TO_TORCH.items()}
 _DTYPES["float8e4m3"] = torch.float8_e4m3fn
 _FILLS = "Give a range such as =0..9, values such as =1,5,9, one value for all, =arange or =randperm."
+_LISTS = "Write them as [3, 0, 5] or 3,0,5, with no heading. Save any other tensor with torch.save."
 
 
 def dtype_called(text: str) -> torch.dtype | None:
@@ -85,6 +88,9 @@ def described(dtype: str, sides: str, fill: str | None) -> Described:
 
 def from_file(path: str) -> Described:
     path = os.path.expanduser(path)
+    if path.lower().endswith((".json", ".csv", ".tsv", ".txt")):
+        values = _integers_in(path)
+        return Described(values.dtype, tuple(values.shape), f"@{path}", values)
     try:
         is_numpy = path.lower().endswith(".npy")
         values = torch.from_numpy(np.load(path)) if is_numpy else torch.load(path, "cpu", weights_only=True)
@@ -96,6 +102,30 @@ def from_file(path: str) -> Described:
             f"{path} does not hold one tensor of an ordinary dtype.", remedy="Use torch.save(x, path)."
         )
     return Described(values.dtype, tuple(values.shape), f"@{path}", values.detach())
+
+
+def _integers_in(path: str) -> torch.Tensor:
+    """JSON gives its own shape. In other text one row or one column is a vector, and several are a matrix."""
+    try:
+        data = Path(path).read_bytes()
+        text = data.decode(json.detect_encoding(data))
+        if text.lstrip().startswith("[") or path.lower().endswith(".json"):
+            values = np.array(json.loads(text))
+        else:
+            rows = [re.findall(r"[^\s,;\"]+", line) for line in text.splitlines()]
+            values = np.array([[float(word) for word in row] for row in rows if row])
+            values = values.ravel() if 1 in values.shape else values
+            refuse_thousands(" | ".join(text.splitlines()), path)
+    except (OSError, ValueError) as error:
+        why = "its rows differ in length" if "inhomogeneous" in str(error) else error
+        raise WrongCall(f"Cannot read integers from {path}: {why}.", remedy=_LISTS) from None
+    if (
+        not values.size
+        or values.dtype.kind not in "biuf"
+        or not np.all((values % 1 == 0) & (abs(values) < 2**31))
+    ):
+        raise WrongCall(f"{path} does not hold just whole numbers that fit in 32 bits.", remedy=_LISTS)
+    return torch.from_numpy(values.astype(bool if values.dtype == bool else np.int32))
 
 
 def filled(tensor: Described, fill: str, generator: torch.Generator) -> torch.Tensor:

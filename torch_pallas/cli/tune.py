@@ -55,7 +55,13 @@ def _request(options: argparse.Namespace, call: Invocation, target: str) -> Requ
     ]
     try:
         return request_for(
-            *call.abstract, None, chip, options.backward, options.tolerance, device=device, given=given
+            *call.given([tensor.meta for tensor in call.tensors]),
+            None,
+            chip,
+            options.backward,
+            options.tolerance,
+            device=device,
+            given=given,
         )
     except KernelError as error:
         raise WrongCall(error.summary, remedy=error.remedy) from None

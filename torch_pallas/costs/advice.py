@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 from jax.experimental import pallas as pl
 
+from torch_pallas._private import jaxprs
 from torch_pallas.costs import pipeline
 from torch_pallas.costs.body import Work
 from torch_pallas.costs.chips import chip_of
 from torch_pallas.costs.estimate import Bound
 from torch_pallas.costs.operations import product_sizes
 from torch_pallas.costs.pipeline import Stream, Timing
-from torch_pallas.costs.registers import plain_bytes, tiled_bytes
+from torch_pallas.costs.registers import LANES, plain_bytes, tiled_bytes
 from torch_pallas.costs.sampling import Steps, sample
 from torch_pallas.costs.units import bytes_text, share_text, time_text
 from torch_pallas.ir.analysis import analyse
@@ -29,6 +30,7 @@ _FINE_SAMPLE = 512  # steps, for each blocking that is tried
 class Findings:
     call: Call
     source: Call | None  # what the user wrote for it, where advice can be put in its terms
+    names: Sequence[str]  # of the operands
     target: TpuTarget
     steps: Steps
     work: Work
@@ -45,7 +47,9 @@ def for_tpu(findings: Findings, bound: Bound) -> tuple[str, ...]:
 
 def _other_blocks(findings: Findings, bound: Bound) -> Iterator[str]:
     """Keep doubling the blocks along whichever axis of the grid gains the most, while they fit."""
-    grid = findings.steps.grid
+    grid, source = findings.steps.grid, findings.source
+    if source is None:
+        return  # repairs chose these blocks, and would choose again
     factors = (1,) * len(grid)
     start = least = _time_with(findings, factors)
     movable = [axis for axis in range(len(grid)) if _can_merge(findings, axis)]
@@ -53,7 +57,7 @@ def _other_blocks(findings: Findings, bound: Bound) -> Iterator[str]:
         doubled = [
             (*factors[:axis], 2 * factors[axis], *factors[axis + 1 :])
             for axis in movable
-            if 2 * factors[axis] <= grid[axis]
+            if grid[axis] % (2 * factors[axis]) == 0
         ]
         seconds, best = min(
             ((_time_with(findings, f), f) for f in doubled if _fits(findings, f)), default=(least, ())
@@ -61,20 +65,31 @@ def _other_blocks(findings: Findings, bound: Bound) -> Iterator[str]:
         if seconds > 0.95 * least:
             break
         least, factors = seconds, best
-    count, source = findings.steps.count, findings.source
+    count = findings.steps.count
     size, time = findings.timing.bytes / count, findings.timing.seconds * findings.cores / count
     each = f"Each step moves {bytes_text(size)} and costs {time_text(time)}."
-    if least < _WORTH * start:
-        grown = [(o, _block(source, ref, factors)) for ref, o in enumerate(source.operands)] if source else []
-        blocks = ", ".join(
-            f"{_as_written(o, block)} for `{o.name}`" for o, block in grown if block != o.block_shape
-        )
+    if least >= _WORTH * start:
+        return
+    grown = [
+        (name, o, _block(source, ref, factors))
+        for ref, (name, o) in enumerate(zip(findings.names, source.operands))
+    ]
+    blocks = ", ".join(
+        f"{_as_written(o, block)} for `{name}`" for name, o, block in grown if block != o.block_shape
+    )
+    if _skips_work(findings):
+        yield f"{each} Larger blocks would wait less, but skip less too. Let `tp.tune` try up to {blocks}."
+    else:
         yield (
             f"{each} {math.prod(factors)} times the work in a step would take about {share_text(least / start)} of "
-            f"the time{blocks and ': blocks of '}{blocks}."
+            f"the time: blocks of {blocks}."
         )
-    elif bound == "steps" and count > 2 and not findings.work.waiting:
-        yield f"{each} Most of that is waiting, so use fewer and larger steps."
+
+
+def _skips_work(findings: Findings) -> bool:
+    """Whether many steps do far less than the mean, as under a causal mask."""
+    seconds, steps = findings.work.seconds, findings.steps
+    return steps.total(seconds < steps.total(seconds) / steps.count / 2) > steps.count / 8
 
 
 def _can_merge(findings: Findings, axis: int) -> bool:
@@ -130,24 +145,28 @@ def _time_with(findings: Findings, factors: Sequence[int]) -> float:
     work, even = findings.work, np.ones(steps.weights.shape) / steps.count
     delays = work.delays * steps.count / findings.steps.count
     body = (findings.steps.total(work.seconds) - work.delays + delays) * even
-    copied = findings.steps.total(work.copied) * even
-    return pipeline.time_of(steps, streams, body, copied, chip_of(findings.target), findings.cores).seconds
+    return pipeline.time_of(
+        steps, streams, body, work.copied, chip_of(findings.target), findings.cores
+    ).seconds
 
 
 def _memory(findings: Findings) -> Iterator[str]:
     for ref, stream in findings.streams.items():
         operand, copies = findings.call.operands[ref], findings.steps.total(stream.copying) + 1
-        name = (findings.source or findings.call).operands[ref].name
         if copies * stream.bytes < findings.timing.bytes / 4:
             continue
-        useful = plain_bytes(operand.block_shape, operand.dtype)
+        name, useful = findings.names[ref], plain_bytes(operand.block_shape, operand.dtype)
         times = copies * useful / max(plain_bytes(operand.shape, operand.dtype), 1)
-        if times >= 2:
+        placement = analyse(findings.call).placements[ref]
+        # It crosses again for each index of an axis that it does not follow, and that is outside one that it does.
+        sizes = enumerate(findings.steps.grid[: max(placement.all_axes, default=0)])
+        outer = [str(axis) for axis, size in sizes if size > 1 and axis not in placement.all_axes]
+        if times >= 2 and outer and findings.source and not placement.data_dependent:
             yield (
-                f"`{name}` crosses HBM {times:.0f} times. Make the blocks larger along the axes that it does "
-                "not follow, or put those axes last in the grid."
+                f"`{name}` crosses HBM {times:.0f} times, since it does not follow axis {' or '.join(outer)} of the "
+                "grid. Fewer steps along that axis would fetch it less often."
             )
-        if 2 * useful <= stream.bytes:
+        if 2 * useful <= stream.bytes and operand.block_shape[-1:] and operand.block_shape[-1] % LANES:
             yield (
                 f"{1 - useful / stream.bytes:.0%} of what is copied for `{name}` is padding. Give it a last "
                 "dimension that is a multiple of 128."
@@ -158,16 +177,21 @@ def _matrix(findings: Findings) -> Iterator[str]:
     chip = chip_of(findings.target)
     [(eqn, _)] = findings.work.products.most_common(1)
     _, m, k, n = product_sizes(eqn)
-    side = chip.matrix_side
+    side, line = chip.matrix_side, jaxprs.location_of(eqn)
+    at = f" at {line.short}" if line else ""
+    wants = [f"at least {side // 2} rows"] * (m < side // 2) + [
+        f"a multiple of {side} in place of {size}" for size in dict.fromkeys((k, n)) if size % side
+    ]
     if "HIGH" in str(eqn.params["precision"]) and eqn.invars[0].aval.dtype == np.float32:
-        yield "Its float32 product makes several passes for its precision. The default precision makes one."
+        yield f"The float32 product{at} makes several passes for its precision. The default precision makes one."
     elif (
-        findings.work.matrix_flops
-        < sum(findings.work.products.values()) * chip.matrix_flops / chip.cores / 1.5
+        wants
+        and findings.work.matrix_flops
+        < sum(findings.work.products.values()) * chip.sustained_flops / chip.cores / 1.5
     ):
         yield (
-            f"A product of ({m}, {k}) by ({k}, {n}) leaves much of the matrix units idle. They want at least "
-            f"{side // 2} rows, and multiples of {side} for the other sizes."
+            f"The product of ({m}, {k}) by ({k}, {n}){at} leaves much of the matrix units idle. They want "
+            f"{', and '.join(wants)}."
         )
 
 
@@ -175,20 +199,28 @@ def _hottest_line(findings: Findings) -> Iterator[str]:
     for line, seconds in findings.work.lines.most_common(1):
         if line is not None and line.source:
             share = seconds / findings.steps.total(findings.work.seconds)
-            yield f"Line {line.line} takes {share:.0%} of the body's time: {line.source}"
+            yield f"{line.short} takes {share:.0%} of the body's time: {line.source}"
 
 
 def _waits(findings: Findings) -> Iterator[str]:
-    if findings.work.waiting > findings.timing.seconds / 4:
-        yield (
-            f"It spends {time_text(findings.work.waiting / findings.cores)} waiting for copies that it has just "
-            "started. Start the next copy before it waits for this one."
+    work = findings.work
+    if work.exposed > findings.timing.seconds / 4:
+        remedy = (
+            "Make each copy larger."
+            if work.copies_ahead
+            else "Start the next copy before it waits for this one."
         )
+        yield f"It spends {time_text(work.exposed / findings.cores)} waiting for copies to start. {remedy}"
 
 
 def _idle_core(findings: Findings, bound: Bound) -> Iterator[str]:
-    if findings.cores < chip_of(findings.target).cores and findings.steps.count > 1 and bound != "memory":
-        yield 'One of the two cores is idle. Mark an independent axis "parallel" in dimension_semantics.'
+    source, grid = findings.source, findings.steps.grid
+    if source is None or findings.cores >= chip_of(findings.target).cores or bound == "memory":
+        return
+    marked = getattr(source.compiler_params, "dimension_semantics", None) or ()
+    free = [axis for axis in sorted(analyse(findings.call).independent_axes) if grid[axis] > 1]
+    if free and not any("parallel" in str(kind).lower() and size > 1 for kind, size in zip(marked, grid)):
+        yield f'One of the two cores is idle. Mark axis {free[0]} of the grid "parallel" in dimension_semantics.'
 
 
 _BY_BOUND = {

@@ -1,10 +1,10 @@
 """What a kernel's body costs one core, at each sampled step.
 
-Within a straight run of operations the compiler keeps the units busy side by side, so the run takes as long as its
-busiest unit, plus the delays of those that it uses. Nothing overlaps across a branch or the turn of a loop.
+Within a straight run of operations the compiler keeps the units busy side by side, so the run takes a little longer
+than its busiest unit, plus the delays along its longest chain of results. Nothing overlaps across a branch or the
+turn of a loop.
 """
 
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,14 +12,17 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from torch_pallas._private import jaxprs, refs
-from torch_pallas._private.types import Equation, OpenJaxpr
-from torch_pallas.costs.chips import Chip, Unit
+from torch_pallas._private.types import Equation, Jaxpr
+from torch_pallas.costs.chips import UNIT_OVERLAP, Chip, Unit, together
 from torch_pallas.costs.estimate import Bound
-from torch_pallas.costs.frequency import Stretch, Tables, stretches_of
-from torch_pallas.costs.operations import accessed, demand_of
-from torch_pallas.costs.registers import plain_bytes, tiled_bytes
+from torch_pallas.costs.operations import Demand, accessed, demand_of
+from torch_pallas.costs.registers import plain_bytes
+from torch_pallas.costs.rehearsal import rehearse
 from torch_pallas.costs.sampling import Steps
+from torch_pallas.costs.script import Counted, script_of
+from torch_pallas.costs.tables import Tables
 from torch_pallas.errors import Location
+from torch_pallas.ir.record import Call
 
 _BRANCH_CYCLES = 5  # a branch has four delay slots
 _BOUND: dict[Unit, Bound] = {"matrix": "matrix", "scalar": "scalar"}
@@ -28,97 +31,78 @@ _BOUND: dict[Unit, Bound] = {"matrix": "matrix", "scalar": "scalar"}
 @dataclass
 class Work:
     seconds: np.ndarray  # at each sampled step
-    copied: np.ndarray  # bytes that the body's own copies move to or from HBM, at each sampled step
     # The rest are sums over the grid.
+    copied: float  # bytes that the body's own copies move to or from HBM
+    waiting: float  # for those copies
+    exposed: float  # the part of the waiting in which HBM is idle too
+    copies_ahead: bool  # whether most copies start while another is on its way
+    assumptions: tuple[str, ...]
     busy: Counter[Bound] = field(default_factory=Counter)
-    waiting: float = 0.0  # for a copy to start
     delays: float = 0.0  # the part of `seconds` that would not grow with the blocks
     flops: float = 0.0
     matrix_flops: float = 0.0
     accessed: Counter[int] = field(default_factory=Counter)  # bytes loaded from or stored to each ref
     lines: Counter[Location | None] = field(default_factory=Counter)
     products: Counter[Equation] = field(default_factory=Counter)  # seconds of each `dot_general`
-    assumptions: tuple[str, ...] = ()
 
 
-def work_of(body: OpenJaxpr, steps: Steps, chip: Chip, tables: Tables, operands: int) -> Work:
-    stretches, assumptions = stretches_of(body, steps, tables, operands)
-    work = Work(np.zeros(steps.weights.shape), np.zeros(steps.weights.shape), assumptions=assumptions)
-    for stretch in stretches:
-        if runs := steps.total(stretch.runs):
-            _add(work, stretch, runs, chip)
+class _Stretch:
+    def __init__(self, counted: Sequence[Counted], chip: Chip) -> None:
+        self.counted, self.chip = counted, chip
+        self.demands: list[Demand] = [demand_of(each.eqn, chip).times(each.times) for each in counted]
+        self.cycles: Counter[Unit] = Counter({"scalar": _BRANCH_CYCLES} if counted else {})
+        for demand in self.demands:
+            self.cycles.update(demand.cycles)
+        ready: list[float] = []  # the delays on the longest way to each result
+        for each, demand in zip(counted, self.demands):
+            own = sum(chip.delays.get(unit, 0) for unit, cycles in demand.cycles.items() if cycles)
+            ready.append(own + max((ready[place] for place in each.after), default=0))
+        self.delay = max(ready, default=0) / chip.hertz
+        self.seconds = together(self.cycles.values(), UNIT_OVERLAP) / chip.hertz + self.delay
+
+    def add_to(self, work: Work, runs: float) -> None:
+        cycles, hertz = self.cycles, self.chip.hertz
+        busiest = max(cycles, key=cycles.__getitem__)
+        work.delays += runs * self.delay
+        busy = {_bound(unit): cycles[unit] / hertz for unit in sorted(cycles, key=cycles.__getitem__)}
+        work.busy.update(
+            {bound: runs * time for bound, time in {**busy, _bound(busiest): self.seconds}.items()}
+        )
+        for (eqn, ref, times, _), demand in zip(self.counted, self.demands):
+            work.flops += runs * demand.flops
+            work.matrix_flops += runs * demand.matrix_flops
+            if demand.matrix_flops:
+                work.products[eqn] += runs * demand.cycles["matrix"] / hertz  # type: ignore[assignment]
+            if ref is not None and eqn.primitive.name in refs.ACCESSES:
+                work.accessed[ref] += round(
+                    runs * times * plain_bytes(accessed(eqn).shape, accessed(eqn).dtype)
+                )
+            if share := demand.cycles.get(busiest, 0) / cycles[busiest]:
+                work.lines.update({jaxprs.location_of(eqn): runs * self.seconds * share})
+
+
+def work_of(body: Jaxpr, call: Call | None, steps: Steps, chip: Chip, tables: Tables) -> Work:
+    """`call` is None for the body of a `core_map`."""
+    script = script_of(body, call, steps.grid, chip)
+    stretches = [_Stretch(counted, chip) for counted in script.stretches]
+    names = tables.names_in(call) if call else []
+    outcome = rehearse(script, [stretch.seconds for stretch in stretches], steps, tables, names, chip)
+    work = Work(
+        outcome.seconds,
+        outcome.copied,
+        outcome.waiting,
+        outcome.exposed,
+        outcome.copies_ahead,
+        outcome.assumptions,
+    )
+    for stretch, runs in zip(stretches, outcome.runs.tolist()):
+        if runs and stretch.counted:
+            stretch.add_to(work, runs)
     return work
-
-
-def _add(work: Work, stretch: Stretch, runs: float, chip: Chip) -> None:
-    demands = [demand_of(eqn, chip) for eqn, _ in stretch.equations]
-    cycles: Counter[Unit] = Counter({"scalar": _BRANCH_CYCLES})
-    for (eqn, ref), demand in zip(stretch.equations, demands):
-        cycles.update(demand.cycles)
-        work.flops += runs * demand.flops
-        work.matrix_flops += runs * demand.matrix_flops
-        if demand.matrix_flops:
-            work.products[eqn] += runs * demand.cycles["matrix"] / chip.hertz  # type: ignore[assignment]
-        if ref is not None and eqn.primitive.name in refs.ACCESSES:
-            work.accessed[ref] += round(runs * plain_bytes(accessed(eqn).shape, accessed(eqn).dtype))
-    busiest = max(cycles, key=cycles.__getitem__)
-    delay = sum(chip.delays.get(unit, 0) for unit in +cycles) / chip.hertz
-    seconds = cycles[busiest] / chip.hertz + delay
-    copied, waiting = _copies([eqn for eqn, _ in stretch.equations], chip)
-    work.seconds += stretch.runs * (seconds + waiting)
-    work.copied += stretch.runs * copied
-    work.waiting += runs * waiting
-    work.delays += runs * delay
-    busy = {_bound(unit): cycles[unit] / chip.hertz for unit in sorted(cycles, key=cycles.__getitem__)}
-    work.busy.update({bound: runs * time for bound, time in {**busy, _bound(busiest): seconds}.items()})
-    shares = [demand.cycles.get(busiest, 0) / cycles[busiest] for demand in demands]
-    for (eqn, _), share in zip(stretch.equations, shares):
-        if share:
-            work.lines.update({jaxprs.location_of(eqn): runs * seconds * share})
 
 
 def _bound(unit: Unit) -> Bound:
     return _BOUND.get(unit, "vector")
-
-
-def _copies(equations: Sequence[Equation], chip: Chip) -> tuple[int, float]:
-    """Return the bytes that these equations copy, and how long they wait for copies that they have just started.
-
-    A wait for any other copy is taken to be part of a pipeline, and so hidden.
-    """
-    total, waiting, started = 0, 0.0, dict[object, int]()
-    for eqn in equations:
-        if eqn.primitive.name not in ("dma_start", "dma_wait"):
-            continue
-        same = frozenset(str(atom) if jaxprs.is_literal(atom) else atom for atom in eqn.invars)
-        if eqn.primitive.name == "dma_start":
-            size = _copied_bytes(eqn, chip)
-            total, started[same] = total + size, started.get(same, 0) + size
-        elif started.get(same):
-            waiting += chip.latency + sum(started.values()) / chip.hbm_bandwidth
-            started.clear()
-    return total, waiting
-
-
-def _copied_bytes(eqn: Equation, chip: Chip) -> int:
-    copy = refs.decode_copy(eqn, eqn.invars)
-    ends = [refs.split_view(end) for end in (copy.source, copy.destination)]
-    if not any(refs.in_main_memory(base.aval.memory_space) for base, _ in ends):
-        return 0
-    shape = min((_window(base.aval.shape, transforms) for base, transforms in ends), key=math.prod)
-    return tiled_bytes(shape, ends[0][0].aval.dtype, chip)
-
-
-def _window(shape: Sequence[int], transforms: Sequence[object]) -> tuple[int, ...]:
-    """A size that data decides is taken at its largest."""
-    for transform in transforms:
-        if isinstance(transform, refs.Indexer):
-            sizes = [
-                (getattr(index, "size", None), whole)
-                for index, whole in zip(transform.indices, transform.shape)
-            ]
-            shape = [size if isinstance(size, int) else whole for size, whole in sizes if size is not None]
-    return tuple(shape)
 
 
 def lines_of(work: Work, factor: float) -> Mapping[Location | None, float]:

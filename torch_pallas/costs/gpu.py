@@ -6,11 +6,12 @@ so HBM serves an array about once if it fits there, and otherwise once for each 
 
 import math
 
+from torch_pallas.costs.blocks import steps_of
 from torch_pallas.costs.body import lines_of, work_of
 from torch_pallas.costs.chips import chip_of
 from torch_pallas.costs.estimate import Bound, Part
-from torch_pallas.costs.frequency import steps_of
 from torch_pallas.costs.registers import plain_bytes
+from torch_pallas.costs.tables import Tables
 from torch_pallas.costs.units import bytes_text
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.record import Call
@@ -20,11 +21,11 @@ LAUNCH_SECONDS = 3e-6
 _RESIDENT = 4  # programs that share a multiprocessor, and so hide each other's waits
 
 
-def estimate_call(call: Call, target: GpuTarget, programs: int) -> Part:
+def estimate_call(call: Call, target: GpuTarget, programs: int, tables: Tables) -> Part:
     """`programs` share the call's grid, and each takes its steps in order."""
-    chip, (steps, assumed) = chip_of(target), steps_of(call)
+    chip, (steps, assumed) = chip_of(target), steps_of(call, tables)
     work, programs = (
-        work_of(call.jaxpr, steps, chip, (), len(call.operands)),
+        work_of(call.jaxpr, call, steps, chip, tables),
         max(min(programs, steps.count), 1),
     )
     # The last wave takes as long as a full one.
@@ -40,7 +41,7 @@ def estimate_call(call: Call, target: GpuTarget, programs: int) -> Part:
         loaded += size
         # The programs of a wave cover about a square of the grid, so its side is how many share a block.
         from_hbm += min(size, whole if whole <= chip.cache_bytes / 2 else max(whole, size / math.sqrt(cores)))
-    copied = steps.total(work.copied)
+    copied = work.copied
     loaded, from_hbm = loaded + copied, from_hbm + copied
     busy: dict[Bound, float] = {bound: seconds / cores for bound, seconds in work.busy.items()}
     busy["memory"] = max(from_hbm / chip.hbm_bandwidth, loaded / (chip.cache_bandwidth * cores / chip.cores))

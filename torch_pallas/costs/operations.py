@@ -9,7 +9,7 @@ from jax import lax
 
 from torch_pallas._private import refs
 from torch_pallas._private.types import Aval, Equation
-from torch_pallas.costs.chips import MATRIX_EFFICIENCY, Chip, Product, Unit
+from torch_pallas.costs.chips import Chip, Product, Unit
 from torch_pallas.costs.registers import LANES, SUBLANES, bits, ceil_to, is_float, is_integer, registers
 
 Counts = dict[Unit, float]
@@ -29,7 +29,7 @@ _INTEGER_DIVISION = 16
 FREE = frozenset(
     {
         *("squeeze", "expand_dims", "copy", "stop_gradient"),
-        *("multiple_of", "max_contiguous", "pvary", "name"),
+        *("multiple_of", "max_contiguous", "pvary", "name", "within"),
         *("bitcast", "bitcast_convert_type", "reduce_precision", "random_wrap", "random_unwrap"),
         *("optimization_barrier", "sharding_constraint"),
     }
@@ -47,9 +47,9 @@ class Demand:
     flops: float = 0
     matrix_flops: float = 0
 
-    def over(self, devices: int) -> "Demand":
-        cycles = {unit: count / devices for unit, count in self.cycles.items()}
-        return Demand(cycles, self.flops / devices, self.matrix_flops / devices)
+    def times(self, factor: float) -> "Demand":
+        cycles = {unit: count * factor for unit, count in self.cycles.items()}
+        return Demand(cycles, self.flops * factor, self.matrix_flops * factor)
 
 
 def demand_of(eqn: Equation, chip: Chip) -> Demand:
@@ -63,7 +63,7 @@ def demand_of(eqn: Equation, chip: Chip) -> Demand:
     if name == "dot_general":
         return matrix_product(*product_sizes(eqn), _product_kind(eqn), chip)
     if not any(array.shape for array in arrays):
-        return Demand({"scalar": _SCALAR_CYCLES.get(name, 1)})
+        return Demand({"scalar": _SCALAR_CYCLES.get(name, chip.cycles["scalar"])})
     if name in refs.ACCESSES:
         return _priced(_access(eqn, chip), chip)
     if name in _MOVES:
@@ -104,7 +104,9 @@ def network(name: str, source: Aval, length: int, chip: Chip) -> Demand:
 
 
 def _priced(counts: Counts, chip: Chip, flops: float = 0) -> Demand:
-    return Demand({unit: count * chip.cycles[unit] for unit, count in counts.items()}, flops)
+    return Demand(
+        {unit: count * chip.cycles[unit] / chip.fit.vector for unit, count in counts.items()}, flops
+    )
 
 
 def product_sizes(eqn: Equation) -> tuple[int, int, int, int]:
@@ -140,7 +142,7 @@ def matrix_product(batch: int, m: int, k: int, n: int, kind: Product, chip: Chip
     # takes as long as half a square of rows.
     rows = ceil_to(m, side) if chip.is_gpu else max(ceil_to(m, SUBLANES), side // 2)
     padded = 2 * batch * rows * ceil_to(k, side) * ceil_to(n, side) * chip.passes.get(kind, 1)
-    cycles: Counts = {"matrix": padded / (MATRIX_EFFICIENCY * chip.matrix_flops) * chip.cores * chip.hertz}
+    cycles: Counts = {"matrix": padded / chip.sustained_flops * chip.cores * chip.hertz}
     if not chip.is_gpu:
         # The ALUs add up the results of the squares along k.
         cycles["alu"] = batch * registers((m, n), chip) * max(math.ceil(k / side) - 1, 0) * chip.cycles["alu"]

@@ -39,12 +39,13 @@ class Timing:
 
 
 def time_of(
-    steps: Steps, streams: Sequence[Stream], body: np.ndarray, copied: np.ndarray, chip: Chip, cores: int
+    steps: Steps, streams: Sequence[Stream], body: np.ndarray, copied: float, chip: Chip, cores: int
 ) -> Timing:
-    """`body` and `copied` are the seconds of each sampled step's body, and the bytes of its own copies."""
+    """`body` and `copied` are the seconds of each sampled step's body, and the bytes of all its own copies."""
     if not steps.count:
         return Timing(0.0, 0.0)
-    moved = sum((stream.bytes * stream.copying for stream in streams), copied)
+    own = copied * body / (steps.total(body) or 1)  # a step may start the copies of the next
+    moved = sum((stream.bytes * stream.copying for stream in streams), own)
     transfer = moved * cores / chip.hbm_bandwidth
     moving = sum(bool(stream.copying.any()) for stream in streams)
     body = body + (_STEP_CYCLES + _STREAM_CYCLES * moving) / chip.hertz

@@ -1,22 +1,26 @@
 """The estimate of a repaired program: its kernels, and XLA's work around them."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
+import jax
 import numpy as np
 from jax import ShapeDtypeStruct as Array
 
 from torch_pallas._private import jaxprs, meshes, mosaic
 from torch_pallas._private.gpu import back_end_of
 from torch_pallas._private.types import Atom, Equation, Literal
-from torch_pallas.costs import gpu, operations, tpu
+from torch_pallas.costs import gpu, operations, products, tables, tpu
 from torch_pallas.costs.chips import Chip, chip_of
 from torch_pallas.costs.estimate import Estimate, Part, merged
 from torch_pallas.costs.fusion import Graph, Kind, Node
 from torch_pallas.costs.operations import Demand
-from torch_pallas.costs.registers import SUBLANES, plain_bytes
+from torch_pallas.costs.registers import LANES, SUBLANES, plain_bytes
+from torch_pallas.costs.tables import Known, Tables
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.read import read
@@ -25,26 +29,39 @@ from torch_pallas.ir.regions import KERNELS, Loop, Region, regions
 from torch_pallas.ir.walk import Domain, Visit, walk
 from torch_pallas.targets import TARGETS, GpuTarget, Target, TpuTarget
 
-Kernels = dict[Equation, Part]  # those that have been estimated, since a model calls each many times
+# Those that have been estimated, since a model calls each many times. A key holds the ids of the known arguments.
+Kernels = dict[tuple[Equation, tuple[int, ...]], tuple[Part, Tables]]
 
 _KINDS: dict[str, Kind] = {
     **dict.fromkeys(operations.FREE, "view"),
     "bitcast_convert_type": "map",  # a kernel's operand must have the kernel's type, so XLA copies it
     **dict.fromkeys(("broadcast_in_dim", "iota"), "spread"),
     **dict.fromkeys(("slice", "dynamic_slice", "gather", "split"), "slice"),
-    **dict.fromkeys(("dot_general", "dot", "convolution", "conv_general_dilated"), "product"),
+    **dict.fromkeys(
+        ("dot_general", "dot", "convolution", "conv_general_dilated", "ragged_dot_general"), "product"
+    ),
 }
 _FOLDS = ("reduce", "arg", "cum", "sort", "top_k", "batch_norm", "custom_call", "select_and")
 _COLLECTIVES = ("all_", "psum", "pmax", "pmin", "ppermute", "collective", "reduce_scatter")
 _MOVES = frozenset({"reshape", "transpose", "pad", "concatenate", "rev", "constant"})
 
 
-def estimate_program(program: Program, target: Target, written: Program | None = None) -> Estimate:
-    """Call this in the target's tracing context. Given the program as `written`, it says what to change there."""
+class Argument(NamedTuple):
+    name: str | None = None  # as the user calls it
+    values: np.ndarray | None = None  # of integers that may steer a kernel
+
+
+def estimate_program(
+    program: Program, target: Target, written: Program | None = None, given: Sequence[Argument] = ()
+) -> Estimate:
+    """Call this in the target's tracing context. Given the program as `written`, it says what to change there.
+
+    `given` describes the first arguments.
+    """
     graph = Graph(chip_of(target), meshes.device_count(program.jaxpr))
     arguments = [graph.add("stored", aval) for aval in program.in_avals]
-    results = add(graph, program, target, arguments, 1, {}, written.calls if written else None)
-    return summed(program.name, target, graph, arguments, results, dict(enumerate(program.donated)))
+    results = add(graph, program, target, arguments, 1, {}, written.calls if written else None, given)
+    return summed(program.name, target, graph, arguments, results, dict(enumerate(program.donated)), given)
 
 
 def matrix_flops(program: Program) -> int:
@@ -60,16 +77,21 @@ def add(
     runs: float,
     kernels: Kernels,
     written: Sequence[Call] | None,
+    given: Sequence[Argument] = (),
 ) -> list[Node]:
     """Add a run of the program to the graph, and return its results."""
     building, jaxpr = (
         _Building(program.name, graph, target, runs, kernels, written),
         jaxprs.opened(program.jaxpr),
     )
-    constants = [building.constant(*pair) for pair in zip(jaxpr.constvars, jaxprs.constants(program.jaxpr))]
-    return walk(
-        jaxpr, building, {**dict(zip(jaxpr.constvars, constants)), **dict(zip(jaxpr.invars, arguments))}
-    ).results
+    known = dict(
+        zip(jaxpr.constvars, map(building.constant, jaxpr.constvars, jaxprs.constants(program.jaxpr)))
+    )
+    for var, node, (name, values) in zip(
+        jaxpr.invars, arguments, itertools.chain(given, itertools.repeat(Argument()))
+    ):
+        known[var] = _Made(node, None if values is None else _known(var, values), name)
+    return [made.node for made in walk(jaxpr, building, known).results]
 
 
 def summed(
@@ -79,10 +101,21 @@ def summed(
     arguments: Sequence[Node],
     results: Sequence[Node],
     in_place: Mapping[int, int],
+    given: Sequence[Argument] = (),
 ) -> Estimate:
     """`in_place` holds, for each result that reuses an argument's memory, the position of that argument."""
     graph.copy_before_writing(set(arguments) - {arguments[position] for position in in_place.values()})
     parts = merged([*graph.kernels, *graph.fusions(results)])
+    overwritten = [
+        f"`{name}`" for node, (name, _) in zip(arguments, given) if name and node in graph.copied_arguments
+    ]
+    if overwritten:
+        advice = (
+            f"A kernel overwrites {' and '.join(overwritten)}, which is copied first. `mutates=` spares that."
+        )
+        parts = tuple(
+            replace(part, advice=(advice,)) if part.name == "XLA's copies" else part for part in parts
+        )
     if graph.devices > 1:
         graph.assume(
             f"The figures are for one of {graph.devices} devices, with XLA's arrays split evenly among them."
@@ -104,6 +137,12 @@ def kind_of(name: str, sources: Sequence[Array], result: Array, chip: Chip) -> K
     """How XLA treats the operation that JAX calls `name`."""
     if name == "reshape" and (chip.is_gpu or _has_same_tiles(sources[0].shape, result.shape)):
         return "view"
+    if (
+        name == "reshape"
+        and result.shape[-1:] != sources[0].shape[-1:]
+        and min(result.shape[-1:] + sources[0].shape[-1:]) >= LANES
+    ):
+        return "library"  # XLA copies the array into other tiles, in a pass of its own
     if name == "dynamic_update_slice" or name.startswith("scatter"):
         return "update"
     return _KINDS.get(name) or ("fold" if name.startswith(_FOLDS + _COLLECTIVES) else "map")
@@ -136,7 +175,30 @@ def _array(atom: Atom) -> Array:
     return Array(getattr(atom.aval, "shape", ()), dtype if isinstance(dtype, np.dtype) else np.int32)
 
 
-class _Building(Domain[Node]):
+class _Made(NamedTuple):
+    node: Node
+    known: Known | None = None
+    name: str | None = None  # of the one argument of the user's that it comes from
+
+
+def _known(var: Atom, value: object) -> np.ndarray | None:
+    array = _array(var)
+    is_plain = isinstance(var.aval.dtype, np.dtype) and not isinstance(value, jax.core.Tracer)
+    return np.asarray(value).astype(array.dtype) if is_plain and array.size <= tables.LARGEST else None
+
+
+def _values(visit: Visit[_Made]) -> list[Known | None]:
+    """A shard is not the array that was known."""
+    pairs = zip(visit.args, visit.eqn.invars)
+    return [made.known if tables.shape_of(made.known) == _array(atom).shape else None for made, atom in pairs]
+
+
+def _source(visit: Visit[_Made]) -> str | None:
+    names = {made.name for made in visit.args if made.name or made.known is None}
+    return names.pop() if len(names) == 1 else None
+
+
+class _Building(Domain[_Made]):
     def __init__(
         self,
         name: str,
@@ -148,110 +210,107 @@ class _Building(Domain[Node]):
     ) -> None:
         self.graph, self.target, self.runs, self.kernels, self.written = graph, target, runs, kernels, written
         self.name = name
-        self.tables: dict[Node, np.ndarray] = {}  # constant integers, which may steer a kernel
 
-    def unknown(self, var: Atom) -> Node:
-        return self.graph.add("stored", _array(var))
+    def unknown(self, var: Atom) -> _Made:
+        return _Made(self.graph.add("stored", _array(var)))
 
-    def literal(self, atom: Literal) -> Node:
-        return self.constant(atom, atom.val) if _array(atom).shape else self.graph.add("spread", _array(atom))
+    def literal(self, atom: Literal) -> _Made:
+        return self.constant(atom, atom.val)
 
-    def constant(self, var: Atom, value: object) -> Node:
-        node = self.unknown(var)
-        if _array(var).dtype.kind in "biu" and isinstance(var.aval.dtype, np.dtype):
-            self.tables[node] = np.asarray(value)
-        return node
+    def constant(self, var: Atom, value: object) -> _Made:
+        return _Made(
+            self.graph.add("stored" if _array(var).shape else "spread", _array(var)), _known(var, value)
+        )
 
-    def transfer(self, visit: Visit[Node]) -> Sequence[Node]:
-        eqn, name, args = visit.eqn, visit.name, visit.args
+    def transfer(self, visit: Visit[_Made]) -> Sequence[_Made]:
+        eqn, name, args = visit.eqn, visit.name, [made.node for made in visit.args]
         if name == "launch":
             return self.other(visit)
         sources, results = [*map(_array, eqn.invars)], [*map(_array, eqn.outvars)]
         if not results:
             return []
-        kind = kind_of(name, sources, results[0], self.graph.chip)
-        if kind == "view" or (name == "convert_element_type" and args[0] in self.tables):
-            return args[: len(results)]
-        demand = (
-            self._product(eqn) if kind == "product" else demand_of(name, kind, sources, results, self.graph)
-        )
-        line = jaxprs.location_of(eqn)
-        return [
-            self.graph.add(kind, array, args, None if position else demand, self.runs, line)
-            for position, array in enumerate(results)
-        ]
+        kind, line = kind_of(name, sources, results[0], self.graph.chip), jaxprs.location_of(eqn)
+        if kind == "view":
+            nodes = args[: len(results)]
+        elif kind == "product":
+            nodes = [products.add(self.graph, eqn, args, Tables(_values(visit)), self.runs)]
+        else:
+            demand = demand_of(name, kind, sources, results, self.graph)
+            nodes = [
+                self.graph.add(kind, array, args, None if position else demand, self.runs, line)
+                for position, array in enumerate(results)
+            ]
+            if name.startswith("reduce_") and min(eqn.params.get("axes") or [-1]) == len(results[0].shape):
+                nodes[0].row = sources[0].size / max(results[0].size, 1)
+        is_local = not name.startswith((*_COLLECTIVES, "axis_index"))
+        known = tables.computed(eqn, _values(visit) if is_local else [None])
+        return list(map(_Made, nodes, known, itertools.repeat(_source(visit))))
 
-    def _product(self, eqn: Equation) -> Demand:
-        if eqn.primitive.name == "dot_general":
-            return operations.demand_of(eqn, self.graph.chip)
-        weights, result = _array(eqn.invars[1]), _array(eqn.outvars[0])
-        n = max(weights.shape[eqn.params["dimension_numbers"].rhs_spec[0]], 1)
-        kind = operations.product_kind([weights.dtype], str(eqn.params["precision"]))
-        return operations.matrix_product(1, result.size // n, weights.size // n, n, kind, self.graph.chip)
-
-    def branch(self, visit: Visit[Node], branches: Sequence[Region]) -> Sequence[Node]:
+    def branch(self, visit: Visit[_Made], branches: Sequence[Region]) -> Sequence[_Made]:
         platforms, here = visit.eqn.params.get("branches_platforms"), getattr(self.target, "platform", "tpu")
         if platforms is not None:
             chosen = [branch for names, branch in zip(platforms, branches) if not names or here in names]
             return visit.enter((chosen or branches)[0]).results
+        if (index := Tables(_values(visit)[:1]).values(0)) is not None:
+            return visit.enter(branches[int(np.clip(index, 0, len(branches) - 1))]).results
         self.graph.assume(
             "Data decides a branch around the kernels: each side is taken to run equally often."
         )
         with self._times(1 / len(branches)):
-            return self._stored(visit, [node for branch in branches for node in visit.enter(branch).results])
+            return self._stored(visit, [made for branch in branches for made in visit.enter(branch).results])
 
-    def loop(self, visit: Visit[Node], loop: Loop) -> Sequence[Node]:
-        if loop.length is None:
+    def loop(self, visit: Visit[_Made], loop: Loop) -> Sequence[_Made]:
+        starts, length = loop.split(visit.args).carry, loop.length
+        if length is None and loop.bound is not None:
+            ends = Tables([starts[loop.bound[0]].known, visit.facts[loop.bound[1]].known])
+            first, last = ends.values(0), ends.values(1)
+            length = None if first is None or last is None else max(int(last - first), 0)
+        if length is None:
             self.graph.assume(
                 "Data decides the length of a loop around the kernels: it is taken to make 1 turn."
             )
-        with self._times(1 if loop.length is None else loop.length):
-            return self._stored(visit, visit.enter(loop.body, loop.split(visit.args).carry).results)
+        with self._times(1 if length is None else length):
+            ends_of_a_turn = visit.enter(loop.body, [_Made(start.node) for start in starts]).results
+        return self._stored(visit, ends_of_a_turn)
 
-    def scope(self, visit: Visit[Node], body: Region) -> Sequence[Node]:
+    def scope(self, visit: Visit[_Made], body: Region) -> Sequence[_Made]:
         return visit.enter(body).results
 
-    def other(self, visit: Visit[Node]) -> Sequence[Node]:
+    def other(self, visit: Visit[_Made]) -> Sequence[_Made]:
         eqn = visit.eqn
         if visit.name == "shard_map":
             with self.graph.per_device():
                 return visit.enter(regions(eqn)[0]).results
         if visit.name not in KERNELS and visit.name != "launch":
             return self._stored(
-                visit, [node for region in regions(eqn) for node in visit.enter(region).results]
+                visit, [made for region in regions(eqn) for made in visit.enter(region).results]
             )
-        if eqn not in self.kernels:
-            self.kernels[eqn] = replace(self._kernel(visit), owner=self.name)
-        self.graph.kernels.append(self.kernels[eqn].times(self.runs))
-        args, results = visit.args, self._stored(visit, [])
-        for node, atom in zip([*args, *results], [*eqn.invars, *eqn.outvars]):
-            self.graph.tile(node, _array(atom))
+        sizes = eqn.params["grid_mapping"].num_dynamic_grid_bounds if visit.name == "pallas_call" else 0
+        known = Tables(_values(visit), sizes, [made.name for made in visit.args])
+        if (key := (eqn, tuple(map(id, known.known)))) not in self.kernels:
+            self.kernels[key] = replace(self._kernel(eqn, known), owner=self.name), known
+        self.graph.kernels.append(self.kernels[key][0].times(self.runs))
+        args, results = visit.args, [_Made(made.node) for made in self._stored(visit, [])]
+        for made, atom in zip([*args, *results], [*eqn.invars, *eqn.outvars]):
+            self.graph.tile(made.node, _array(atom))
         for source, result in (
             eqn.params.get("input_output_aliases", ()) if visit.name == "pallas_call" else ()
         ):
-            results[result].reuses = args[source + eqn.params["grid_mapping"].num_dynamic_grid_bounds]
+            results[result].node.reuses = args[source + sizes].node
         return results
 
-    def _kernel(self, visit: Visit[Node]) -> Part:
-        eqn, target = visit.eqn, self.target
-        if isinstance(target, GpuTarget) and visit.name == "launch":
-            return gpu.estimate_call(eqn.params["kernel"].call, target, eqn.params["kernel"].programs)
-        if (
-            isinstance(target, GpuTarget)
-            and visit.name == "pallas_call"
-            and back_end_of(read(eqn)) != "mosaic_gpu"
-        ):
+    def _kernel(self, eqn: Equation, known: Tables) -> Part:
+        target, kind = self.target, eqn.primitive.name
+        if isinstance(target, GpuTarget) and kind == "launch":
+            return gpu.estimate_call(
+                eqn.params["kernel"].call, target, eqn.params["kernel"].programs, Tables()
+            )
+        if isinstance(target, GpuTarget) and kind == "pallas_call" and back_end_of(read(eqn)) != "mosaic_gpu":
             call = read(eqn)
             programs = math.prod(call.grid[axis] or 1 for axis in analyse(call).independent_axes)
-            return gpu.estimate_call(call, target, programs)
-        if isinstance(target, TpuTarget) and visit.name == "pallas_call" and mosaic.is_tensor_core_call(eqn):
-            call = read(eqn)
-            given = zip(visit.args[call.dynamic_sizes :], call.prefetch)
-            tables = [
-                self.tables[node].reshape(table.shape) if node in self.tables else None
-                for node, table in given
-            ]
-            return tpu.estimate_call(call, target, tables, self.written)
+            return gpu.estimate_call(call, target, programs, known)
+        if isinstance(target, TpuTarget) and kind == "pallas_call" and mosaic.is_tensor_core_call(eqn):
+            return tpu.estimate_call(read(eqn), target, known, self.written)
         own = eqn.params.get("meshes") or [eqn.params.get("mesh")]
         name, line = str(eqn.params.get("name") or "kernel"), jaxprs.location_of(eqn)
         if isinstance(target, TpuTarget) and [type(mesh).__name__ for mesh in own] == ["TensorCoreMesh"]:
@@ -268,8 +327,12 @@ class _Building(Domain[Node]):
         )
         return Part(name, seconds, 0, 0, moved, {"memory": seconds}, location=line, assumptions=(assumed,))
 
-    def _stored(self, visit: Visit[Node], inside: Sequence[Node]) -> list[Node]:
-        return [self.graph.add("stored", _array(var), [*visit.args, *inside]) for var in visit.eqn.outvars]
+    def _stored(self, visit: Visit[_Made], inside: Sequence[_Made]) -> list[_Made]:
+        sources = [made.node for made in (*visit.args, *inside)]
+        nodes = [self.graph.add("stored", _array(var), sources) for var in visit.eqn.outvars]
+        return list(
+            map(_Made, nodes, tables.computed(visit.eqn, _values(visit)), itertools.repeat(_source(visit)))
+        )
 
     @contextlib.contextmanager
     def _times(self, factor: float) -> Iterator[None]:

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
+from torch_pallas._private.types import Equation
 from torch_pallas.costs.chips import Chip
+from torch_pallas.ir.traits import ELEMENTWISE
 
 LANES, SUBLANES = 128, 8
 
@@ -38,6 +40,28 @@ def registers(shape: Sequence[int], chip: Chip, width: int = 32) -> float:
         return math.prod(1 << max(size - 1, 0).bit_length() for size in shape) * width / 32 / LANES
     *leading, rows, lanes = shape if len(shape) > 1 else (-(-math.prod(shape) // LANES), LANES)
     return math.prod(leading) * math.ceil(rows * width / 32 / SUBLANES) * math.ceil(lanes / LANES)
+
+
+def distinct_shape(eqn: Equation, operands: Sequence[tuple[int, ...] | None]) -> tuple[int, ...] | None:
+    """The shape of the result with 1 wherever it repeats itself, given those of the operands. None if it does not.
+
+    A mask that compares row numbers is the same in every register of a row, and the compiler computes it once.
+    """
+    name, full = (
+        eqn.primitive.name,
+        getattr(eqn.outvars[0].aval, "shape", ()) if len(eqn.outvars) == 1 else (),
+    )
+    shapes = [own or getattr(atom.aval, "shape", ()) for own, atom in zip(operands, eqn.invars)]
+    if name == "iota":
+        sizes = {eqn.params["dimension"]: full[eqn.params["dimension"]]}
+    elif name == "broadcast_in_dim":
+        sizes = dict(zip(eqn.params["broadcast_dimensions"], shapes[0]))
+    elif name in ELEMENTWISE and full:
+        sizes = dict(enumerate(np.broadcast_shapes((1,) * len(full), *shapes)))
+    else:
+        return None
+    shape = tuple(sizes.get(axis, 1) for axis in range(len(full)))
+    return None if shape == full else shape
 
 
 def plain_bytes(shape: Sequence[int], dtype: np.dtype) -> int:

@@ -65,3 +65,10 @@ def spread(
     inside = start + ((stop - start) * (phase * _GOLDEN % 1)).astype(np.int64)
     ends = [position == 0, position == kept - 1]
     return np.select(ends, [0, size - 1], inside), np.select(ends, [size > 0, size > 1], stop - start)
+
+
+def sample_of_turns(count: int, kept: int, phase: int) -> list[tuple[int, int]]:
+    """The same for a loop: each turn that is kept, and its weight."""
+    position = np.arange(kept)
+    turns, weights = spread(np.asarray(count), position, kept, position + phase)
+    return list(zip(turns.tolist(), weights.tolist()))

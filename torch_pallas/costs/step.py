@@ -6,11 +6,10 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from torch_pallas._private import hlo_view
 from torch_pallas._private.hlo_view import Block, Operation
-from torch_pallas.costs import operations, program
-from torch_pallas.costs.chips import chip_of
+from torch_pallas.costs import operations, products, program
+from torch_pallas.costs.chips import Product, chip_of
 from torch_pallas.costs.estimate import Estimate
 from torch_pallas.costs.fusion import Graph, Node
-from torch_pallas.costs.operations import Demand
 from torch_pallas.ir.program import Program
 from torch_pallas.targets import Target
 
@@ -106,9 +105,9 @@ class _Reader:
         kind = program.kind_of(name, sources, arrays[0], graph.chip) if arrays else "view"
         if name == "constant":
             kind = "spread"
-        demand = (
-            self._product(op) if kind == "product" else program.demand_of(name, kind, sources, arrays, graph)
-        )
+        if kind == "product":
+            return [products.add_sized(graph, *self._product(op), arrays[0], _arrays(values), runs)]
+        demand = program.demand_of(name, kind, sources, arrays, graph)
         return [
             graph.add(kind, array, _arrays(values), demand if not n else None, runs)
             for n, array in enumerate(arrays)
@@ -133,7 +132,7 @@ class _Reader:
                 ends += self._within(branch, dict(env), runs / len(op.regions))
         return [self.graph.add("stored", value.array, _arrays([*values, *ends])) for value in op.results]
 
-    def _product(self, op: Operation) -> Demand:
+    def _product(self, op: Operation) -> tuple[tuple[int, int, int, int], Product]:
         left, right, result = (value.array for value in (*op.operands[:2], *op.results))
         kind = operations.product_kind([left.dtype, right.dtype], op.attribute("precision_config"))
         if op.name == "convolution":
@@ -149,4 +148,4 @@ class _Reader:
                 for axes in (summed, numbers.get("lhs_batching", ""))
             )
             n = right.size // max(batch * k, 1)
-        return operations.matrix_product(batch, result.size // max(batch * n, 1), k, n, kind, self.graph.chip)
+        return (batch, result.size // max(batch * n, 1), k, n), kind

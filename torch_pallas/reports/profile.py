@@ -4,7 +4,8 @@ import textwrap
 from dataclasses import dataclass, fields
 from xml.etree.ElementTree import Element, tostring
 
-from torch_pallas.costs.chips import CHIPS, HBM_EFFICIENCY
+from torch_pallas.costs.accuracy import accuracy_of
+from torch_pallas.costs.chips import CHIPS
 from torch_pallas.costs.estimate import BOUNDS, Bound, Estimate, Part
 from torch_pallas.costs.units import bytes_text, flops_text, time_text
 from torch_pallas.reports.markup import add
@@ -29,13 +30,18 @@ class Profile(Estimate):
         return f"{self.name} on {self.target}: about {time_text(self.seconds)}, by the {self.method} estimate"
 
     @property
+    def accuracy(self) -> str:
+        """How far estimates for this chip have been from measured times."""
+        return accuracy_of(self.target)
+
+    @property
     def ranked(self) -> list[Part]:
         return sorted(self.kernels, key=lambda part: -part.seconds)
 
     @property
     def advice(self) -> list[str]:
         """What to change, for the parts that take the most time first."""
-        lines = [f"{self._label(part)}: {line}" for part in self.ranked for line in self._advice_for(part)]
+        lines = [f"{self._heading(part)}: {line}" for part in self.ranked for line in self._advice_for(part)]
         return list(dict.fromkeys(lines))
 
     def _advice_for(self, part: Part) -> tuple[str, ...]:
@@ -44,14 +50,16 @@ class Profile(Estimate):
         if part.advice:
             return part.advice
         if part.name == "XLA's copies":
+            lines = [line for line in sorted(part.lines, key=part.lines.__getitem__) if line]
+            most = f", most of all at {lines[-1].short}" if lines else ""
             return (
-                "They pad, slice or transpose arrays, or keep an argument that a kernel overwrites: `mutates=` spares "
-                "that copy. `explain` shows whether a repair added them.",
+                f"They pad, slice or transpose arrays{most}. `explain` shows whether a repair added them.",
             )
-        if part.bound == "steps" and part.is_kernel:
+        if part.bound == "steps":
+            is_short = part.is_kernel and part.steps <= 2 * part.runs
             return (
                 "Starting it takes longer than its work. Fuse it with a neighbour, or give it more to do.",
-            )
+            ) * is_short
         unit, share = "HBM" if part.bound == "memory" else f"the {part.bound} units", _share(part, part.bound)
         return (
             f"It keeps {unit} busy {share} of the time. Only less work would help much.",
@@ -67,14 +75,18 @@ class Profile(Estimate):
             *table([_HEADINGS, *(self._cells(part) for part in self.ranked)]),
             "",
             f"Arithmetic: {flops_text(rate)}/s, {rate / chip.matrix_flops:.0%} of the {chip.model}'s peak.",
-            f"HBM: {bandwidth / 1e9:.0f} GB/s, {HBM_EFFICIENCY * bandwidth / chip.hbm_bandwidth:.0%} of its peak.",
+            f"HBM: {bandwidth / 1e9:.0f} GB/s, {bandwidth / chip.hbm_peak:.0%} of its peak.",
             f"Memory: {bytes_text(self.argument_bytes)} of arguments, {bytes_text(self.output_bytes)} of results and "
             f"{bytes_text(self.temp_bytes)} of temporaries. The chip has {bytes_text(chip.hbm_bytes)}{over}.",
+            *textwrap.wrap(f"Accuracy: {self.accuracy}", 108, subsequent_indent="  "),
         ]
 
     def _label(self, part: Part) -> str:
         """Most bodies are called `body` or `kernel`."""
         return part.name if part.owner in ("", self.name, part.name) else f"{part.owner}.{part.name}"
+
+    def _heading(self, part: Part) -> str:
+        return self._label(part) + (f" ({part.location.short})" if part.location else "")
 
     def _cells(self, part: Part) -> tuple[str, ...]:
         return (

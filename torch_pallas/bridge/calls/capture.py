@@ -131,7 +131,7 @@ def _route(
     )
     specs = tuple(spec._replace(dtype=dtype) for spec, dtype in zip(signature.specs, dtypes))
     _refuse_pending_changes(context, tree)
-    plan = plan_of(dataclasses.replace(signature, specs=specs))
+    plan = plan_of(dataclasses.replace(signature, specs=specs), wanted=wanted if any(wanted) else ())
     for name, owner in definition.watch.places:
         if dynamo.has_assigned(context, name) if owner is None else dynamo.has_changed(context, owner):
             raise KernelError(f"{definition.name} reads `{name}`, which the compiled code changes.")

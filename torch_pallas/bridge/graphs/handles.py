@@ -132,7 +132,9 @@ def resolve(handle: str, tensors: Sequence[torch.Tensor]) -> Plan:
         wanted = replace(
             wanted, version=signature.version
         )  # which runs if it was traced, and else is refused
-    return plan_of(wanted, own).following(plan.steps)
+    # A forward and its backward name the same gradients, and so get the same blocks.
+    gradients = next((step[1] for step in plan.steps[:1] if step[0] in ("forward", "backward")), ())
+    return plan_of(wanted, own, gradients).following(plan.steps)
 
 
 def _find(stored: dict[str, Any], tensors: Sequence[torch.Tensor]) -> Plan:

@@ -15,6 +15,8 @@ from torch_pallas.bridge.kernel import Kernel, definition_of
 from torch_pallas.bridge.keys.signature import Signature, caller, jax_settings, specs_of, split
 from torch_pallas.bridge.plan import Mask, Plan
 from torch_pallas.bridge.planning import plan_of
+from torch_pallas.bridge.tuning.candidates import arguments_for, saved_arguments
+from torch_pallas.bridge.tuning.running import differentiated, given_values, is_table
 from torch_pallas.errors import GradientError, KernelError
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.record import Rewrite
@@ -53,6 +55,7 @@ class Lowered(HasModule):
     program: Program  # before any repair
     module: Module
     plan: Plan
+    arguments: Sequence[costs.Argument] = ()
 
     def compile(self) -> Report:
         """Run the target's compiler, with no device, and return its `Report`.
@@ -73,7 +76,8 @@ class Lowered(HasModule):
     def estimate(self) -> reports.Profile:
         """Return an `Estimate` of the time and memory on the target. Printed, it ends with what to change."""
         with self.plan.running():
-            return reports.Profile.of(costs.estimate_program(self.module.program, self.target, self.program))
+            estimate = costs.estimate_program(self.module.program, self.target, self.program, self.arguments)
+        return reports.Profile.of(estimate)
 
     @property
     def explanation(self) -> reports.Explanation:
@@ -110,24 +114,30 @@ def lower(
         backward: lower the backward instead, for the tensors that require grad, or for all floating tensors if none
             does. If it needs residuals, the forward that saves them is included.
     """
-    plan, tensors = plan_on(kernel, args, kwargs, find_target(target), "tp.lower")
+    plan, tensors = plan_on(kernel, args, kwargs, find_target(target), "tp.lower", backward)
+    arguments = arguments_for(plan.signature, given_values(plan.signature, tensors, is_table))
     if backward:
-        program = _backward(plan, *gradient_masks(plan, tensors))
+        program, arguments = _backward(plan, *gradient_masks(plan, tensors), arguments)
     else:
         program = plan.program.replace(donated=plan.signature.mutated)
     program = plan.with_target_types(program)
     repaired = plan.repair(program)
     with plan.running():
         module = family_of(plan.signature.target).lower(repaired, plan.signature.target)
-    return Lowered(plan.signature.target, program, module, plan)
+    return Lowered(plan.signature.target, program, module, plan, arguments)
 
 
 def plan_on(
-    kernel: Kernel[Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None, target: Target, taker: str
+    kernel: Kernel[Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    target: Target,
+    taker: str,
+    backward: bool = False,
 ) -> tuple[Plan, list[torch.Tensor]]:
     """Return the plan that CPU tensors like these would get for `target`, and the call's tensors."""
     signature, tensors = signature_on(kernel, args, kwargs, target, taker)
-    return plan_of(signature, tensors), tensors
+    return plan_of(signature, tensors, differentiated(signature, tensors, backward or None)), tensors
 
 
 def signature_on(
@@ -159,12 +169,15 @@ def gradient_masks(plan: Plan, tensors: Sequence[torch.Tensor]) -> tuple[Mask, M
     return wanted, used
 
 
-def _backward(plan: Plan, wanted: Mask, used: Mask) -> Program:
+def _backward(
+    plan: Plan, wanted: Mask, used: Mask, arguments: list[costs.Argument]
+) -> tuple[Program, list[costs.Argument]]:
+    """Return the program, and what is known of its arguments."""
     gradient, backward = plan.gradient(wanted), plan.derived("backward", wanted, used).program
     backward = backward.replace(rewrites=tuple(dict.fromkeys([*plan.program.rewrites, *backward.rewrites])))
     inputs, saved = len(wanted), gradient.saved
     if all(position < inputs + len(used) for position in saved):
-        return backward
+        return backward, saved_arguments(arguments, saved)
 
     def both(*arrays: Any) -> list[Any]:
         values = [*arrays[:inputs], *gradient.forward(*arrays[:inputs])]
@@ -172,4 +185,4 @@ def _backward(plan: Plan, wanted: Mask, used: Mask) -> Program:
 
     with plan.tracing():
         whole = backward.retrace(both, [*plan.program.in_avals, *backward.in_avals[len(saved) :]])
-    return whole.replace(long_inputs=plan.program.long_inputs)
+    return whole.replace(long_inputs=plan.program.long_inputs), arguments

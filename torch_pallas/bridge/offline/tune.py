@@ -11,7 +11,6 @@ from torch_pallas.bridge.kernel import Kernel
 from torch_pallas.bridge.keys.signature import Signature, caller, left_to_tune, signature_of
 from torch_pallas.bridge.keys.space import checked_space
 from torch_pallas.bridge.offline.lowered import signature_on
-from torch_pallas.bridge.plan import Mask
 from torch_pallas.bridge.simulation import SIMULATION
 from torch_pallas.bridge.tuning import running
 from torch_pallas.bridge.tuning.search import Request
@@ -29,7 +28,7 @@ def tune(
     *,
     space: Mapping[str, Sequence[Any]] | None = None,
     target: str | Target | None = None,
-    backward: bool = False,
+    backward: bool | None = None,
     tolerance: float | None = None,
     progress: bool = True,
 ) -> Tuning:
@@ -44,7 +43,8 @@ def tune(
     Args:
         space: the values to try for each parameter. It adds to the kernel's own `tune=`.
         target: by default the accelerator that the tensors are on, or the simulated one, or else "v5e".
-        backward: count the backward's time too, and compare gradients as well as results.
+        backward: count the backward's time too, and compare gradients as well as results. By default it
+            counts if a tensor requires grad and grad mode is on.
         tolerance: between candidates' results, relative to their largest magnitude. By default it follows the dtypes.
         progress: show it on standard error.
     """
@@ -58,7 +58,7 @@ def request_for(
     kwargs: Mapping[str, Any] | None,
     space: Mapping[str, Sequence[Any]] | None,
     target: str | Target | None,
-    backward: bool,
+    backward: bool | None,
     tolerance: float | None,
     *,
     device: torch.device | None = None,
@@ -75,7 +75,13 @@ def request_for(
     is_timed = running.can_time(signature, given)
     if not is_timed:
         chip_of(signature.target)
-    wanted = _wanted(signature, tensors) if backward else ()
+    wanted = running.differentiated(signature, tensors, backward)
+    if backward and not wanted:
+        definition = signature.definition
+        raise GradientError(
+            f"{definition.name} has no backward: none of its tensors is floating.",
+            location=definition.location,
+        )
     return Request(
         signature, left_to_tune(signature.definition, signature.tree), given, is_timed, wanted, tolerance
     )
@@ -102,21 +108,10 @@ def _with_space(signature: Signature, space: Mapping[str, Sequence[Any]] | None)
 
 def _placed(signature: Signature, tensors: Sequence[torch.Tensor], target: str | Target | None) -> Signature:
     """On the tensors' own device if that is the target. Otherwise only the CPU runs anything."""
+    if any(tensor.is_meta for tensor in tensors):  # integers with values may stand beside them
+        tensors = [torch.empty_like(tensor, device="meta") for tensor in tensors]
     own = signature_of(signature.definition, signature.tree, tensors, None)
     if target is None:
         target = SIMULATION.target or ("v5e" if own.target == CPU else own.target)
     chosen = find_target(target)
     return own if own.target == chosen and own.device.type != "meta" else replace(signature, target=chosen)
-
-
-def _wanted(signature: Signature, tensors: Sequence[torch.Tensor]) -> Mask:
-    wanted = tuple(tensor.requires_grad for tensor in tensors)
-    if not any(wanted):
-        wanted = tuple(spec.dtype.is_floating_point or spec.dtype.is_complex for spec in signature.specs)
-    if not any(wanted):
-        definition = signature.definition
-        raise GradientError(
-            f"{definition.name} has no backward: none of its tensors is floating.",
-            location=definition.location,
-        )
-    return wanted

@@ -23,19 +23,32 @@ from torch_pallas.targets import CPU, TARGETS
 Tensors = Sequence[torch.Tensor]
 
 
+def arguments_for(signature: Signature, given: Sequence[torch.Tensor | None]) -> list[costs.Argument]:
+    values = [None if tensor is None else tensor.numpy() for tensor in given]
+    return list(map(costs.Argument, signature.names, values))
+
+
+def saved_arguments(inputs: Sequence[costs.Argument], saved: Sequence[int]) -> list[costs.Argument]:
+    """Those that a backward starts with."""
+    return [inputs[position] if position < len(inputs) else costs.Argument() for position in saved]
+
+
 @dataclass(frozen=True, eq=False)
 class Candidate:
     statics: Statics
     plan: Plan
     wanted: Mask  # the inputs to differentiate by. Empty for the forward alone.
+    arguments: Sequence[costs.Argument]
 
     @staticmethod
-    def traced(signature: Signature, statics: Statics, wanted: Mask) -> "Candidate":
+    def traced(
+        signature: Signature, statics: Statics, wanted: Mask, given: Sequence[torch.Tensor | None]
+    ) -> "Candidate":
         # Its plan stays out of the table of plans, where a large space would push out those in use.
         plan = Plan.traced_for(replace(signature, tree=with_keywords(signature.tree, statics)))
         with plan.tracing():
             validate.check_index_maps(plan.program)
-        return Candidate(statics, plan, wanted)
+        return Candidate(statics, plan, wanted, arguments_for(plan.signature, given))
 
     @functools.cached_property
     def coverage(self) -> Coverage:
@@ -72,8 +85,13 @@ class Candidate:
         target = self.plan.signature.target
         modelled = target if target.name in CHIPS else TARGETS["sm80" if target.family == "gpu" else "v5e"]
         programs = [plan.runnable if target == CPU else plan.repaired for plan in self.plans]
+        given = [self.arguments]
+        if self.wanted:
+            given.append(saved_arguments(self.arguments, self.plan.gradient(self.wanted).saved))
         with self.plan.running():
-            return [costs.estimate_program(program, modelled) for program in programs]
+            return [
+                costs.estimate_program(program, modelled, None, own) for program, own in zip(programs, given)
+            ]
 
     @property
     def seconds(self) -> float:

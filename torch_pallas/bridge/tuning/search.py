@@ -10,6 +10,8 @@ from collections.abc import Generator
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+import torch
+
 from torch_pallas.backends.timing import best_seconds
 from torch_pallas.bridge.keys.signature import Signature
 from torch_pallas.bridge.keys.space import Space, candidates_of, defaults_of
@@ -43,6 +45,7 @@ class Request:
     is_timed: bool = False  # on the signature's device
     wanted: Mask = ()  # the inputs whose gradients count too
     tolerance: float | None = None
+    for_any_values: bool = False  # whether the choice will stand for calls with other integers than `given`
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,10 @@ def likeliest(request: Request) -> dict[str, object]:
     return work.reference().statics
 
 
+def _digest(tensor: torch.Tensor) -> str:
+    return hashlib.sha256(tensor.numpy().tobytes()).hexdigest()
+
+
 class _Search:
     def __init__(self, request: Request) -> None:
         # A call that runs as plain XLA is a candidate that the target refused.
@@ -115,7 +122,9 @@ class _Search:
         for place, trial in enumerate(self.trials):
             yield Status(f"tracing {statics_text(trial.statics)}", place, len(self.trials))
             try:
-                candidate = Candidate.traced(self.signature, trial.statics, self.request.wanted)
+                candidate = Candidate.traced(
+                    self.signature, trial.statics, self.request.wanted, self.request.given
+                )
                 for plan in candidate.plans:
                     plan.program  # noqa: B018 (derives it)
             except KernelError as error:
@@ -129,7 +138,7 @@ class _Search:
         known = list(self.left.values())
         if defaults := defaults_of(self.request.space, self.signature.definition.signature):
             try:
-                own = Candidate.traced(self.signature, defaults, self.request.wanted)
+                own = Candidate.traced(self.signature, defaults, self.request.wanted, self.request.given)
             except KernelError:
                 pass  # they need not suit these shapes
             else:
@@ -146,7 +155,10 @@ class _Search:
             keys,
             refusals,
             request.is_timed,
-            [tensor is None for tensor in request.given],
+            [
+                tensor is None if tensor is None or request.for_any_values else _digest(tensor)
+                for tensor in request.given
+            ],
             request.wanted,
             request.tolerance,
             values.device_name(self.signature),

@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, replace
 from torch_pallas._private import jax_config, jaxprs
 from torch_pallas.caches import disk
 from torch_pallas.costs import Estimate, estimate_program
-from torch_pallas.costs.chips import MATRIX_EFFICIENCY, chip_of
+from torch_pallas.costs.chips import chip_of
 from torch_pallas.costs.estimate import Bound
 from torch_pallas.costs.registers import plain_bytes
 from torch_pallas.costs.units import time_text
@@ -309,7 +309,7 @@ class _Search:
         once = sum(plain_bytes(operand.shape, operand.dtype) for operand in self.maker.call.operands)
         moving = min(once, estimate.hbm_bytes) / self.chip.hbm_bandwidth
         flops = sum(part.matrix_flops for part in estimate.kernels)
-        return _WORTH * estimate.seconds <= max(moving, flops / (MATRIX_EFFICIENCY * self.chip.matrix_flops))
+        return _WORTH * estimate.seconds <= max(moving, flops / self.chip.sustained_flops)
 
     def _try_direct_float16(self) -> None:
         last, recipe = self.best, replace(self.best.recipe, has_direct_float16=True)
