@@ -1,12 +1,16 @@
 """Progress, on standard error."""
 
+import contextlib
 import os
 import shutil
 import sys
+import threading
 import time
+from collections.abc import Iterator
 from typing import TextIO
 
 _SPINNER = "|/-\\"
+WAIT_SECONDS = 15.0  # between the lines of `waiting`
 _LOG_SECONDS = 5.0  # between the lines that `report` writes to a log
 
 
@@ -63,3 +67,19 @@ class Progress:
             # The cursor goes back to the start, so that what the user's code prints replaces the line.
             width = shutil.get_terminal_size().columns - 1
             print(f"\r\x1b[K{line[:width]}", end="\r", file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def waiting(what: str) -> Iterator[None]:
+    """Say now and then, from a thread, that something long still goes on."""
+    start, is_done = time.monotonic(), threading.Event()
+
+    def remind() -> None:
+        while not is_done.wait(WAIT_SECONDS):
+            print(f"{what}: {time.monotonic() - start:.0f} s so far", file=sys.stderr, flush=True)
+
+    threading.Thread(target=remind, daemon=True).start()
+    try:
+        yield
+    finally:
+        is_done.set()

@@ -11,6 +11,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from torch_pallas import targets
 from torch_pallas.backends.gpu import building, policy
 from torch_pallas.errors import KernelError
 
@@ -185,9 +186,10 @@ def test_many_more_random_kernels(seed):
     check_random_kernel(seed)
 
 
-def test_programs_take_turns_when_their_scratch_would_take_too_much_memory(monkeypatch):
+def test_programs_that_fill_the_card_take_turns_when_scratch_would_take_too_much_memory(monkeypatch):
     x = f(32, 20)
-    monkeypatch.setattr(building, "_WORKSPACE_BYTES", 3 * 8 * 20 * 4)
+    monkeypatch.setattr(building, "_WORKSPACE_BYTES", 8 * 20 * 4)
+    monkeypatch.setitem(targets._MULTIPROCESSORS, "sm90", 3)
     assert kernel_of(scratch_filled_in_halves, x).programs == 3
     assert_close(simulated(scratch_filled_in_halves, x), interpreted(scratch_filled_in_halves, x))
 

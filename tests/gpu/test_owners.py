@@ -33,7 +33,7 @@ def test_the_backward_of_a_lookup_adds_in_the_same_order_as_on_the_cpu(blocks, h
         (found,) = torch.autograd.grad(kernel(ids, table, height), table, grad)
     assert torch.equal(found, *torch.autograd.grad(kernel(ids, table, height), table, grad))
     lowered = tp.lower(kernel, (ids, table, height), target="sm90", backward=True)
-    assert [kernel.programs for kernel in kernels_in(lowered.module.program)] == [min(blocks, 64)]
+    assert [kernel.programs for kernel in kernels_in(lowered.module.program)] == [blocks]
 
 
 def test_the_last_store_to_a_block_wins():
@@ -53,14 +53,13 @@ def test_the_last_store_to_a_block_wins():
     with tp.simulate("sm90"):
         found = scatter(*args)
     assert torch.equal(found, torch.cat([args[1][[60, 61, 62, 63, 59]], args[2][5:]]))
-    assert any(
-        "among 8 programs" in rewrite.what for rewrite in tp.lower(scatter, args, target="sm90").rewrites
-    )
+    assert tp.lower(scatter, args, target="sm90").payloads[0].options["grid"][0] == 8
 
 
 @pytest.mark.skipif(compiler.unavailable(find_target("sm90")) is not None, reason="needs triton")
 def test_the_backward_of_an_embedding_fills_the_card():
     ids, table = torch.empty(8192, dtype=torch.int32, device="meta"), torch.empty(50257, 16, device="meta")
     lowered = tp.lower(tp.kernel(lookup), (ids, table), target="sm90", backward=True)
-    assert [kernel.programs for kernel in kernels_in(lowered.module.program)] == [512]
+    assert [kernel.programs for kernel in kernels_in(lowered.module.program)] == [50257]
+    assert lowered.payloads[0].text.count("tt.store") == lowered.payloads[0].text.count("scf.if") == 1
     assert lowered.compile().code_bytes > 0

@@ -161,10 +161,10 @@ def test_a_short_last_group_of_steps_may_not_reach_a_total_that_has_no_prologue(
     assert schedule.is_legal(call, schedule.Merge(0, 3)) and not schedule.is_legal(call, schedule.Merge(0, 4))
 
 
-def test_a_tiled_reduction_is_a_loop_with_the_same_result():
+def test_a_tiled_reduction_is_a_longer_axis_with_the_same_result():
     call = call_of(lambda x, out, *_: out.set(out[...] + x[...] @ x[...].T))
     tiled = schedule.apply(call, schedule.TileReduction(0, 1, 2))
-    assert [order.kind for _, order in schedule.loops_of(tiled)] == [Kind.REDUCTION]
+    assert tiled.grid[-1] > call.grid[-1] and schedule.axes_of(tiled)[-1].kind is Kind.REDUCTION
     x = np.random.default_rng(0).uniform(-1, 1, (8, 24)).astype(np.float32)
     program = Program.trace(lambda x: schedules.emit(tiled, [x]), [x])
     blocks = x.reshape(2, 4, 24)

@@ -291,9 +291,9 @@ ILLEGAL = [
     (f"out[...] += {S}", {}, TileReduction(0, 1, 2), "would be short"),
     (f"out[...] += {S}", {}, Tile(1, 0, 3), "two blocks"),
     (f"out[...] += {S}\nmass[0] = x[0, :1]", {}, Tile(1, 0, 2), "mixes"),
-    (f"out[...] += {S}\nmass[...] += 1", {}, Owners(0, 2), "another ref"),
-    (f"out[...] += {S}\nx[...] *= 2", {"start": ""}, Owners(0, 2), "another ref"),
-    ("out[...] = x[...] + donor[...]", EACH | DONOR, Owners(0, 2), "aliased input is read"),
+    (f"out[...] += {S}\nmass[...] += 1", {}, Owners(0), "another ref"),
+    (f"out[...] += {S}\nx[...] *= 2", {"start": ""}, Owners(0), "another ref"),
+    ("out[...] = x[...] + donor[...]", EACH | DONOR, Owners(0), "aliased input is read"),
 ]
 
 
@@ -311,7 +311,7 @@ def test_merged_steps_need_scratch_of_their_own_where_an_inner_axis_hands_it_on(
 
 def test_each_owner_adds_to_its_own_blocks():
     options = {"out": (18, 1), "index": lambda i, k: ((i + 2 * k) % 5, 0), **DONOR}
-    assert_keeps_results(kernel(f"out[...] += {S} * k", **options), Owners(0, 2))
+    assert_keeps_results(kernel(f"out[...] += {S} * k", **options), Owners(0))
 
 
 def test_a_short_last_block_is_tiled():

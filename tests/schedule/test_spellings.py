@@ -116,7 +116,7 @@ def test_it_is_a_reduction_everywhere(body):
             torch.testing.assert_close(kernel(x)[0], SPELLINGS[body](x), rtol=1e-4, atol=1e-3)
     on_gpu = tp.lower(kernel, (large,), target="sm90")
     assert on_gpu.payloads[0].options["grid"][0] >= 64
-    assert "axis 0 (8192 steps) is a reduction" in str(on_gpu) and "1. added up" in str(on_gpu)
+    assert "axis 0 (8192 steps) is a reduction" in str(on_gpu) and ". added up" in str(on_gpu)
     assert tp.lower(kernel, (large,), target="v5e").estimate().seconds < 2 * large.nbytes / 820e9
 
 

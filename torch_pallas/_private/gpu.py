@@ -8,8 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
-from jax._src import core
 from jax._src import mesh as mesh_lib
 from jax._src.interpreters import mlir
 from jax._src.lib.mlir import ir
@@ -38,12 +36,6 @@ def platform_branch(eqn: Equation, platform: str) -> Jaxpr | None:
     """The branch that runs on `platform`, if this `cond` is a `lax.platform_dependent`."""
     pairs = zip(eqn.params.get("branches_platforms") or (), eqn.params["branches"])
     return next((branch for names, branch in pairs if names is None or platform in names), None)
-
-
-def always_taken(when: Equation) -> Equation:
-    """The equation of a `pl.when`, with a condition that is true."""
-    index, *operands = when.invars
-    return when.replace(invars=[core.Literal(np.int32(1), index.aval), *operands])
 
 
 def is_for_tpu_cores(eqn: Equation) -> bool:

@@ -1,6 +1,6 @@
 """Refs, views of refs (`ref.at[...]`), and the primitives that read and write them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -196,9 +196,9 @@ def allocated_by(scope: Equation) -> list[Var]:
     return parameters(scope.params["jaxpr"])[len(scope.invars) :]
 
 
-def run_scoped(eqn: Equation, body: Callable[..., Any]) -> list[Any]:
-    """Run `body` on fresh refs like those that the `run_scoped` equation allocates."""
-    axes = eqn.params["collective_axes"]
-    return list(
-        pl.run_scoped(body, *(Allocation(var.aval) for var in allocated_by(eqn)), collective_axes=axes)
-    )
+def run_scoped(
+    eqn: Equation, body: Callable[..., Any], made: Iterable[Allocation] | None = None
+) -> list[Any]:
+    """Run `body` on fresh refs, which by default are like those that the `run_scoped` equation allocates."""
+    made = made or (Allocation(var.aval) for var in allocated_by(eqn))
+    return list(pl.run_scoped(body, *made, collective_axes=eqn.params["collective_axes"]))

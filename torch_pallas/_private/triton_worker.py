@@ -6,6 +6,8 @@ The compiler aborts its process on some kernels, so it gets one of its own. This
 import base64
 import json
 import os
+import re
+import subprocess
 import sys
 import tempfile
 from typing import Any
@@ -25,10 +27,23 @@ def compile_text(text: str, target: list[Any], options: dict[str, int]) -> Any:
         return triton.compile(path, target=chip, options=options)
 
 
+def _stack_bytes(kernel: Any) -> int:
+    if "amdgcn" in kernel.asm:
+        return int(re.findall(r"\.private_segment_fixed_size: *(\d+)", kernel.asm["amdgcn"])[0])
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.kernel)
+        file.flush()
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+        )
+    return int(re.findall(r"STACK:(\d+)", usage)[0])
+
+
 def _described(kernel: Any) -> dict[str, Any]:
     return {
         "shared_bytes": kernel.metadata.shared,
         "tensor_columns": getattr(kernel.metadata, "tmem_size", None) or 0,
+        "stack_bytes": _stack_bytes(kernel),
         "signature": list(kernel.src.signature.values()),
         "assembly": kernel.asm["ptx" if "ptx" in kernel.asm else "amdgcn"],
         "binary": base64.b64encode(kernel.kernel).decode(),

@@ -5,24 +5,39 @@ apply(call, PartialSums(axis=2, runs=8, length=4))     a call with the same resu
 """
 
 from torch_pallas.schedule.axes import Kind, Order, axes_of, loops_of
+from torch_pallas.schedule.columns import AsColumns
 from torch_pallas.schedule.grids import Reorder, Split
+from torch_pallas.schedule.loops import LiftLoop, StoreRows
 from torch_pallas.schedule.merging import Merge
 from torch_pallas.schedule.ops import Illegal, Op, apply, is_legal
 from torch_pallas.schedule.owners import Owners
 from torch_pallas.schedule.partial_sums import PartialSums
-from torch_pallas.schedule.tiles import Tile, TileReduction
+from torch_pallas.schedule.pieces import TileFolds, TileReduction
+from torch_pallas.schedule.stages import Separate, Stage
+from torch_pallas.schedule.starts import FinishInBranch, StartInBranches
+from torch_pallas.schedule.tiles import Tile
+from torch_pallas.schedule.windows import Narrow
 
 __all__ = [
+    "AsColumns",
+    "FinishInBranch",
     "Illegal",
     "Kind",
+    "LiftLoop",
     "Merge",
+    "Narrow",
     "Op",
     "Order",
     "Owners",
     "PartialSums",
     "Reorder",
+    "Separate",
     "Split",
+    "Stage",
+    "StartInBranches",
+    "StoreRows",
     "Tile",
+    "TileFolds",
     "TileReduction",
     "apply",
     "axes_of",

@@ -164,6 +164,11 @@ _GROWING: dict[str, Callable[[Equation], Iterable[Group]]] = {
 }
 
 
+def _scoped(eqn: Equation) -> Iterator[Group]:
+    yield from _nested(eqn)
+    yield from ([(var, axis)] for var in refs.allocated_by(eqn) for axis in range(len(_shape(var))))
+
+
 def pointwise_dimensions(body: OpenJaxpr, growing: bool = False) -> list[dict[Var, int]]:
     """Return each such dimension as the axis that it is in every variable that has it.
 
@@ -180,7 +185,10 @@ def pointwise_dimensions(body: OpenJaxpr, growing: bool = False) -> list[dict[Va
 
     tied: list[Axis] = []
     for eqn in jaxprs.equations(body):
-        rules = [table.get(eqn.primitive.name) for table in (_RULES, _GROWING if growing else {})]
+        rules = [
+            table.get(eqn.primitive.name)
+            for table in (_RULES, _GROWING if growing else {"run_scoped": _scoped})
+        ]
         groups = [group for rule in rules if rule for group in rule(eqn)]
         groups = [group for group in groups if not any(jaxprs.is_literal(atom) for atom, _ in group)]
         for group in groups:

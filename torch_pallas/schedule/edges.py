@@ -7,14 +7,14 @@ total[...] += a[...] @ b[...]
 
 import functools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch_pallas._private import jaxprs, refs
-from torch_pallas._private.types import Equation, OpenJaxpr, Var
+from torch_pallas._private.types import Atom, Equation, OpenJaxpr, Var
 from torch_pallas.ir import effects
-from torch_pallas.ir.analyses.scalars import MOST_ENUMERATED, scalars_in
+from torch_pallas.ir.analyses.scalars import scalars_in
 from torch_pallas.ir.grid.per_step import NEVER, Known, PerStep, grid_indices
 from torch_pallas.ir.interpret import Rules, evaluate
 from torch_pallas.ir.regions import nested, regions
@@ -50,9 +50,9 @@ class Edges:
         evaluate(jaxprs.part(self.body.invars, self.with_sources(eqns), ()), given, rules)
 
 
-def steps_of_branches(body: OpenJaxpr, grid: Sequence[int | None], limit: int) -> dict[int, PerStep]:
+def _steps_of_branches(body: OpenJaxpr, grid: Sequence[int | None]) -> dict[int, PerStep]:
     """For each `cond` with no result that the grid decides, by its position: the steps in which it does anything."""
-    known, found = scalars_in(body, grid_indices(grid), limit), {}
+    known, found = scalars_in(body, grid_indices(grid)), {}
     for position, eqn in enumerate(body.eqns):
         if eqn.primitive.name == "cond" and not eqn.outvars and (which := known[eqn.invars[0]]) is not None:
             busy = [which.equals(n) for n, branch in enumerate(regions(eqn)) if branch.jaxpr.eqns]
@@ -64,28 +64,51 @@ def edges_of(body: OpenJaxpr, grid: Sequence[int | None], axis: int) -> Edges:
     index: Known = grid_indices(grid)[axis]
     if index is None or 0 in grid:
         return Edges(body)
-    changed, runs = effects.written_by(body.eqns), steps_of_branches(body, grid, MOST_ENUMERATED)
-    fixed = set(body.invars) - changed
-    for eqn in body.eqns:
-        if fixed.issuperset(jaxprs.variables(eqn.invars)) and not _has_order(eqn):
-            fixed.update(var for var in eqn.outvars if not refs.is_ref(var.aval))
+    runs = _steps_of_branches(body, grid)
 
-    def leading(positions: Iterable[int], step: int) -> list[int]:
-        """The branches for this step alone that share nothing with the equations before them."""
+    def only_at(step: int) -> Callable[[int], bool]:
+        return lambda position: position in runs and not (runs[position] & index.differs(step)).any()
+
+    return edges_where(body, only_at(0), only_at((grid[axis] or 0) - 1))
+
+
+def edges_where(body: OpenJaxpr, is_first: Callable[[int], bool], is_last: Callable[[int], bool]) -> Edges:
+    """The equations at the chosen positions that can move to the start or to the end of the body."""
+    fixed = fixed_in(body)
+
+    def leading(positions: Iterable[int], is_chosen: Callable[[int], bool]) -> list[int]:
+        """Those that share nothing with the equations before them."""
         found, touched = [], set[object]()
         for position in positions:
             eqn = body.eqns[position]
             own: set[object] = {*(jaxprs.used_by([eqn]) - fixed), *["effects"] * _has_order(eqn)}
             is_movable = (own - {"effects"}).issubset(body.invars) and own.isdisjoint(touched)
-            if is_movable and position in runs and not (runs[position] & index.differs(step)).any():
+            if is_movable and is_chosen(position):
                 found.append(position)
             else:
                 touched |= own
         return sorted(found)
 
-    first = leading(range(len(body.eqns)), 0)
-    last = leading((n for n in reversed(range(len(body.eqns))) if n not in first), (grid[axis] or 0) - 1)
-    return Edges(body, [body.eqns[n] for n in first], [body.eqns[n] for n in last], frozenset(fixed))
+    first = leading(range(len(body.eqns)), is_first)
+    last = leading((n for n in reversed(range(len(body.eqns))) if n not in first), is_last)
+    return Edges(body, [body.eqns[n] for n in first], [body.eqns[n] for n in last], fixed)
+
+
+def fixed_in(body: OpenJaxpr) -> frozenset[Var]:
+    """The variables that have the same value wherever in a step they are computed."""
+    fixed = set(body.invars) - effects.written_by(body.eqns)
+    for eqn in body.eqns:
+        if fixed.issuperset(jaxprs.variables(eqn.invars)) and not _has_order(eqn):
+            fixed.update(var for var in eqn.outvars if not refs.is_ref(var.aval))
+    return frozenset(fixed)
+
+
+def recomputed(
+    body: OpenJaxpr, atoms: Sequence[Atom], given: Sequence[Any], rules: Rules | None = None
+) -> list[Any]:
+    """Compute some fixed values again from `given`, which are the refs of the body."""
+    eqns = effects.needed(body.eqns, atoms, lambda eqn: False)
+    return evaluate(jaxprs.part(body.invars, eqns, atoms), given, rules)
 
 
 def _has_order(eqn: Equation) -> bool:

@@ -18,13 +18,15 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from torch_pallas._private import jaxprs, refs
-from torch_pallas._private.types import Array, Equation, Ref, Var
+from torch_pallas._private.types import Array, Atom, Equation, Ref, Var
+from torch_pallas.ir.analyses.scalars import scalars_in
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.effects import uses_of
+from torch_pallas.ir.grid.per_step import PerStep, compute, grid_indices
 from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.operands import inlined_body
 from torch_pallas.ir.record import Call, space_of
-from torch_pallas.ir.regions import TRANSPARENT
+from torch_pallas.ir.regions import TRANSPARENT, rebuild
 from torch_pallas.schedule import groups, tiles
 from torch_pallas.schedule.dimensions import pointwise_dimensions
 from torch_pallas.schedule.edges import Edges, edges_of
@@ -48,6 +50,7 @@ class Merge(Op):
         require(
             not found.stacked or self.factor <= _MOST_SLABS, "too many squeezed blocks would be written out"
         )
+        require(_take_one_branch(call, found, self.factor), "merged steps may take different branches")
         is_alone = not (found.has_totals or found.edges.first or found.edges.last)
         require(
             (call.grid[self.axis] or 0) % self.factor == 0
@@ -72,6 +75,7 @@ class _Widening:
     # The operands that have a slab for each step, and where that axis lies in their new refs.
     stacked: Mapping[int, int]
     has_totals: bool
+    tests: Sequence[Atom]  # the indices of the branches that depend on the step
 
     def merged(self, call: Call, factor: int) -> Call:
         variables, middle = self.edges.body.invars, self.edges.middle
@@ -96,6 +100,14 @@ class _Widening:
         name, varies = eqn.primitive.name, any(isinstance(arg, _OfStep) for arg in args)
         if name == "program_id" and eqn.params["axis"] == self.axis:
             return _OfStep(lambda index: index)
+        if name == "cond" and isinstance(args[0], _OfStep):
+            rules, index = (
+                {"*": functools.partial(self._apply, factor)},
+                args[0].at(pl.program_id(self.axis) * factor),
+            )
+            return rebuild(
+                eqn, [index, *args[1:]], lambda branch, operands: evaluate(branch, operands, rules)
+            )
         if name in TRANSPARENT:
             return NotImplemented
         if args and isinstance(args[0], _Slabs):
@@ -211,5 +223,16 @@ def _find_widening(call: Call, axis: int) -> _Widening:
     ends = edges.with_sources([*edges.first, *edges.last])
     require(jaxprs.used_by(ends).isdisjoint(axes), "the first or the last step takes its own block apart")
     totals = totals_between(edges, shared)
-    check_cuts_do_not_show(edges, totals, axes, axis)
-    return _Widening(axis, edges, axes, dims, stacked, bool(totals.of))
+    tests = check_cuts_do_not_show(edges, totals, axes, axis)
+    return _Widening(axis, edges, axes, dims, stacked, bool(totals.of), tests)
+
+
+def _take_one_branch(call: Call, found: _Widening, factor: int) -> bool:
+    """Whether each step takes the branches that the first of its group takes."""
+    ids = grid_indices(call.grid)
+    if not found.tests or (index := ids[found.axis]) is None:
+        return not found.tests
+    firsts = [*ids[: found.axis], index - compute("rem", index, PerStep.of(factor)), *ids[found.axis + 1 :]]
+    own, first = (scalars_in(found.edges.body, each) for each in (ids, firsts))
+    pairs = ((own[test], first[test]) for test in found.tests)
+    return all(a is not None and b is not None and a.equals(b).all() for a, b in pairs)

@@ -2,8 +2,8 @@
 
     grid (64,), total f32[8, 128]           grid (4, 16), totals f32[4, 8, 128], and then their sum
 
-Where the last step finishes the totals, the runs stop short of it. A second call joins their totals, and makes the
-remaining steps as they were written.
+Where the last step finishes the totals, a second call joins those of the runs and finishes them. It also makes, as they
+were written, any steps that the runs stop short of. They must stop short of the last unless its finish is an epilogue.
 """
 
 import functools
@@ -23,16 +23,16 @@ from torch_pallas._private import jaxprs, refs
 from torch_pallas._private.types import Array, Ref
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.emit import emit
-from torch_pallas.ir.grid.per_step import ALWAYS
+from torch_pallas.ir.grid.per_step import ALWAYS, grid_indices
 from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.operands import without_input_fusion
 from torch_pallas.ir.record import Call, Operand
 from torch_pallas.ir.traits import COMBINES, for_sums, identity_of
-from torch_pallas.schedule.axes import Kind, Order, axes_of, names_of
+from torch_pallas.schedule.axes import Kind, axes_of, names_of
 from torch_pallas.schedule.edges import edges_of
 from torch_pallas.schedule.ops import Op, apply, is_legal, require
 from torch_pallas.schedule.remap import Remap
-from torch_pallas.schedule.totals import Total
+from torch_pallas.schedule.totals import NoTotal, Question, Total, totals_of
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class PartialSums(Op):
     @staticmethod
     def best(call: Call, axis: int, most: int) -> "PartialSums":
         """The cut into at most `most` runs that leaves the fewest steps in a row."""
-        size, spare = call.grid[axis] or 0, _steps_kept(axes_of(call)[axis])
+        size, spare = call.grid[axis] or 0, _steps_kept(call, axis)
         cuts = [
             PartialSums(axis, n, (size - spare) // n) for n in range(1, max(min(most, size - spare), 1) + 1)
         ]
@@ -56,12 +56,22 @@ class PartialSums(Op):
     def tail(self, call: Call) -> int:
         return (call.grid[self.axis] or 0) - self.runs * self.length
 
+    def has_second_call(self, call: Call) -> bool:
+        """A scaled sum is joined block by block, which takes one too."""
+        order = axes_of(call)[self.axis]
+        return bool(
+            self.tail(call) or order.has_finish or any(total.scale for total in order.totals.values())
+        )
+
     def check(self, call: Call) -> None:
         orders, analysis, order = axes_of(call), analyse(call), axes_of(call)[self.axis]
         require(order.kind is Kind.REDUCTION, f"the axis is {order}")
         require(all(o.kind is Kind.PARALLEL for o in orders[: self.axis]), "an outer axis is not parallel")
         require(call.static_grid and 0 not in call.grid, "data decides the size of the grid")
-        require(self.length > 0 and self.tail(call) >= _steps_kept(order), "a run would make the last step")
+        require(
+            self.length > 0 and self.tail(call) >= _steps_kept(call, self.axis),
+            "a run would make the last step",
+        )
         require(not any(map(analysis.is_written, range(call.first_output))), "the kernel writes to an input")
         require(all(analysis.is_unused(source) for source, _ in call.aliases), "an aliased input is read")
         for ref, total in _totals(call, self.axis).items():
@@ -79,8 +89,10 @@ class PartialSums(Op):
             is_regular = (
                 self.axis not in own and met and met.count(ALWAYS) == operand.block_count == _steps(call, own)
             )
-            require(is_regular or not self.tail(call), "a total's blocks are not one for each index")
-        for ref in call.blocked if self.tail(call) else ():
+            require(
+                is_regular or not self.has_second_call(call), "a total's blocks are not one for each index"
+            )
+        for ref in call.blocked if self.has_second_call(call) else ():
             require(
                 call.operands[ref].is_tiled or not analysis.is_written(ref), "blocks of an output overlap"
             )
@@ -117,13 +129,24 @@ def shared_out(call: Call, tasks: int, least_work: int, most_partial: int, why: 
     if op.runs < 2 or not is_legal(call, op):
         return call
     return apply(
-        call, op, why, cost="a second kernel" if op.tail(call) else "a sum of the parts after the kernel"
+        call,
+        op,
+        why,
+        cost="a second kernel" if op.has_second_call(call) else "a sum of the parts after the kernel",
     )
 
 
-def _steps_kept(order: Order) -> int:
-    """A scaled sum is joined block by block, which takes the second call too."""
-    return int(order.has_finish or any(total.scale for total in order.totals.values()))
+def _steps_kept(call: Call, axis: int) -> int:
+    """1 if the last step does more with the totals than the others, and not all of that is in its epilogue."""
+    order, body, ids = axes_of(call)[axis], call.jaxpr, grid_indices(call.grid)
+    if not order.has_finish or order.dead or (index := ids[axis]) is None:
+        return int(order.has_finish)
+    edges = edges_of(body, call.grid, axis)
+    early = jaxprs.part(body.invars, [eqn for eqn in body.eqns if not edges.is_last(eqn)], ())
+    try:
+        return int(totals_of(Question(early, list(order.totals), ids, index > 0)).of != order.totals)
+    except NoTotal:
+        return 1
 
 
 def _totals(call: Call, axis: int) -> dict[int, Total]:
@@ -141,17 +164,18 @@ class _Runs:
         self.donors = {call.first_output + result: source for source, result in call.aliases}
         self.peaks = {total.scale.peak for total in self.totals.values() if total.scale}
         self.variables, self.edges = call.jaxpr.invars, edges_of(call.jaxpr, call.grid, op.axis)
-        early = [eqn for eqn in call.jaxpr.eqns if not (op.tail(call) and self.edges.is_last(eqn))]
+        self.has_second = op.has_second_call(call)
+        early = [eqn for eqn in call.jaxpr.eqns if not (self.has_second and self.edges.is_last(eqn))]
         self.early = jaxprs.part(self.variables, early, ())
         used, dead = jaxprs.used_by(early), axes_of(call)[op.axis].dead
         others = [ref for ref in range(call.first_output, len(call.operands)) if ref not in self.totals]
         # The outputs that the runs write for good, and those that they need only as scratch.
-        self.kept = [r for r in others if not op.tail(call) or self.variables[r] in used - dead]
+        self.kept = [r for r in others if not self.has_second or self.variables[r] in used - dead]
         self.spare = [ref for ref in others if self.variables[ref] in used & dead]
 
     def call(self) -> Call:
         first = self._first()
-        if self.op.tail(self.old):
+        if self.has_second:
             alone = first.replace(before=None, after=None, interface=None)
             return self._second().around(before=lambda *args: [*args, *emit(alone, self._arguments(*args))])
         return first.around(self._arguments, self._results)
@@ -260,8 +284,9 @@ class _Runs:
         return jnp.where(is_empty, parts[peak][0], joined[peak])
 
     def _second(self) -> Call:
-        call, axis, done = self.old, self.op.axis, self.op.runs * self.op.length
-        remap = Remap.resized(call, {axis: self.op.tail(call)}, computed={axis: lambda at: at(axis) + done})
+        call, axis, steps = self.old, self.op.axis, max(self.op.tail(self.old), 1)
+        done = (call.grid[axis] or 0) - steps
+        remap = Remap.resized(call, {axis: steps}, computed={axis: lambda at: at(axis) + done})
         taken = [
             self._parts(remap.moved(self._home(ref)), True)
             if ref in self.totals
@@ -282,7 +307,10 @@ class _Runs:
             for axes in dict.fromkeys(waits.values()):
                 is_first = functools.reduce(jnp.logical_and, [pl.program_id(a) == 0 for a in sorted(axes)])
                 pl.when(is_first)(functools.partial(resume, [ref for ref in waits if waits[ref] == axes]))
-            evaluate(call.jaxpr, own, remap.rules())
+            if self.op.tail(call):
+                evaluate(call.jaxpr, own, remap.rules())
+            else:
+                self.edges.replay(self.edges.last, own, remap.rules())
 
         aliases = {ref: source for ref, source in self.donors.items() if ref not in self.made}
         aliases |= {ref: n for n, ref in enumerate(self.made, first) if ref not in self.totals}

@@ -34,14 +34,24 @@ def totals_between(edges: Edges, shared: Sequence[Var]) -> Totals:
         raise Illegal(f"a ref that the steps share {error.what}") from None
 
 
-def check_cuts_do_not_show(edges: Edges, totals: Totals, axes: Mapping[Var, int], axis: int | None) -> None:
-    """`axes` holds the variables that have the dimension. With `axis`, each piece is a step along that."""
-    walk(jaxprs.part(edges.body.invars, edges.middle, ()), _Parts(totals, axes, axis))
+def check_cuts_do_not_show(
+    edges: Edges, totals: Totals, axes: Mapping[Var, int], axis: int | None
+) -> list[Atom]:
+    """`axes` holds the variables that have the dimension. With `axis`, each piece is a step along that.
+
+    Return the indices of the outermost branches that depend on the step. They must not tell the pieces apart.
+    """
+    parts = _Parts(totals, axes, axis, jaxprs.used_by(edges.middle))
+    walk(jaxprs.part(edges.body.invars, edges.middle, ()), parts)
+    return parts.tests
 
 
 class _Parts(Domain[str]):
-    def __init__(self, totals: Totals, axes: Mapping[Var, int], axis: int | None) -> None:
-        self.totals, self.axes, self.axis = totals, axes, axis
+    def __init__(
+        self, totals: Totals, axes: Mapping[Var, int], axis: int | None, outermost: set[Var]
+    ) -> None:
+        self.totals, self.axes, self.axis, self.outermost = totals, axes, axis, outermost
+        self.tests: list[Atom] = []
 
     def unknown(self, var: Atom) -> str:
         return _PLAIN
@@ -71,7 +81,10 @@ class _Parts(Domain[str]):
         return self.unknowns(visit)
 
     def branch(self, visit: Visit[str], branches: Sequence[Region]) -> Sequence[str]:
-        require(visit.args[0] == _PLAIN, "pieces may take different branches")
+        if visit.args[0] != _PLAIN:
+            is_outermost = visit.args[0] == _STEP and visit.eqn.invars[0] in self.outermost
+            require(is_outermost, "pieces may take different branches")
+            self.tests.append(visit.eqn.invars[0])
         return self._entered(visit)
 
     def loop(self, visit: Visit[str], loop: Loop) -> Sequence[str]:

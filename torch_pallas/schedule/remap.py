@@ -20,7 +20,9 @@ At = Callable[[int], Any]  # gives the index along an axis of the new grid
 class Remap:
     call: Call
     grid: Sequence[int | None]
-    sources: Sequence[int | None]  # the old axis that each new one is made from. None adds a parallel axis
+    sources: Sequence[
+        int | None
+    ]  # the old axis that each new one is made from. None adds one, which is parallel unless it is last
     # For old axes whose index is not that of their new axis: a function of `At`, and of the refs of `tables`.
     computed: Mapping[int, Callable[..., Any]] = field(default_factory=dict)
     tables: tuple[Operand, ...] = ()  # more scalar prefetch arrays, before the call's own
@@ -28,6 +30,11 @@ class Remap:
     @staticmethod
     def with_first_axis(call: Call, size: int, tables: tuple[Operand, ...] = ()) -> "Remap":
         return Remap(call, (size, *call.grid), (None, *range(len(call.grid))), tables=tables)
+
+    @staticmethod
+    def with_last_axis(call: Call, size: int) -> "Remap":
+        """The steps of the new axis run in order, so no target may share them out."""
+        return Remap(call, (*call.grid, size), (*range(len(call.grid)), None))
 
     @staticmethod
     def resized(call: Call, sizes: Mapping[int, int], **more: Any) -> "Remap":
@@ -74,7 +81,12 @@ class Remap:
         params = changes.pop("compiler_params", call.compiler_params)
         if (kinds := getattr(params, "dimension_semantics", None)) is not None:
             params = params.replace(
-                dimension_semantics=tuple("parallel" if old is None else kinds[old] for old in self.sources)
+                dimension_semantics=tuple(
+                    ("arbitrary" if 0 < new == len(self.grid) - 1 else "parallel")
+                    if old is None
+                    else kinds[old]
+                    for new, old in enumerate(self.sources)
+                )
             )
         fields = {
             "grid": tuple(self.grid),

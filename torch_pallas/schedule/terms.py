@@ -76,6 +76,15 @@ class Scaled:
 
 
 @dataclass(frozen=True)
+class Emptiness:
+    """Whether a version of a maximum is still `-inf`, or with `is_negated` whether it is not."""
+
+    total: Var
+    version: object
+    is_negated: bool
+
+
+@dataclass(frozen=True)
 class Mixed:
     """A value that depends on a total in any other way, since `eqn`."""
 
@@ -83,7 +92,8 @@ class Mixed:
     eqn: Equation
 
 
-Fact: TypeAlias = Free | Running | Shifted | Scaled | Mixed
+Fact: TypeAlias = Free | Running | Shifted | Scaled | Emptiness | Mixed
+_EMPTY_IF = {"eq": True, "le": True, "ne": False, "gt": False, "is_finite": False}  # of a maximum and `-inf`
 _LOG_2 = Fraction(math.log(2))
 
 
@@ -92,7 +102,8 @@ def mixed(eqn: Equation, facts: Sequence[Fact]) -> Mixed:
     if earlier := next((fact for fact in bound if isinstance(fact, Mixed)), None):
         return earlier
     totals = (
-        fact.total if isinstance(fact, Running | Mixed) else next(iter(fact.rates))[0] for fact in bound
+        fact.total if isinstance(fact, Running | Emptiness | Mixed) else next(iter(fact.rates))[0]
+        for fact in bound
     )
     return Mixed(next(totals), eqn)
 
@@ -150,7 +161,10 @@ def result_of(eqn: Equation, facts: Sequence[Fact]) -> Fact:
     if (position := term_of(eqn, facts)) is not None and isinstance(old := facts[1 - position], Running):
         found: Fact | None = joined_with(old, JOINS[name], facts[position])
     elif name == "select_n":
-        found = either(eqn, facts[1:]) if isinstance(first, Free) else None
+        found = either(eqn, facts[1:]) if isinstance(first, Free) else _guarded(facts)
+    elif name in _EMPTY_IF and isinstance(first, Running) and (first.combine, first.window) == ("max", None):
+        is_test = name == "is_finite" or (isinstance(facts[1], Free) and facts[1].number == -math.inf)
+        found = Emptiness(first.total, first.version, not _EMPTY_IF[name]) if is_test else None
     elif name == "convert_element_type":
         found = _converted(first, eqn.invars[0].aval.dtype, eqn.outvars[0].aval.dtype)
     elif name in IDENTITIES or (name in RESHAPES and _keeps_elements(eqn)):
@@ -158,6 +172,21 @@ def result_of(eqn: Equation, facts: Sequence[Fact]) -> Fact:
     else:
         found = _faded(eqn, facts) or _with_rates(name, [_as_shifted(fact) for fact in facts])
     return found or mixed(eqn, facts)
+
+
+def _guarded(facts: Sequence[Fact]) -> Fact | None:
+    """`where(peak == -inf, 0, peak)` shifts as the maximum does: while that is `-inf`, each exponential is 0 anyway."""
+    test, *cases = facts
+    if not isinstance(test, Emptiness):
+        return None
+    peak, filler = cases[::-1] if test.is_negated else cases
+    is_own = isinstance(peak, Running) and (peak.total, peak.version) == (test.total, test.version)
+    shifted = _as_shifted(peak)
+    return (
+        shifted
+        if is_own and shifted is not peak and isinstance(filler, Free) and filler.number == 0
+        else None
+    )
 
 
 def _keeps_elements(eqn: Equation) -> bool:
@@ -222,7 +251,9 @@ def _summed(parts: Sequence[Rates]) -> Rates:
 def _with_rates(name: str, facts: Sequence[Fact]) -> Fact | None:
     """The rules of shifted and scaled values. That rows meet their own maximum is checked for the body as a whole."""
     bound = [fact for fact in facts if isinstance(fact, Shifted | Scaled)]
-    if len({type(fact) for fact in bound}) != 1 or any(isinstance(fact, Running | Mixed) for fact in facts):
+    if len({type(fact) for fact in bound}) != 1 or any(
+        isinstance(fact, Running | Emptiness | Mixed) for fact in facts
+    ):
         return None
     first, is_bare = bound[0], len(bound) == len(facts) and all(fact.is_bare for fact in bound)
     signs = [1, -1 if name in ("sub", "div") else 1]

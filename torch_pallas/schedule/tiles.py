@@ -1,7 +1,6 @@
-"""Cut a dimension of a call's blocks into pieces.
+"""Cut a dimension of a call's blocks into pieces, each of which is a step of its own.
 
-Tile                blocks (512, 512), grid (4,)        blocks (128, 512), grid (4, 4)
-TileReduction       total += a[...] @ b[...]            for n in range(4): total += a[:, piece n] @ b[piece n]
+blocks (512, 512), grid (4,)        blocks (128, 512), grid (4, 4)
 """
 
 import dataclasses
@@ -11,22 +10,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import numpy as np
-from jax import lax
 from jax.experimental import pallas as pl
 
 from torch_pallas._private import jaxprs, refs
-from torch_pallas._private.types import Array, Equation, OpenJaxpr, Ref, Var
-from torch_pallas.ir.analyses import aliases
+from torch_pallas._private.types import Equation, OpenJaxpr, Var
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.effects import has_ordered_effects
 from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.operands import Change, change_operands, inlined_body, padding, round_up
 from torch_pallas.ir.record import Call, Operand
 from torch_pallas.schedule.dimensions import pointwise_dimensions
-from torch_pallas.schedule.edges import Edges, edges_of
 from torch_pallas.schedule.ops import Illegal, Op, require
-from torch_pallas.schedule.parts import check_cuts_do_not_show, totals_between
 from torch_pallas.schedule.remap import Remap
 
 # The parameter in which each primitive repeats its result's shape.
@@ -164,62 +158,6 @@ class Tile(Op):
         return f"split a dimension of {self.dimension(call).size} into blocks of {self.piece}"
 
 
-@dataclass(frozen=True)
-class TileReduction(Op):
-    """Run the body, between its prologue and its epilogue, in a loop over the pieces of a dimension that it folds."""
-
-    ref: int
-    dim: int
-    piece: int
-
-    def _found(self, call: Call) -> tuple[Edges, dict[Var, int]]:
-        require(not has_ordered_effects(call), "the body copies, signals, prints or draws random bits")
-        body = inlined_body(call)
-        edges = edges_of(body, call.grid, len(call.grid) - 1) if call.grid else Edges(body)
-        for axes in pointwise_dimensions(jaxprs.part(body.invars, edges.middle, ()), growing=True):
-            if axes.get(body.invars[self.ref]) == self.dim:
-                return edges, axes
-        raise Illegal("the body does more with the dimension than to fold it")
-
-    def check(self, call: Call) -> None:
-        edges, axes = self._found(call)
-        require(
-            edges.body.invars[self.ref].aval.shape[self.dim] % self.piece == 0,
-            "the last piece would be short",
-        )
-        require(not aliases.shared_pairs(call), "an aliased input may show what an earlier piece wrote")
-        totals = totals_between(edges, [var for var in edges.body.invars if var not in axes])
-        check_cuts_do_not_show(edges, totals, axes, None)
-
-    def rewrite(self, call: Call) -> Call:
-        (edges, axes), piece = self._found(call), self.piece
-        variables = edges.body.invars
-
-        def body(*given: Ref) -> None:
-            def turn(number: Array, _: None) -> None:
-                part = pl.ds(pl.multiple_of(number * piece, piece), piece)
-                views = [
-                    r.at[(*[slice(None)] * axes[v], part)] if v in axes else r
-                    for r, v in zip(given, variables)
-                ]
-                evaluate(
-                    jaxprs.part(variables, edges.middle, ()),
-                    views,
-                    {"*": _resizing(axes, piece, lambda: number)},
-                )
-
-            edges.replay(edges.first, given)
-            lax.fori_loop(
-                np.int32(0), np.int32(variables[self.ref].aval.shape[self.dim] // piece), turn, None
-            )
-            edges.replay(edges.last, given)
-
-        return call.replace(body=body)
-
-    def describe(self, call: Call) -> str:
-        return f"looped over dimension {self.dim} of `{call.ref_names[self.ref]}` in pieces of {self.piece}"
-
-
 def _split(call: Call, dimension: Dimension, piece: int) -> Call:
     parts, count = -(-dimension.size // piece), len(call.operands)
     remap = Remap.with_first_axis(call, parts)
@@ -235,7 +173,17 @@ def _split(call: Call, dimension: Dimension, piece: int) -> Call:
         if source >= len(call.prefetch) and analyse(call).is_unused(source):
             operands[source] = Operand.whole(call.operands[source].name, call.operands[source], pl.ANY)
             axes.pop(source, None)
-    rules = {**remap.rules(), "*": _resizing(dimension.axes, piece, lambda: pl.program_id(0))}
+
+    def scoped(eqn: Equation, *args: Any) -> Any:
+        old = [(var, refs.Allocation(var.aval)) for var in refs.allocated_by(eqn)]
+        new = (resized_scratch(a, dimension.axes[v], piece) if v in dimension.axes else a for v, a in old)
+        return refs.run_scoped(eqn, lambda *made: evaluate(eqn.params["jaxpr"], [*args, *made], rules), new)
+
+    rules = {
+        **remap.rules(),
+        "run_scoped": scoped,
+        "*": resizing(dimension.axes, piece, lambda: pl.program_id(0)),
+    }
     cut = remap.apply(operands, lambda *given: evaluate(dimension.body, given, rules), scratch=tuple(scratch))
     # A ragged last block may hold pieces that lie wholly outside the array.
     changes = {}
@@ -267,7 +215,7 @@ def resized_scratch(scratch: Any, axis: int, size: int) -> Any:
     return refs.Allocation(aval.update(inner_aval=inner))
 
 
-def _resizing(axes: Mapping[Var, int], piece: int, number: Callable[[], Any]) -> Callable[..., Any]:
+def resizing(axes: Mapping[Var, int], piece: int, number: Callable[[], Any]) -> Callable[..., Any]:
     """The rule under which a body works on the piece that `number` gives."""
 
     def rule(eqn: Equation, *args: Any) -> Any:

@@ -24,6 +24,7 @@ from torch_pallas.autograd.derived.stripes import in_stripes
 from torch_pallas.autograd.derived.tape import changing, sites
 from torch_pallas.ir.emit import emit
 from torch_pallas.ir.record import Call
+from torch_pallas.schedule.plain_form import in_plain_form
 
 _SMALL = 2**18  # bytes of checkpoints that are not worth avoiding
 _MOST_CHECKPOINTS = 8  # each is one more operand of both kernels
@@ -32,6 +33,8 @@ _MOST_CHECKPOINTS = 8  # each is one more operand of both kernels
 def derive(call: Call, moving: Flags, form: Form) -> VjpRule:
     """Return the reverse rule for the moving arguments of `call`, or raise `Underivable`."""
     call = prepared(call)
+    if form.is_for_gpu:  # where the gradient of a window that a loop moves would be added up in main memory
+        call = in_plain_form(call, lifts=True)
     static = functools.partial(_on_static_grid, form=form)
     return within_bounds(call, moving, static) if call.dynamic_sizes else static(call, moving)
 

@@ -21,6 +21,10 @@ class Form:
     def is_for_cpu(self) -> bool:
         return self.target is not None and self.target.family == "cpu"
 
+    @property
+    def is_for_gpu(self) -> bool:
+        return self.target is not None and self.target.family == "gpu"
+
     def bytes(self, array: Any) -> int:
         """What an array takes in main memory."""
         if not self.tpu:

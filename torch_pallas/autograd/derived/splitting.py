@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from torch_pallas.autograd.body.fills import without_zero_fills
 from torch_pallas.autograd.body.from_jaxpr import builder
 from torch_pallas.autograd.body.nodes import WRITES, Block, Op, refs_in, walk
 from torch_pallas.autograd.body.normalize import without_round_trips
@@ -59,7 +60,7 @@ def _in_bands(kernel: Kernel, sums: Sequence[CotangentRef]) -> Kernel | None:
 def _with_sums(kernel: Kernel, sums: Sequence[CotangentRef]) -> Kernel:
     for cot_ref in sums:
         kernel = attach(kernel, cot_ref, read_only=False)
-    return kernel.simplified()
+    return kernel.replace(ops=without_zero_fills(kernel.ops)).simplified()
 
 
 def _split(primal: Primal, kernel: Kernel, sums: Sequence[CotangentRef]) -> list[Kernel]:
@@ -70,7 +71,11 @@ def _split(primal: Primal, kernel: Kernel, sums: Sequence[CotangentRef]) -> list
     """
     # A table that chooses a gradient's blocks puts steps in order, and the other gradients need not wait for it.
     alone = [s for s in sums if s.axes is None and s.tiling.axes and len(sums) > 1]
-    if kernel.outputs or not alone and all(s.axes is None or kernel.route.stays(s.axes) for s in sums):
+    # A GPU runs in order each axis that any gradient of a kernel is summed along, and products are worth that cost.
+    by_axes = kernel.form.is_for_gpu and _products([kernel]) > 0
+    moving = lambda s: {axis for axis in s.moved_by if primal.grid[axis] > 1}
+    suits = lambda s, route, first: route.stays(s.moved_by) and (not by_axes or moving(s) == moving(first))
+    if kernel.outputs or not alone and all(s.axes is None or suits(s, kernel.route, sums[0]) for s in sums):
         return []
     gradients = {cot_ref.ref for cot_ref in sums}
     kernel = kernel.replace(outputs={s.ref: s.operand for s in sums}).simplified().replace(outputs={})
@@ -100,7 +105,7 @@ def _split(primal: Primal, kernel: Kernel, sums: Sequence[CotangentRef]) -> list
         axes = [s.moved_by for s in waiting]
         order = sorted(range(len(primal.grid)), key=lambda axis: [axis not in some for some in axes])
         route = Route(primal.grid, tuple(order))
-        group = [cot_ref for cot_ref, some in zip(waiting, axes) if route.stays(some)]
+        group = [cot_ref for cot_ref in waiting if suits(cot_ref, route, waiting[0])]
         waiting = [cot_ref for cot_ref in waiting if cot_ref not in group]
         kernels.append(_with_sums(free.replace(route=route, parallel=order), group))
     return kernels

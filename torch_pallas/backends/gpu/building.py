@@ -1,16 +1,16 @@
 """Turn a call into a Triton kernel that fits the target."""
 
-import dataclasses
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from torch_pallas._private import mosaic
 from torch_pallas.backends.gpu import compiler, resources
 from torch_pallas.backends.gpu.kernel import Kernel
-from torch_pallas.backends.gpu.loops import Schedule, schedule
-from torch_pallas.backends.gpu.passes import PASSES, SPLIT, Lowering
+from torch_pallas.backends.gpu.loops import Schedule, is_tuned, schedule
+from torch_pallas.backends.gpu.passes import PASSES, TILES, Lowering
+from torch_pallas.backends.gpu.resources import Room
 from torch_pallas.backends.gpu.translation import WORKSPACE, Settings, Translation, translate
 from torch_pallas.backends.gpu.ttir import text
 from torch_pallas.backends.host.launches import Argument
@@ -24,8 +24,11 @@ from torch_pallas.targets import MIB, GpuTarget
 _MOST_PROGRAMS = 2**31 - 1
 _MOST_ON_HIP = (2**32 - 1) // 1024  # HIP counts a grid in threads, of which a program has at most 1024
 _FULL_CARD = 1024  # programs that keep the largest card busy
-_WORKSPACE_BYTES = 256 * MIB  # past this, fewer programs take turns with the grid
-_LEAST_BUDGET = 1024
+_WORKSPACE_BYTES = (
+    256 * MIB
+)  # past this, fewer programs take turns with the grid, but enough to fill the card
+_LEAST_VALUE = 1024  # elements
+_MOST_SPILLING = 3  # tiles that are tried, of which the one that spills least is then taken
 
 
 @dataclass(frozen=True)
@@ -37,46 +40,51 @@ class Built:
 
 
 def build(call: Call, target: GpuTarget, *, in_place: bool) -> Built:
-    """Try ever fewer stages and smaller tiles until Triton takes the kernel and it fits the shared memory."""
+    """Try ever fewer stages and smaller tiles, until Triton takes the kernel and it fits the chip with no spills."""
     lowering = Lowering(
         target, in_place, frozenset(mosaic.dropped_results(call.original) if call.original else ())
     )
     call = run_passes(PASSES, call, lowering)
     _require_types(call, target)
-    watching = lowering.watching
-    arrays = tuple(Argument(o.name, o.shape, np.dtype(o.dtype)) for o in call.operands)
-    budget, shared = resources.register_budget(target), target.shared_bytes
-    refusals: list[CompileError] = []
-    while True:
-        scheduled, plan = schedule(
-            call if watching else run_passes([SPLIT], call, budget), in_order=bool(watching)
-        )
-        settings = Settings(
-            target, budget, shared, _programs(scheduled, plan, target), arrays, tuple(watching)
-        )
-        translation = _translated(scheduled, plan, settings)
-        for kernel in resources.with_fewer_stages(translation.kernel, target):
-            if _is_taken(kernel, target, refusals):
-                done = _noting_stages(translation.call, kernel, target)
-                return Built(
-                    done.noting("used smaller tiles or fewer stages", refusals[0].summary)
-                    if refusals
-                    else done,
-                    kernel,
-                    translation.sources,
-                    tuple(o.shape for o in call.outputs),
-                )
-        if budget <= _LEAST_BUDGET:
-            if refusals:
-                raise refusals[0]
-            raise UnsupportedError(
-                f"{call.name} cannot run on {target}: it needs more than {target.shared_bytes} bytes of shared memory.",
-                location=call.location,
-                remedy=SMALLER_BLOCKS,
+    room, refusals, spilling = Room.of(target), list[CompileError](), list[tuple[int, Built]]()
+    while room.value >= _LEAST_VALUE and len(spilling) < _MOST_SPILLING:
+        if (built := _built(call, lowering, room, refusals)) is None:
+            # The first retry only cuts the products finer.
+            by = 2 if room.shared < target.shared_bytes else 1
+            room = replace(
+                room, value=room.value // by, registers=room.registers // by, shared=room.shared // 2
             )
-        if shared < target.shared_bytes:  # The first retry only cuts the products finer.
-            budget //= 2
-        shared //= 2
+            continue
+        is_checked = resources.may_spill(built.kernel) and not is_tuned(call)
+        if not is_checked or not (spilled := compiler.spilled_bytes(built.kernel, target)):
+            return built
+        spilling.append((spilled, built))
+        room = replace(room, registers=room.registers * 3 // 4)
+    if spilling:
+        return min(spilling, key=lambda pair: pair[0])[1]
+    if refusals:
+        raise refusals[0]
+    raise UnsupportedError(
+        f"{call.name} cannot run on {target}: it needs more than {target.shared_bytes} bytes of shared memory.",
+        location=call.location,
+        remedy=SMALLER_BLOCKS,
+    )
+
+
+def _built(call: Call, lowering: Lowering, room: Room, refusals: list[CompileError]) -> Built | None:
+    target, watching = lowering.target, tuple(lowering.watching)
+    arrays = tuple(Argument(o.name, o.shape, np.dtype(o.dtype)) for o in call.operands)
+    scheduled, plan = schedule(call if watching else run_passes([TILES], call, room), in_order=bool(watching))
+    settings = Settings(target, room, _programs(scheduled, plan, target), arrays, watching)
+    translation = _translated(scheduled, plan, settings)
+    for kernel in resources.with_fewer_stages(translation.kernel, target):
+        if _is_taken(kernel, target, refusals):
+            done = _noting_stages(translation.call, kernel, target)
+            done = (
+                done.noting("used smaller tiles or fewer stages", refusals[0].summary) if refusals else done
+            )
+            return Built(done, kernel, translation.sources, tuple(o.shape for o in call.outputs))
+    return None
 
 
 def _is_taken(kernel: Kernel, target: GpuTarget, refusals: list[CompileError]) -> bool:
@@ -120,22 +128,24 @@ def _translated(call: Call, plan: Schedule, settings: Settings) -> Translation:
     spent = sum(
         math.prod(a.shape) * a.dtype.itemsize for a in translation.kernel.results if a.name == WORKSPACE
     )
-    programs = min(settings.programs, max(settings.programs * _WORKSPACE_BYTES // max(spent, 1), 1))
+    programs = min(
+        settings.programs, max(settings.programs * _WORKSPACE_BYTES // max(spent, 1), settings.room.programs)
+    )
     if programs == settings.programs and not translation.needs_padding:
         return translation
     for ref in translation.needs_padding:
         operand = rounded(call.operands[ref])
         why = "the kernel reads back what it stores in the padding"
-        arrays[ref] = dataclasses.replace(arrays[ref], shape=operand.shape)
+        arrays[ref] = replace(arrays[ref], shape=operand.shape)
         call = call.noting(
             f"padded {operand.name} to whole blocks", why, argument=operand.name, cost="a copy of it"
         )
-    return translate(call, plan, dataclasses.replace(settings, programs=programs, arrays=tuple(arrays)))
+    return translate(call, plan, replace(settings, programs=programs, arrays=tuple(arrays)))
 
 
 def _noting_stages(call: Call, kernel: Kernel, target: GpuTarget) -> Call:
     asked = getattr(call.compiler_params, "num_stages", None)
-    if asked is None or asked <= kernel.num_stages:
+    if asked is None or not is_tuned(call) or asked <= kernel.num_stages:
         return call
     return call.noting(
         f"lowered num_stages to {kernel.num_stages}", f"{asked} may need more shared memory than {target} has"

@@ -13,10 +13,12 @@ from torch_pallas.backends.host.launches import kernels_in
 from torch_pallas.backends.remedies import MORE_TIME, SMALLER_BLOCKS
 from torch_pallas.backends.worker import Worker
 from torch_pallas.errors import CompileError, MissingPackageError
+from torch_pallas.progress import waiting
 from torch_pallas.targets import GpuTarget
 
 _WORKER = Worker(os.path.join(os.path.dirname(_private.__file__), "triton_worker.py"), {})
 _TENSOR_COLUMNS = 512
+_SMALL_STACK = 64  # bytes. `sin` and `cos` take some for large arguments
 
 
 def unavailable(target: GpuTarget) -> str | None:
@@ -42,7 +44,8 @@ def compiled(kernel: Kernel, target: GpuTarget) -> dict[str, Any]:
         raise MissingPackageError(
             f"{kernel.name} cannot be compiled for {target}.", location=kernel.location, remedy=reason
         )
-    reply = _WORKER.request("Triton", **request_for(kernel, target))
+    with waiting(f"Triton is compiling {kernel.name} for {target}"):
+        reply = _WORKER.request("Triton", **request_for(kernel, target))
     if "outcome" in reply:
         raise CompileError(
             f"{kernel.name} could not be compiled for {target}: Triton {reply['outcome']}.",
@@ -63,6 +66,12 @@ def fits(kernel: Kernel, target: GpuTarget) -> bool:
         return True
     reply = compiled(kernel, target)
     return reply["shared_bytes"] <= target.shared_bytes and reply["tensor_columns"] <= _TENSOR_COLUMNS
+
+
+def spilled_bytes(kernel: Kernel, target: GpuTarget) -> int:
+    """What each thread keeps outside its registers, if that is enough to matter and there is a compiler to say."""
+    spilled = 0 if unavailable(target) else compiled(kernel, target)["stack_bytes"]
+    return spilled if spilled > _SMALL_STACK else 0
 
 
 def report_on(kernel: Kernel, target: GpuTarget) -> KernelReport:

@@ -7,7 +7,7 @@ from typing import Any
 from jax.interpreters import mlir
 
 from torch_pallas._private import gpu
-from torch_pallas.backends.gpu.ttir import passes, text
+from torch_pallas.backends.gpu.ttir import passes, text, unrolled
 from torch_pallas.backends.gpu.ttir.ops import Block
 from torch_pallas.backends.host.launches import LAUNCH, Argument
 from torch_pallas.errors import Location
@@ -30,8 +30,13 @@ class Kernel:
     call: Call = field(repr=False)  # as it was scheduled, for the estimate
 
     @functools.cached_property
+    def code(self) -> Block:
+        """What is compiled and simulated. Only a simulation keeps its checks."""
+        return unrolled.with_accesses_shielded(passes.pruned(self.body, checks=True))
+
+    @functools.cached_property
     def text(self) -> str:
-        return text.module_text(self.name, passes.pruned(self.body, checks=False))
+        return text.module_text(self.name, passes.pruned(self.code, checks=False))
 
 
 def _lower(context: Any, *operands: Any, kernel: Kernel) -> Any:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from torch_pallas._private import gpu, refs
 from torch_pallas.backends.gpu import policy
+from torch_pallas.backends.gpu.resources import Room
 from torch_pallas.executor.generator import without_generator
 from torch_pallas.ir.passes import Pass
 from torch_pallas.ir.record import Call
@@ -55,5 +56,5 @@ PASSES: list[Pass[Lowering]] = [
     # The steps whose output blocks a table chooses would run on one of the card's hundred or so multiprocessors.
     Pass("owners", lambda call, to: call if to.watching or to.in_place else policy.among_owners(call)),
 ]
-# A program's values live in its registers. This runs again on a smaller budget until the kernel fits.
-SPLIT: Pass[int] = Pass("large blocks", policy.split_blocks)
+# A program's values live in its registers. This runs again with less room until the kernel fits.
+TILES: Pass[Room] = Pass("tiles", policy.in_tiles)

@@ -13,6 +13,7 @@ from torch_pallas import executor
 from torch_pallas._private import gpu, jaxprs, refs
 from torch_pallas.backends.gpu import policy
 from torch_pallas.backends.gpu.building import Built, build
+from torch_pallas.backends.gpu.resources import Room
 from torch_pallas.backends.host.launches import LAUNCH, Argument
 from torch_pallas.errors import KernelWarning, UnsupportedError
 from torch_pallas.ir.emit import apply
@@ -22,8 +23,10 @@ from torch_pallas.ir.program import Program
 from torch_pallas.ir.record import Call, Rewrite
 from torch_pallas.layouts.four_bits import without_four_bits
 from torch_pallas.layouts.meshes import on_grids_if_possible
+from torch_pallas.schedule.stages import without_repeats
 from torch_pallas.targets import GpuTarget
 
+_MOST_ROUNDS = 4  # in which a kernel may become two
 _WARPGROUP = 128  # threads
 
 
@@ -70,7 +73,12 @@ def repair(program: Program, target: GpuTarget, *, fallback: bool = False) -> Pr
         give_up(program.name, refusal)
         repaired = executor.run_program(program, for_cpu=False)
     else:
-        program = program.rescheduled(policy.in_partial_sums)
+        room = Room.of(target)
+        for _ in range(_MOST_ROUNDS):
+            program, before = program.rescheduled(lambda call: policy.prepared(call, room)), program
+            if len(program.calls) == len(before.calls):
+                break
+        program = without_repeats(program).rescheduled(lambda call: policy.reshaped(call, room))
         repaired = program.map_calls(handle)
     return repaired.replace(rewrites=tuple(dict.fromkeys([*program.rewrites, *made])))
 

@@ -2,34 +2,60 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from torch_pallas.backends.gpu.kernel import Kernel
 from torch_pallas.backends.gpu.ttir import pipelines
-from torch_pallas.backends.gpu.ttir.ops import Block, Value, walk
-from torch_pallas.targets import KIB, GpuTarget
+from torch_pallas.backends.gpu.ttir.arith import span_of
+from torch_pallas.backends.gpu.ttir.ops import Block, Op, Value, walk
+from torch_pallas.targets import KIB, MIB, GpuTarget
 
+DEPTH_BYTES = 128  # of one row of a product's operand, in each turn: the width that shared memory swizzles
+_PROGRAMS = 128  # multiprocessors, for a card that is not in the table
+_IN_FLIGHT = 4 * MIB  # loads that must be under way to keep a card's memory busy
+_MOST_AHEAD = 16  # turns
 _SLACK = 4 * KIB  # for padding against bank conflicts, reductions and barriers
 _HOPELESS = 3  # times the shared memory; Triton seldom saves that much by reusing buffers
+_VECTOR = 4  # elements in the widest load of one thread
 _PER_THREAD, _MOST_THREADS = 32, 512  # elements of a value, and threads of a program
 
 
-def register_budget(target: GpuTarget) -> int:
-    """The most elements of one value in registers. Rearranging them may take as many words of shared memory."""
-    return 2**15 if target.shared_bytes >= 160 * KIB else 2**14
+@dataclass(frozen=True)
+class Room:
+    """What one program may take, and how many programs fill the card."""
+
+    value: int  # elements of one value in registers. Rearranging them may take as many words of shared memory
+    registers: int  # elements of all its accumulators and scores
+    shared: int  # bytes
+    stages: int  # that a loop of products should have
+    programs: int
+
+    @staticmethod
+    def of(target: GpuTarget) -> "Room":
+        value = 2**15 if target.shared_bytes >= 160 * KIB else 2**14
+        stages = 3 if target.platform == "cuda" and target.shared_bytes >= 160 * KIB else 2
+        return Room(value, value * 21 // 16, target.shared_bytes, stages, target.multiprocessors or _PROGRAMS)
 
 
 def _bytes(value: Value) -> int:
     return math.prod(value.shape) * value.dtype.itemsize
 
 
+def _at_once(block: Block, size_of: Callable[[Op], int]) -> int:
+    """The most that operations take together. The loops and branches of a block run one after another."""
+    inner = (_at_once(region, size_of) for op in block.ops for region in op.regions)
+    return sum(map(size_of, block.ops)) + max(inner, default=0)
+
+
 def _dot_bytes(body: Block, stages: int) -> int:
-    """What the operands of every dot take at once. In a loop, each stage has a copy of those that it loads."""
+    """What the operands of dots take at once. In a loop, each stage has a copy of those that it loads."""
     loops = [op for op in walk(body) if op.name == "scf.for" and not op.attrs["serial"]]
-    staged = set[Value]().union(*map(pipelines.staged, loops))
-    operands = [value for op in walk(body) if op.name == "tt.dot" for value in op.operands[:2]]
-    return sum(_bytes(value) * (stages if value in staged else 1) for value in operands)
+    staged, shared = set[Value]().union(*map(pipelines.staged, loops)), pipelines.shared_operands(body)
+    return _at_once(
+        body, lambda op: sum(_bytes(v) * (stages if v in staged else 1) for v in shared.get(op, ()))
+    )
 
 
 def _staged_load_bytes(body: Block) -> int:
@@ -37,17 +63,38 @@ def _staged_load_bytes(body: Block) -> int:
     loops = [op for op in walk(body) if op.name == "scf.for" and not op.attrs["serial"]]
     with_dots = [loop for loop in loops if any(op.name == "tt.dot" for op in walk(loop.regions[0]))]
     staged = set[Value]().union(*map(pipelines.staged, with_dots))
-    return sum(_bytes(op.results[0]) for op in walk(body) if op.name == "tt.load" and op.results[0] in staged)
+    return _at_once(
+        body, lambda op: _bytes(op.results[0]) if op.name == "tt.load" and op.results[0] in staged else 0
+    )
+
+
+def load_ahead(body: Block, programs: int, target: GpuTarget) -> None:
+    """Give stages to the loops with no product, where the programs are too few to hide each other's waits."""
+    for loop in walk(body) if target.platform == "cuda" and int(target.arch) >= 80 else ():
+        inner = list(walk(loop.regions[0])) if loop.name == "scf.for" and not loop.attrs["serial"] else []
+        if not inner or any(op.regions or op.name == "tt.dot" for op in inner):
+            continue
+        staged = pipelines.staged(loop)
+        size = sum(_bytes(op.results[0]) for op in inner if op.name == "tt.load" and op.results[0] in staged)
+        is_plain = not any(op.attrs.get("volatile") or op.name.startswith("tt.atomic") for op in inner)
+        turns = (span_of(loop.operands[1])[1] - span_of(loop.operands[0])[0]) // span_of(loop.operands[2])[1]
+        if size >= DEPTH_BYTES and is_plain and turns >= _MOST_AHEAD:
+            ahead = min(_IN_FLIGHT // (size * programs), _MOST_AHEAD - 1, target.shared_bytes // 4 // size)
+            loop.attrs["stages"] = ahead + 1 if ahead else None
 
 
 def launch_options(body: Block, params: Any, target: GpuTarget) -> tuple[int, int]:
     """Return `num_warps` and `num_stages`: the user's, or else ones that suit the size of the values."""
     largest = max((math.prod(value.shape) for op in walk(body) for value in op.results), default=1)
-    has_dots = any(op.name == "tt.dot" for op in walk(body))
-    if has_dots:
-        warps = 4 if largest <= 2**13 else 8
+    if products := [op.results[0].shape for op in walk(body) if op.name == "tt.dot"]:
+        # A group of 4 warps takes 64 rows of a product.
+        is_tall = all(shape[-2] >= 128 for shape in products)
+        warps = 8 if max(map(math.prod, products)) > (2**13 if is_tall else 2**14) else 4
     else:
-        warps = max(min(largest // _PER_THREAD, _MOST_THREADS) // target.warp_size, 4)
+        threads = max(
+            min(largest // _PER_THREAD, _MOST_THREADS), min(largest // _VECTOR, 4 * target.warp_size)
+        )
+        warps = max(threads // target.warp_size, 1)
     # Triton 3.6 aborts when it pipelines a dot that is too thin for AMD's matrix cores.
     thin = any(min(op.results[0].shape[-2:]) < 16 for op in walk(body) if op.name == "tt.dot")
     depths = (3, 2) if target.platform == "cuda" else () if thin else (2,)
@@ -66,6 +113,12 @@ def with_fewer_stages(kernel: Kernel, target: GpuTarget) -> Iterator[Kernel]:
             yield dataclasses.replace(kernel, num_stages=stages)
 
 
+def may_spill(kernel: Kernel) -> bool:
+    """Whether the results of its products take so many registers that the compiler is worth asking."""
+    results = _at_once(kernel.body, lambda op: math.prod(op.results[0].shape) if op.name == "tt.dot" else 0)
+    return results // (32 * kernel.num_warps) > 96
+
+
 def surely_fits(kernel: Kernel, target: GpuTarget) -> bool:
     """Whether the kernel fits even if Triton sends its largest value through shared memory beside its dots."""
     ops = list(walk(kernel.body))
@@ -76,4 +129,8 @@ def surely_fits(kernel: Kernel, target: GpuTarget) -> bool:
         return False
     ahead = _staged_load_bytes(kernel.body) * (kernel.num_stages - 1)
     buffers = max(_dot_bytes(kernel.body, kernel.num_stages), _dot_bytes(kernel.body, 1) + ahead)
+    for loop in (op for op in ops if op.attrs.get("stages")):
+        buffers += loop.attrs["stages"] * sum(
+            _bytes(v) for v in pipelines.staged(loop) if v.op and v.op.name == "tt.load"
+        )
     return buffers + largest + _SLACK <= target.shared_bytes

@@ -36,7 +36,7 @@ def run_kernel(kernel: Kernel, arrays: Sequence[np.ndarray], seed: int = 0) -> N
     """Do what a launch does, given a contiguous array for each operand and result."""
     pairs = zip((*kernel.operands, *kernel.results), arrays, strict=True)
     machine.run(
-        kernel.body,
+        kernel.code,
         kernel.programs,
         [(a.name, x.reshape(-1).view(stored_as(a.dtype))) for a, x in pairs],
         seed,

@@ -8,8 +8,8 @@ from torch_pallas.backends.gpu.codegen import body, grid
 from torch_pallas.backends.gpu.codegen.memory import Memory, stored_as
 from torch_pallas.backends.gpu.codegen.unit import Unit, translating
 from torch_pallas.backends.gpu.kernel import Kernel
-from torch_pallas.backends.gpu.loops import Schedule, written_for_triton
-from torch_pallas.backends.gpu.ttir import barriers, ops, passes, pipelines
+from torch_pallas.backends.gpu.loops import Schedule, is_tuned, written_for_triton
+from torch_pallas.backends.gpu.ttir import barriers, ops, passes, pipelines, transposes
 from torch_pallas.backends.gpu.ttir.ops import Block, Value
 from torch_pallas.backends.host.launches import Argument, pointers_of
 from torch_pallas.ir.record import Call
@@ -24,8 +24,7 @@ _TAKEN_NAMES = (
 @dataclass(frozen=True)
 class Settings:
     target: GpuTarget
-    budget: int  # elements of one value in registers
-    shared: int  # bytes for the operands of one dot
+    room: resources.Room
     programs: int
     arrays: tuple[Argument, ...]  # what really lies in memory for each of the call's operands
     watching: tuple[int, ...]  # inputs that read the memory of the output that they are aliased to
@@ -40,7 +39,7 @@ class Translation:
 
 
 def translate(call: Call, plan: Schedule, settings: Settings) -> Translation:
-    sizes, arrays = call.dynamic_sizes, settings.arrays
+    sizes, arrays, room = call.dynamic_sizes, settings.arrays, settings.room
     given = pointers_of(call, arrays, settings.watching)
     operands, written, starts = given.operands, given.written, list(given.starts)
     results = [arrays[ref] for ref in written]
@@ -50,7 +49,7 @@ def translate(call: Call, plan: Schedule, settings: Settings) -> Translation:
         Memory(p, a.shape, a.dtype, ref) for p, a, ref in zip(pointers, [*operands, *results], owners)
     ]
     noted, triton = _noting_operands(call, written), written_for_triton(call)
-    unit = Unit(noted, settings.target, settings.budget, settings.shared, settings.programs, triton, body.run)
+    unit = Unit(noted, settings.target, room.value, room.shared, settings.programs, triton, body.run)
     unit.first_workspace = len(pointers)
     with ops.function(pointers) as block, translating(unit), ops.located(call.location):
         grid.translate(call, plan, memories[:sizes], [memories[n] for n in given.of_refs])
@@ -59,8 +58,11 @@ def translate(call: Call, plan: Schedule, settings: Settings) -> Translation:
         results.append(Argument(WORKSPACE, (size,), dtype))
         starts.append(None)
     block = _finished(block, settings.target)
+    resources.load_ahead(block, settings.programs, settings.target)
     name = _entry_name(call.name)
-    options = resources.launch_options(block, call.compiler_params, settings.target)
+    options = resources.launch_options(
+        block, call.compiler_params if is_tuned(call) else None, settings.target
+    )
     kernel = Kernel(
         name,
         call.location,
@@ -84,7 +86,11 @@ def _entry_name(name: str) -> str:
 def _finished(block: Block, target: GpuTarget) -> Block:
     block = passes.pruned(block, checks=True)
     passes.round_exact_values(block)
+    transposes.turn_products(block)
+    block = passes.pruned(block, checks=True)
+    passes.negate_differences(block)
     passes.accumulate_in_dots(block)
+    passes.skip_idle_updates(block)
     block = passes.pruned(block, checks=True)
     barriers.insert_barriers(block)
     pipelines.forbid_unsafe(

@@ -1,17 +1,21 @@
-"""Sorting and searching. An array of all pairs costs no memory: it is computed tile by tile."""
+"""Sorting and searching."""
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental import pallas as pl
 
 from torch_pallas._private.types import Array
 from torch_pallas.rewrites.rules import Decompositions
 from torch_pallas.rewrites.values import Site
 
 RULES = Decompositions()
+_MOST_UNROLLED = 2**14  # elements. More do not fit in registers, and their network is a loop
+_SPARE_CODES = 2**23  # of a float32, past infinity
 
 
 @RULES.of("argmax argmin", "as two reductions")
@@ -32,42 +36,117 @@ def ordinal(x: Array, *, canonical: bool) -> Any:
     return jnp.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
 
 
-def _sources(keys: list[Any], count: int) -> Any:
-    """Where each of the `count` least along the last axis comes from. Equal keys keep their order."""
-    positions = jnp.arange(keys[0].shape[-1], dtype=np.int32)
-    before = positions[:, None] < positions
-    for key in reversed(keys):
-        other, own = key[..., :, None], key[..., None, :]
-        before = (other < own) | ((other == own) & before)
-    ranks = before.sum(-2, dtype=np.int32)
-    return jnp.where(ranks[..., :, None] == positions[:count], positions[:, None], 0).sum(-2, dtype=np.int32)
+def _exchanged(keys: list[Any], others: list[Any], takes_larger: Any) -> list[Any]:
+    """Keep the smaller or the larger of each pair. Of several keys, the last tells any two elements apart."""
+    if len(keys) == 1:
+        return [jnp.where(takes_larger, jnp.maximum(keys[0], others[0]), jnp.minimum(keys[0], others[0]))]
+    is_less = keys[-1] < others[-1]
+    for own, other in zip(keys[-2::-1], others[-2::-1]):
+        is_less = (own < other) | ((own == other) & is_less)
+    return [jnp.where(is_less == takes_larger, other, own) for own, other in zip(keys, others)]
 
 
-@RULES.of("sort", "by ranking all pairs")
+def _sorted(keys: list[Any]) -> list[Any]:
+    """Sort integers along the last axis, by a bitonic network."""
+    *batch, size = keys[0].shape
+    bits, widths = (size - 1).bit_length(), [(0, 0, 0)] * len(batch)
+    keys = [
+        lax.pad(x, np.asarray(np.iinfo(x.dtype).max, x.dtype), [*widths, (0, 2**bits - size, 0)])
+        for x in keys
+    ]
+    rounds = [(run, gap) for run in range(1, bits + 1) for gap in reversed(range(run))]
+    if math.prod(map(pl.next_power_of_2, keys[0].shape)) <= _MOST_UNROLLED:
+        # With an axis for each bit of a position, an element's partner is its neighbour along one axis.
+        keys = [x.reshape(*batch, *[2] * bits) for x in keys]
+        axis_of = lambda bit: len(batch) + bits - 1 - bit
+        is_set = lambda bit: bit < bits and lax.broadcasted_iota(np.int32, keys[0].shape, axis_of(bit)) == 1
+        for run, gap in rounds:
+            others = [x ^ jnp.expand_dims(lax.reduce_xor(x, (axis_of(gap),)), axis_of(gap)) for x in keys]
+            keys = _exchanged(keys, others, is_set(run) ^ is_set(gap))
+        return [x.reshape(*batch, 2**bits)[..., :size] for x in keys]
+    places = lax.broadcasted_iota(np.int32, keys[0].shape, len(batch))
+
+    def merge(run: Any, keys: list[Any]) -> list[Any]:
+        def exchange(turn: Any, keys: list[Any]) -> list[Any]:
+            gap = run - 1 - turn
+            others = [jnp.take_along_axis(x, places ^ (1 << gap), -1, mode="clip") for x in keys]
+            return _exchanged(keys, others, ((places >> run) ^ (places >> gap)) & 1 == 1)
+
+        return lax.fori_loop(np.int32(0), run, exchange, keys)
+
+    return [x[..., :size] for x in lax.fori_loop(np.int32(1), np.int32(bits + 1), merge, keys)]
+
+
+def _sources(keys: list[Any]) -> Any:
+    """Where each element comes from, once the last axis is sorted. Equal keys keep their order."""
+    keys = [x.astype(np.int32) if x.dtype.itemsize < 4 else x for x in keys]
+    return _sorted([*keys, lax.broadcasted_iota(np.int32, keys[0].shape, keys[0].ndim - 1)])[-1]
+
+
+def _from_ordinal(keys: Any, dtype: np.dtype) -> Any:
+    bits = jnp.where(keys < 0, keys ^ np.iinfo(keys.dtype).max, keys)
+    return lax.bitcast_convert_type(bits, np.dtype(f"f{keys.dtype.itemsize}")).astype(dtype)
+
+
+def _sorted_floats(x: Array) -> Any:
+    """The two zeros are equal and keep their order. Their positions go into the codes that NaN leaves unused."""
+    keys, room = ordinal(x, canonical=True), 2 * x.shape[-1]
+    last = ordinal(jnp.full((), np.inf, x.dtype), canonical=False) + 1
+    zeros = 2 * lax.broadcasted_iota(keys.dtype, x.shape, x.ndim - 1) + jnp.signbit(x)
+    (keys,) = _sorted(
+        [jnp.where(keys == 0, zeros, jnp.where(keys > 0, jnp.minimum(keys, last) + room, keys))]
+    )
+    keys = jnp.where(keys >= room, keys - room, jnp.where(keys < 0, keys, -(keys & 1)))
+    return _from_ordinal(
+        jnp.where(keys == last, ordinal(jnp.full((), np.nan, x.dtype), canonical=False), keys), x.dtype
+    )
+
+
+@RULES.of("sort", "by a bitonic network")
 def _sort(site: Site, *operands: Array) -> list[Any]:
     axis = site.params["dimension"]
-    moved = [jnp.moveaxis(x, axis, -1) for x in operands]
-    sources = _sources(
-        [ordinal(x, canonical=True) for x in moved[: site.params["num_keys"]]], moved[0].shape[-1]
-    )
+    x, *others = moved = [jnp.moveaxis(x, axis, -1) for x in operands]
+    if x.shape[-1] < 2:
+        return list(operands)
+    if not others and jnp.issubdtype(x.dtype, jnp.floating) and x.shape[-1] <= _SPARE_CODES // 4:
+        return [jnp.moveaxis(_sorted_floats(x), -1, axis)]
+    if not others and x.dtype.kind in "iu":
+        return [jnp.moveaxis(_sorted([x])[0], -1, axis)]
+    sources = _sources([ordinal(x, canonical=True) for x in moved[: site.params["num_keys"]]])
     return [jnp.moveaxis(jnp.take_along_axis(x, sources, -1, mode="clip"), -1, axis) for x in moved]
 
 
 def top_k(x: Array, k: int, axis: int) -> list[Any]:
+    """Take the best one at a time."""
     x = jnp.moveaxis(x, axis, -1)
     keys, positions = ordinal(x, canonical=False), lax.broadcasted_iota(np.int32, x.shape, x.ndim - 1)
+    lowest, is_float = np.iinfo(keys.dtype).min, jnp.issubdtype(x.dtype, jnp.floating)
+    slots = lax.broadcasted_iota(np.int32, (*x.shape[:-1], k), x.ndim - 1)
 
-    def take_best(turn: Any, state: tuple[Any, Any]) -> tuple[Any, Any]:
-        left, selected = state
-        best = jnp.where(left, keys, np.iinfo(keys.dtype).min).max(-1, keepdims=True)
-        source = jnp.where(left & (keys == best), positions, np.int32(x.shape[-1])).min(-1, keepdims=True)
-        return left & (positions != source), jnp.where(
-            jnp.arange(k, dtype=np.int32) == turn, source, selected
-        )
+    def take_best(turn: Any, state: tuple[Any, ...]) -> tuple[Any, ...]:
+        left, selected, *free = state
+        best = left.max(-1, keepdims=True)
+        wins = (left == best) & free[0] if free else left == best
+        source = jnp.where(wins, positions, np.int32(x.shape[-1])).min(-1, keepdims=True)
+        left, free = jnp.where(positions == source, lowest, left), [f & (positions != source) for f in free]
+        return left, jnp.where(slots == turn, source, selected), *free
 
-    start = jnp.ones(x.shape, bool), jnp.zeros((*x.shape[:-1], k), np.int32)
-    _, sources = lax.fori_loop(0, k, take_best, start)
+    # The lowest key marks what is taken. Among floats it is a NaN, which can share its neighbour's.
+    start = (jnp.maximum(keys, lowest + 1), slots) if is_float else (keys, slots, jnp.ones(x.shape, bool))
+    return _taken(x, lax.fori_loop(0, k, take_best, start)[1], axis)
+
+
+def _taken(x: Array, sources: Array, axis: int) -> list[Any]:
     return [jnp.moveaxis(y, -1, axis) for y in (jnp.take_along_axis(x, sources, -1, mode="clip"), sources)]
+
+
+@RULES.of("top_k", "one at a time, or by a bitonic network")
+def _top_k(site: Site, x: Array) -> list[Any]:
+    k, axis = site.params["k"], site.params.get("axis", -1)
+    if 2 * k <= (x.shape[axis] - 1).bit_length() ** 2 or k < 2:  # fewer passes than the network has
+        return top_k(x, k, axis)
+    x = jnp.moveaxis(x, axis, -1)
+    return _taken(x, _sources([~ordinal(x, canonical=False)])[..., :k], axis)
 
 
 @RULES.of("approx_top_k", "exactly")
@@ -91,6 +170,3 @@ def _cumlogsumexp(site: Site, x: Array) -> Any:
 def _total_order(site: Site, a: Array, b: Array) -> Any:
     a, b = ordinal(a, canonical=False), ordinal(b, canonical=False)
     return a < b if site.name == "lt_to" else a <= b
-
-
-RULES.of("top_k", "one at a time")(lambda site, x: top_k(x, site.params["k"], site.params.get("axis", -1)))

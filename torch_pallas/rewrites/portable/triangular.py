@@ -1,5 +1,6 @@
-"""Triangular solves and factorizations, one row or column at a time."""
+"""Triangular solves and factorizations."""
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -19,12 +20,41 @@ def _picked(x: Array, index: Array, axis: int) -> Any:
     return lax.dynamic_slice_in_dim(x, index, 1, x.ndim + axis)
 
 
+def _from_the_left(site: Site, a: Array, b: Array) -> tuple[Array, Array, bool]:
+    """Write the system as `a @ x = b`, and say whether `a` is lower triangular."""
+    flipped = site.params["transpose_a"] == site.params["left_side"]
+    return a.mT if flipped else a, b if site.params["left_side"] else b.mT, site.params["lower"] != flipped
+
+
+def _suits_tensor_cores(site: Site) -> bool:
+    a, b = (atom.aval for atom in site.eqn.invars)
+    return site.chip.target.family == "gpu" and a.dtype == np.float32 and min(b.shape[-2:]) >= 16
+
+
+@RULES.of("triangular_solve", "by products", _suits_tensor_cores)
+def _solve_by_products(site: Site, a: Array, b: Array) -> Any:
+    """Invert the diagonal blocks, doubling their size in each turn. One step of refinement wins back the accuracy."""
+    (a, b, lower), size = _from_the_left(site, a, b), a.shape[-1]
+    rows, columns = (lax.broadcasted_iota(np.int32, (size, size), axis) for axis in (0, 1))
+    product = functools.partial(jnp.matmul, precision=lax.DotAlgorithmPreset.TF32_TF32_F32_X3)
+    diagonal = jnp.ones_like(a) if site.params["unit_diagonal"] else a
+    a = jnp.where(rows == columns, diagonal, jnp.where(rows > columns if lower else rows < columns, a, 0))
+
+    def doubled(level: Any, inverse: Array) -> Any:
+        corners = jnp.where((rows ^ columns) >> level == 1, a, 0)
+        return inverse - product(inverse, product(corners, inverse))
+
+    inverse = jnp.where(rows == columns, 1 / diagonal, 0)
+    inverse = lax.fori_loop(np.int32(0), np.int32((size - 1).bit_length()), doubled, inverse)
+    x = product(inverse, b)
+    x += product(inverse, b - product(a, x))
+    return x if site.params["left_side"] else x.mT
+
+
 @RULES.of("triangular_solve", "by elimination, a row at a time")
 def _triangular_solve(site: Site, a: Array, b: Array) -> Any:
     params, size = site.params, a.shape[-1]
-    flipped = params["transpose_a"] == params["left_side"]
-    a, b = a.mT if flipped else a, b if params["left_side"] else b.mT
-    lower, rows = params["lower"] != flipped, jnp.arange(size, dtype=np.int32)[:, None]
+    (a, b, lower), rows = _from_the_left(site, a, b), jnp.arange(size, dtype=np.int32)[:, None]
 
     def eliminate(turn: Any, x: Array) -> Any:
         at = turn if lower else size - 1 - turn

@@ -14,6 +14,8 @@ from torch_pallas.backends.gpu.codegen import arrays, reductions, tiles
 from torch_pallas.backends.gpu.codegen.arrays import Array
 from torch_pallas.backends.gpu.codegen.tiles import Window
 from torch_pallas.backends.gpu.codegen.unit import Emitter, unit
+from torch_pallas.backends.gpu.loops import is_tuned
+from torch_pallas.backends.gpu.resources import DEPTH_BYTES
 from torch_pallas.backends.gpu.ttir import arith, casts, tensors
 from torch_pallas.backends.gpu.ttir.control import Values
 from torch_pallas.backends.gpu.ttir.ops import F32, F64, I8, I32, Shape, Value, emit
@@ -122,10 +124,13 @@ def _tile_sides(left: _Factor, right: _Factor, sides: Shape, dtype: np.dtype, pr
         while rows * columns > min(_RESULT_TILE, current.budget):
             rows, columns = (rows // 2, columns) if rows > columns else (rows, columns // 2)
     # Operands that come straight from memory are cheap to cut, and smaller tiles leave room to pipeline.
-    cheap = not (left.array.shuffles or right.array.shuffles or current.written_for_triton)
+    cheap = not (left.array.shuffles or right.array.shuffles or is_tuned(current.call))
     room = current.shared_budget // (2 if cheap else 1) // dtype.itemsize
     is_exact = dtype == F32 and precision == "ieee" and current.target.platform == "cuda"
     unrolled = is_exact or not _has_tensor_cores()
+
+    if cheap and depth * dtype.itemsize > 4 * DEPTH_BYTES and min(rows, columns) >= 4 * _SIDE:
+        depth = DEPTH_BYTES // dtype.itemsize
 
     def too_big() -> bool:
         operands = (

@@ -32,7 +32,10 @@ def _library(function: str, *operands: Value) -> Value:
 
 
 def _exponential(name: str, x: Value) -> Value:
-    return emit(f"math.{name}", [x], x.like()) if x.dtype == F32 else _library(name, x)
+    """`exp2` is one instruction, and gives 0 for a subnormal result, as the CPU and a TPU do. `exp` is five."""
+    if x.dtype != F32:
+        return _library(name, x)
+    return emit("math.exp2", [x if name == "exp2" else arith.mul(x, np.log2(np.e))], x.like())
 
 
 def widened(value: Value, least: int = 4) -> Value:

@@ -9,7 +9,7 @@ from torch_pallas.backends.gpu.codegen import accesses, arrays, memory, refs, sh
 from torch_pallas.backends.gpu.codegen.arrays import Array
 from torch_pallas.backends.gpu.codegen.refs import Ref, Register
 from torch_pallas.backends.gpu.codegen.unit import Emitter, unit
-from torch_pallas.backends.gpu.ttir import arith, casts, control, tensors
+from torch_pallas.backends.gpu.ttir import arith, casts, control, guards, tensors
 from torch_pallas.backends.gpu.ttir.control import Values
 from torch_pallas.backends.gpu.ttir.ops import Value
 from torch_pallas.ir.effects import written_by
@@ -91,7 +91,7 @@ def counted_loop(
 ) -> list[Array]:
     carried = Carried(values, registers)
     step = lambda counter, packed: carried.pack(body(counter, carried.unpack(packed)))
-    return carried.unpack(control.loop(start, stop, carried.pack(values), step))
+    return carried.unpack(guards.loop(start, stop, carried.pack(values), step))
 
 
 def _scan(eqn: Equation, *args: Any) -> list[Array]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from jax.experimental import pallas as pl
 
-from torch_pallas._private import gpu
+from torch_pallas._private import jaxprs
 from torch_pallas._private.types import Equation
 from torch_pallas.backends.gpu.codegen import accesses, arrays, body, flow, memory, refs
 from torch_pallas.backends.gpu.codegen.memory import Memory
@@ -87,6 +87,12 @@ class _Steps:
         if not (analysis.is_read(ref) and analysis.is_written(ref) and own and tiled and alone and steady):
             return None
         moving = [depth for depth, axis in enumerate(self._plan.loops, 1) if axis in placement.all_axes]
+        # A step that skips its work must not load and store the block.
+        is_guarded = all(
+            eqn.primitive.name == "cond" for eqn in call.jaxpr.eqns if var in jaxprs.used_by([eqn])
+        )
+        if is_guarded and max(moving, default=0) == len(self._plan.loops) > 0:
+            return None
         return max(moving, default=0) if refs.suits_registers(call.jaxpr, var) else None
 
     def _block(self, ref: int) -> Ref:
@@ -124,24 +130,7 @@ class _Steps:
         plan, eqns = self._plan, list(self._call.jaxpr.eqns)
         if not self._hoists:
             return body.needed(eqns)
-        if plan.guard is not None:
-            eqns[plan.guard] = gpu.always_taken(eqns[plan.guard])
         return body.needed([eqn for n, eqn in enumerate(eqns) if n not in (*plan.opening, *plan.closing)])
-
-    def _turns_that_run(self, axis: int, guard: Equation) -> Sequence[Value]:
-        """Where the run of turns that pass `guard` starts and stops."""
-        size, condition = unit().sizes[axis], guard.invars[0]
-
-        def turn(counter: Value, ends: Sequence[Value]) -> Sequence[Value]:
-            unit().ids[axis] = counter
-            env: dict[Any, Any] = {}
-            body.run_equations(body.needed(self._call.jaxpr.eqns, [condition], wanted=()), env)
-            runs = arith.compare("ne", env[condition].scalar, 0)
-            start = arith.select(runs, arith.minimum(ends[0], counter), ends[0])
-            return start, arith.select(runs, arith.add(counter, 1), ends[1])
-
-        ends = control.loop(0, size, [size, tensors.constant(0, I32)], turn)
-        return [arith.clamp(end, 0, size) for end in ends]  # so that masks still fold
 
     def _loop(self, depth: int) -> None:
         current, axis, eqns = unit(), self._plan.loops[depth], self._call.jaxpr.eqns
@@ -159,9 +148,7 @@ class _Steps:
 
         at_end(self._plan.opening, tensors.constant(0, I32))
         registers = [ref.storage for ref in self._lasting.values() if isinstance(ref.storage, Register)]
-        guard = self._plan.guard if hoists else None
-        start, stop = (0, size) if guard is None else self._turns_that_run(axis, eqns[guard])
-        flow.counted_loop(start, stop, [], registers, turn)
+        flow.counted_loop(0, size, [], registers, turn)
         at_end(self._plan.closing, arith.sub(size, 1))
         current.ids[axis] = tensors.constant(0, I32)
 

@@ -67,7 +67,7 @@ class Memory:
     def _place(self, window: Window) -> dict[str, Any]:
         """What `ttir.barriers` needs to know about an access."""
         rows = {(axis, *_peeled(index)) for axis, index in enumerate(window) if not index.shape}
-        return {"memory": self.key, "rows": frozenset(rows)}
+        return {"memory": self.key, "rows": frozenset(rows), "window": tuple(window)}
 
     def load(self, window: Window, mask: Value | None = None, **options: Any) -> Value:
         """Lanes that are off get 0."""

@@ -74,6 +74,8 @@ def _span(kind: str, a: Span, b: Span) -> Span | None:
         return a[0] // b[1], a[1] // b[0]
     if kind == "rem" and a[0] >= 0 and b[0] > 0:
         return (a[0] % b[0],) * 2 if a[0] == a[1] and b[0] == b[1] else (0, min(a[1], b[1] - 1))
+    if kind == "xor" and {*a, *b} <= {0, 1}:
+        return 0, 1
     if kind == "and" and b[0] >= 0:
         return 0, b[1]
     return None
@@ -120,6 +122,11 @@ add, sub, mul, div, rem, maximum, minimum, both = (
 )
 
 
+def negated(condition: Value) -> Value:
+    known = number_of(condition)
+    return binary("xor", condition, True) if known is None else constant(not known, BOOL)
+
+
 def all_of(*conditions: Value) -> Value:
     return functools.reduce(both, conditions, constant(True, BOOL))
 
@@ -129,6 +136,10 @@ def compare(relation: str, first: Term, second: Term) -> Value:
     a, b = _values(first, second)
     if is_float(a.dtype):
         return bounded("arith.cmpf", [a, b], BOOL, None, test=("u" if relation == "ne" else "o") + relation)
+    if a.op and a.op.name == "arith.extui" and a.op.operands[0].dtype == BOOL and number_of(b) is not None:
+        if_false, if_true = (getattr(operator, relation)(bit, number_of(b)) for bit in (0, 1))
+        if if_false != if_true:  # as for the index of a `cond`
+            return a.op.operands[0] if if_true else negated(a.op.operands[0])
     low, high = span_of(a)[0] - span_of(b)[1], span_of(a)[1] - span_of(b)[0]
     outcomes = [getattr(operator, relation)(gap, 0) for gap in (low, high, min(max(0, low), high))]
     sign = "" if relation in ("eq", "ne") else "s" if a.dtype.kind == "i" else "u"

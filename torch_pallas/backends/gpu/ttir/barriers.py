@@ -8,6 +8,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from torch_pallas.backends.gpu.ttir.ops import Block, Op, Value, walk
+from torch_pallas.backends.gpu.ttir.turns import Turns
 
 _BARRIER = "gpu.barrier"
 
@@ -17,6 +18,9 @@ class Access(NamedTuple):
     kind: str
     # For each dimension in which it has one index: the dimension, and that index as a value plus a constant.
     rows: frozenset[tuple[int, Value, int]] = frozenset()
+    window: tuple[Value, ...] = ()
+    # Of an access in an earlier turn of a loop: the dimensions in which its index is not that of this turn.
+    moved: tuple[int, ...] = ()
 
 
 def insert_barriers(body: Block) -> None:
@@ -28,7 +32,9 @@ def _access(op: Op) -> frozenset[Access]:
         return frozenset()
     commutes = op.name == "tt.atomic_rmw" and op.attrs["kind"] != "exch"
     kind = op.attrs["kind"] if commutes else "load" if op.name == "tt.load" else "store"
-    return frozenset({Access(op.attrs["memory"], kind, op.attrs.get("rows", frozenset()))})
+    return frozenset(
+        {Access(op.attrs["memory"], kind, op.attrs.get("rows", frozenset()), op.attrs.get("window", ()))}
+    )
 
 
 def _clash(earlier: frozenset[Access], later: frozenset[Access]) -> bool:
@@ -37,6 +43,8 @@ def _clash(earlier: frozenset[Access], later: frozenset[Access]) -> bool:
 
 
 def _apart(a: Access, b: Access) -> bool:
+    if any(a.window[dim] is b.window[dim] for dim in a.moved if b.window):
+        return True
     return any(one[:2] == other[:2] and one[2] != other[2] for one in a.rows for other in b.rows)
 
 
@@ -61,11 +69,18 @@ def _place(block: Block, pending: frozenset[Access]) -> frozenset[Access]:
 
 
 def _place_in_loop(loop: Op, pending: frozenset[Access]) -> frozenset[Access]:
+    turns = Turns(loop.regions[0]) if loop.name == "scf.for" else None
+
+    def earlier(access: Access) -> Access:
+        """In the next turn, the same values stand for other indices."""
+        moved = (dim for dim, index in enumerate(access.window) if turns and turns.never_repeats(index))
+        return Access(access.memory, access.kind, window=access.window, moved=tuple(moved))
+
+    own = {access.window for region in loop.regions for op in walk(region) for access in _access(op)}
     while True:
         start = turn = pending
         for region in loop.regions:
             turn = _place(region, turn)
-            # In the next turn, the same values stand for other indices.
-            pending |= {Access(access.memory, access.kind) for access in turn}
+            pending |= {earlier(access) for access in turn if access.window in own}
         if pending == start or loop.attrs.get("disjoint"):
             return pending

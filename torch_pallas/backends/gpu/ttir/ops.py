@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -103,6 +103,11 @@ def location() -> Location | None:
     return _BUILDER.get().location
 
 
+def current() -> Block:
+    """The block that operations now go into."""
+    return _BUILDER.get().open[-1][0]
+
+
 def is_nested() -> bool:
     """Whether operations now go into a loop or a branch."""
     return len(_BUILDER.get().open) > 1
@@ -125,6 +130,30 @@ def append(op: Op) -> list[Value]:
         result.op = op
     builder.open[-1][0].ops.append(op)
     return op.results
+
+
+def copy(op: Op, names: dict[Value, Value]) -> None:
+    """Add a copy of `op` that takes `names[value]` for each value, and add its results to `names`."""
+    current().ops.append(_copied(op, names))
+
+
+def _copied(op: Op, names: dict[Value, Value]) -> Op:
+    def renamed(item: Any) -> Any:
+        if type(item) in (list, tuple, frozenset):
+            return type(item)(map(renamed, item))
+        return names.get(item, item) if isinstance(item, Value) else item
+
+    def fresh(values: list[Value], op: Op | None) -> list[Value]:
+        names.update((value, replace(value, op=op)) for value in values)
+        return renamed(values)
+
+    new = replace(op, operands=renamed(op.operands), attrs={k: renamed(v) for k, v in op.attrs.items()})
+    new.regions = [
+        Block(fresh(old.args, None), [_copied(inner, names) for inner in old.ops], renamed(old.yields))
+        for old in op.regions
+    ]
+    new.results = fresh(op.results, new)
+    return new
 
 
 def emit(name: str, operands: Sequence[Value], result: Value, **attrs: Any) -> Value:

@@ -3,7 +3,10 @@
 import collections
 import dataclasses
 
-from torch_pallas.backends.gpu.ttir.ops import F32, Block, Op, Value, walk
+import numpy as np
+
+from torch_pallas.backends.gpu.ttir.arith import span_of
+from torch_pallas.backends.gpu.ttir.ops import BOOL, F32, Block, Op, Value, walk
 from torch_pallas.backends.gpu.ttir.tensors import number_of
 
 CHECK = "check"  # an assertion that only the simulator runs
@@ -53,12 +56,80 @@ def round_exact_values(body: Block) -> None:
         waiting += sources
 
 
+def skip_idle_updates(body: Block) -> None:
+    """Where a loop updates a block in registers and may make no turn, load and store the block only if it makes one."""
+    uses = _uses(body)
+    for loop in [op for op in body.ops if op.name == "scf.for" and len(op.results) == 1]:
+        (start, stop, _, first), load = loop.operands, loop.operands[3].op
+        store = next(
+            (op for op in body.ops if op.name == "tt.store" and op.operands[1] is loop.results[0]), None
+        )
+        if (
+            not (store and load in body.ops and load and load.name == "tt.load")
+            or span_of(start)[1] < span_of(stop)[0]
+        ):
+            continue
+        between = body.ops[body.ops.index(load) + 1 : body.ops.index(store)]
+        is_alone = uses[first] == uses[loop.results[0]] == 1 and not any(
+            "memory" in op.attrs for op in walk(Block([], between))
+        )
+        if is_alone and load.operands[:2] == [store.operands[0], *store.operands[2:]]:
+            runs = Op("arith.cmpi", [start, stop], [Value((), BOOL)], {"test": "slt"}, pure=True)
+            branch = Op("scf.if", runs.results, regions=[Block([], [load, loop, store]), Block()])
+            body.ops = [
+                n
+                for op in body.ops
+                if op not in (load, loop)
+                for n in ([runs, branch] if op is store else [op])
+            ]
+
+
+def negate_differences(body: Block) -> None:
+    """Where a loop only takes products from a total, carry the total's negation, to which tensor cores can add."""
+    uses = _uses(body)
+
+    def negated(value: Value, result: Value) -> list[Op]:
+        factor = Value(value.shape, F32)
+        factor.op = Op(
+            "arith.constant", [], [factor], {"bits": int(np.float32(-1).view(np.uint32))}, pure=True
+        )
+        result.op = Op("arith.mulf", [value, factor], [result], pure=True)
+        return [factor.op, result.op]
+
+    for block in _blocks(body):
+        for loop in [op for op in block.ops if op.name == "scf.for"]:
+            for n, (total, new) in enumerate(zip(loop.regions[0].args[1:], loop.regions[0].yields)):
+                step = new.op
+                if not (
+                    step
+                    and step.name == "arith.subf"
+                    and step.operands[0] is total
+                    and uses[total] == uses[new] == 1
+                ):
+                    continue
+                if step.operands[1].op and step.operands[1].op.name == "tt.dot":
+                    first, last, old, at = total.like(), total.like(), loop.results[n], block.ops.index(loop)
+                    block.ops[at : at + 1] = [
+                        *negated(loop.operands[3 + n], first),
+                        loop,
+                        *negated(last, old),
+                    ]
+                    step.name, loop.operands[3 + n], loop.results[n] = "arith.addf", first, last
+
+
+def _blocks(body: Block) -> list[Block]:
+    return [body, *(region for op in walk(body) for region in op.regions)]
+
+
+def _uses(body: Block) -> collections.Counter[Value]:
+    uses = collections.Counter(value for op in walk(body) for value in op.operands)
+    return uses + collections.Counter(value for block in _blocks(body) for value in block.yields)
+
+
 def accumulate_in_dots(body: Block) -> None:
     """Turn `c + dot(a, b, 0)` into `dot(a, b, c)`, which tensor cores do in one step."""
-    blocks = [body, *(region for op in walk(body) for region in op.regions)]
-    uses = collections.Counter(value for op in walk(body) for value in op.operands)
-    uses.update(value for block in blocks for value in block.yields)
-    for block in blocks:
+    uses = _uses(body)
+    for block in _blocks(body):
         dots = {op.results[0]: op for op in block.ops if op.name == "tt.dot"}
         for op in block.ops:
             if op.name not in ("arith.addf", "arith.addi"):

@@ -25,6 +25,17 @@ def staged(loop: Op) -> set[Value]:
     return loaded
 
 
+def shared_operands(body: Block) -> dict[Op, list[Value]]:
+    """The operands of each dot that lie in shared memory. A left one made from another dot stays in registers."""
+    computed, operands = set[Value](), {}
+    for op in walk(body):
+        if op.name == "tt.dot":
+            operands[op] = op.operands[op.operands[0] in computed : 2]
+        if op.name == "tt.dot" or (op.name != "tt.trans" and not computed.isdisjoint(op.operands)):
+            computed.update(op.results)
+    return operands
+
+
 def forbid_unsafe(body: Block, *, asynchronous_dots: bool, room: int) -> None:
     """Mark as `serial` each loop that must not be pipelined. `room` is the shared memory, in bytes."""
     loops = [op for op in walk(body) if op.name == "scf.for"]
@@ -41,7 +52,7 @@ def forbid_unsafe(body: Block, *, asynchronous_dots: bool, room: int) -> None:
 
 def _two_stages(loop: Op) -> int:
     loaded = staged(loop)
-    operands = [value for op in walk(loop.regions[0]) if op.name == "tt.dot" for value in op.operands[:2]]
+    operands = (value for values in shared_operands(loop.regions[0]).values() for value in values)
     return sum(math.prod(v.shape) * v.dtype.itemsize * (2 if v in loaded else 1) for v in operands)
 
 

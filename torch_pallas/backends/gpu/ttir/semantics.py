@@ -80,7 +80,6 @@ _PLAIN: dict[str, Function] = {
     "tt.precise_divf": np.divide,
     "tt.precise_sqrt": np.sqrt,
     "math.absf": np.abs,
-    "math.exp": np.exp,
     "math.exp2": np.exp2,
     "tt.addptr": lambda pointer, offset: pointer + _as("i", _same)(offset),
     "tt.gather": lambda source, indices: source[indices],

@@ -137,7 +137,8 @@ class _Printer:
             carried = f" iter_args({self.started(args, op.operands[3:])}) -> ({results})" if args else ""
             yield f"scf.for {self.name(counter)} = {start} to {stop} step {step}{carried} : {type_of(counter)} {{"
             yield from self.block(op.regions[0])
-            yield "} {tt.num_stages = 1 : i32}" if op.attrs["serial"] else "}"
+            stages = 1 if op.attrs["serial"] else op.attrs.get("stages")
+            yield f"}} {{tt.num_stages = {stages} : i32}}" if stages else "}"
         elif op.name == "scf.if":
             yield f"scf.if {self.names(op.operands)}{f' -> ({results})' if results else ''} {{"
             yield from (*self.block(op.regions[0]), "} else {", *self.block(op.regions[1]), "}")

@@ -1,0 +1,270 @@
+"""Choose the size of a program's tile along each dimension that a body allows.
+
+A body with products gets the tile that loads least, among those whose accumulators and scores fit in the registers and
+whose operands fit in shared memory, some stages deep. Any other body gets tiles of a few thousand elements.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from jax.experimental import pallas as pl
+
+from torch_pallas._private import jaxprs, refs
+from torch_pallas._private.types import Atom, Equation, OpenJaxpr, Var
+from torch_pallas.backends.gpu.resources import DEPTH_BYTES, Room
+from torch_pallas.ir.analysis import analyse
+from torch_pallas.ir.operands import inlined_body
+from torch_pallas.ir.record import Call
+from torch_pallas.ir.regions import regions
+from torch_pallas.schedule import Kind, Op, Tile, TileFolds, TileReduction, axes_of, is_legal
+from torch_pallas.schedule.dimensions import pointwise_dimensions
+from torch_pallas.schedule.tiles import must_divide, splittable
+
+_LARGE, _AIM = 128 * 128, 64 * 64  # elements of a value: where cutting starts, and what it aims for
+_ROW = 128  # neighbouring elements: a warp reads them with its widest loads
+_SIDES = (256, 128, 64, 32, 16)
+_TENSOR_ROWS = 64  # fewer do not use the fastest instructions for products
+_LEAST_SHARED = 2**20  # elements in all arrays. Fewer take about as long as the launch
+
+
+@dataclass(frozen=True, eq=False)
+class Cut:
+    """A dimension that can be cut: among programs with `Tile`, or else into the turns of a loop."""
+
+    kind: type[Tile | TileReduction | TileFolds]
+    ref: int
+    dim: int
+    size: int
+    axes: Mapping[Var, int]
+    is_exact: bool = True  # whether a piece must divide the size
+
+    def op(self, piece: int) -> Op:
+        return self.kind(self.ref, self.dim, piece)
+
+    def at_most(self, piece: int) -> int:
+        """The largest piece that is allowed. A power of two is taken if it is not much smaller than the best."""
+        if piece >= self.size or not self.is_exact:
+            return min(max(piece, 1), self.size)
+        best = next(n for n in range(max(piece, 1), 0, -1) if self.size % n == 0)
+        even = math.gcd(self.size, 1 << max(piece, 1).bit_length() - 1)
+        return even if 4 * even > best else best
+
+
+Pieces = dict[Cut, int]
+
+
+def has_products(call: Call) -> bool:
+    return any(map(_is_product, jaxprs.equations(call.jaxpr)))
+
+
+def _is_product(eqn: Equation) -> bool:
+    """Whether it is one for the tensor cores, and no product with a vector."""
+    return eqn.primitive.name == "dot_general" and sum(size > 1 for size in eqn.outvars[0].aval.shape) > 1
+
+
+def largest_value(call: Call) -> int:
+    return max((_elements(var, {}) for var in _values(call.jaxpr)), default=1)
+
+
+def programs_of(call: Call, pieces: Pieces) -> int:
+    steps = (size or 1024 for size, order in zip(call.grid, axes_of(call)) if order.kind is Kind.PARALLEL)
+    return math.prod(steps) * math.prod(pl.cdiv(c.size, n) for c, n in pieces.items() if c.kind is Tile)
+
+
+def is_worth_sharing(call: Call) -> bool:
+    return sum(math.prod(operand.shape) for operand in call.operands) >= _LEAST_SHARED
+
+
+def pieces_for(call: Call, room: Room) -> Pieces:
+    """Return the dimensions to cut, with their pieces."""
+    is_idle = is_worth_sharing(call) and programs_of(call, {}) < room.programs
+    if largest_value(call) <= min(room.value, _LARGE // (1 + has_products(call))) and not is_idle:
+        return {}
+    pieces = _Products(call, room).best() if has_products(call) else _plain(call, room)
+    return {cut: piece for cut, piece in pieces.items() if piece < cut.size}
+
+
+def has_good_tile(call: Call, room: Room) -> bool:
+    """Whether some tile fits, and is large enough for the tensor cores."""
+    if not has_products(call):
+        return True
+    products = _Products(call, room)
+    return products.cost(products.best())[:2] == (1, 0)
+
+
+def _values(body: OpenJaxpr) -> list[Var]:
+    made = (var for eqn in jaxprs.equations(body) for var in eqn.outvars)
+    return [var for var in made if hasattr(var.aval, "shape") and not refs.is_ref(var.aval)]
+
+
+def _shape(atom: Atom, pieces: Pieces) -> list[int]:
+    sides = {
+        cut.axes[atom]: n for cut, n in pieces.items() if not jaxprs.is_literal(atom) and atom in cut.axes
+    }
+    return [pl.next_power_of_2(sides.get(axis, size)) for axis, size in enumerate(atom.aval.shape)]
+
+
+def _elements(atom: Atom, pieces: Pieces) -> int:
+    return math.prod(_shape(atom, pieces))
+
+
+def _among_programs(call: Call) -> list[Cut]:
+    return [
+        Cut(Tile, *max(found.ref_axes.items()), found.size, found.axes, must_divide(call, found))
+        for found in splittable(call)
+    ]
+
+
+def _into_turns(call: Call, taken: Sequence[Cut]) -> Iterator[Cut]:
+    body = inlined_body(call)
+    is_loop = bool(call.grid) and axes_of(call)[-1].kind is not Kind.PARALLEL
+    for axes in pointwise_dimensions(body, growing=True):
+        ref = next((ref for ref in call.blocked if body.invars[ref] in axes), None)
+        if ref is None or any(cut.axes.get(body.invars[ref]) == axes[body.invars[ref]] for cut in taken):
+            continue
+        dim = axes[body.invars[ref]]
+        size = body.invars[ref].aval.shape[dim]
+        for kind in (TileReduction, TileFolds)[not is_loop :] if size > 1 else ():
+            if is_legal(call, kind(ref, dim, size)):
+                yield Cut(kind, ref, dim, size, axes)  # type: ignore[arg-type]
+                break
+
+
+def _plain(call: Call, room: Room) -> Pieces:
+    values, cuts, pieces = _values(inlined_body(call)), _among_programs(call), Pieces()
+    largest = lambda among: max((_elements(var, pieces) for var in among), default=1)
+    blocks = [var for var in inlined_body(call).invars if _elements(var, {}) >= largest(values)]
+    is_minor = lambda cut: any(cut.axes.get(var) == var.aval.ndim - 1 for var in blocks)
+
+    large = min(room.value, _LARGE)
+
+    def shrink(cut: Cut, aim: int) -> None:
+        across = largest(var for var in values if var in cut.axes) // pl.next_power_of_2(cut.size)
+        pieces[cut] = cut.at_most(max(aim // max(across, 1), _ROW if is_minor(cut) else 1))
+
+    for cut in cuts if largest(values) > large else ():
+        shrink(cut, min(room.value, _AIM))
+    for cut in _into_turns(call, cuts) if largest(values) > large else ():
+        if any(_elements(var, pieces) > large for var in values if var in cut.axes):
+            shrink(cut, min(room.value, _AIM))
+            break
+    for least in (_ROW, _ROW // 4) if is_worth_sharing(call) else ():
+        for cut in cuts:
+            while programs_of(call, pieces) < room.programs:
+                piece = cut.at_most(pl.next_power_of_2(pieces.get(cut, cut.size)) // 2)
+                if (
+                    piece == pieces.get(cut)
+                    or largest(values) < 2 * least
+                    or (is_minor(cut) and piece < least)
+                ):
+                    break
+                pieces[cut] = piece
+    return pieces
+
+
+def _is_only_added(dot: Equation, body: OpenJaxpr) -> bool:
+    users = [eqn.primitive.name for eqn in body.eqns if any(atom is dot.outvars[0] for atom in eqn.invars)]
+    return users in (["add"], ["addupdate"])
+
+
+class _Products:
+    def __init__(self, call: Call, room: Room) -> None:
+        self.call, self.room, self.body = call, room, inlined_body(call)
+        self.dots = [eqn for eqn in jaxprs.equations(self.body) if _is_product(eqn)]
+        self.computed: set[Var] = set()  # what is made from the result of a product
+        analysis = analyse(call)
+        self.state = [
+            v for n, v in enumerate(self.body.invars) if analysis.is_read(n) and analysis.is_written(n)
+        ]
+        self.accumulated: set[Var] = set()  # the products that are made in the registers of a total
+        self.live = {(*self.state, *live) for live in self._live(self.body, ())}
+        self.cuts = _among_programs(call)
+        # One loop is enough: a product cuts what is left of its own depth.
+        turns = [
+            cut
+            for cut in _into_turns(call, self.cuts)
+            if self._is_in_a_result(cut) or cut.kind is TileReduction
+        ]
+        self.cuts += sorted(turns, key=lambda cut: (self._is_in_a_result(cut), cut.size))[-1:]
+
+    def _is_in_a_result(self, cut: Cut) -> bool:
+        return any(dot.outvars[0] in cut.axes for dot in self.dots)
+
+    def _live(self, body: OpenJaxpr, outer: tuple[Var, ...]) -> Iterator[tuple[Var, ...]]:
+        """The results of products, and the wide values made from them, that are needed after each equation."""
+        last = {var: n for n, eqn in enumerate(body.eqns) for var in jaxprs.variables(eqn.invars)}
+        live: list[Var] = []
+        for n, eqn in enumerate(body.eqns):
+            for region in regions(eqn):
+                self.computed.update(v for v, atom in region.operands.items() if self._is_computed(atom))
+                carried = [carry.var for carry in region.carries]
+                yield from self._live(jaxprs.opened(region.jaxpr), (*outer, *live, *carried))
+            if _is_product(eqn) or any(map(self._is_computed, eqn.invars)):
+                self.computed.update(eqn.outvars)
+                self.accumulated.update(eqn.outvars if _is_product(eqn) and _is_only_added(eqn, body) else ())
+                is_fresh = _is_product(eqn) and eqn.outvars[0] not in self.accumulated
+                if is_fresh or not jaxprs.used_by([eqn]).isdisjoint(live):
+                    live += [var for var in eqn.outvars if var.aval.dtype.itemsize >= 4]
+            yield (*outer, *(var for var in live if last.get(var, n) > n))
+            live = [var for var in live if last.get(var, n) > n]
+
+    def _is_computed(self, atom: Atom) -> bool:
+        return not jaxprs.is_literal(atom) and atom in self.computed
+
+    def _options(self, cut: Cut) -> list[int]:
+        if self._is_batched(cut):
+            return [1]
+        if cut.kind is not Tile and not self._is_in_a_result(cut):
+            widest = max(atom.aval.dtype.itemsize for dot in self.dots for atom in dot.invars)
+            return [cut.at_most(DEPTH_BYTES // widest)]
+        # Two groups of warps take 128 rows of a result, and one instruction takes 256 of its columns.
+        has_rows = any(
+            cut.axes.get(dot.outvars[0], math.inf) < dot.outvars[0].aval.ndim - 1 for dot in self.dots
+        )
+        return list(dict.fromkeys(map(cut.at_most, _SIDES[has_rows:])))
+
+    def _is_batched(self, cut: Cut) -> bool:
+        return any(
+            cut.axes.get(dot.outvars[0], math.inf) < len(dot.params["dimension_numbers"][1][0])
+            for dot in self.dots
+        )
+
+    def best(self) -> Pieces:
+        choices = itertools.product(*map(self._options, self.cuts))
+        return min((dict(zip(self.cuts, choice)) for choice in choices), key=self.cost)
+
+    def cost(self, pieces: Pieces) -> tuple[float, ...]:
+        """How far the tile is from fitting, and then about the bytes that the card moves for it."""
+        parts = {cut: pl.cdiv(cut.size, piece) for cut, piece in pieces.items()}
+        loop = next((cut for cut in pieces if cut.kind is not Tile), None)
+        registers = max(sum(_elements(var, pieces) for var in live) for live in self.live)
+        loaded, shared, narrow = 0.0, 0, 0
+        for dot in self.dots:
+            is_deep = False
+            for atom, contracted in zip(dot.invars, dot.params["dimension_numbers"][0]):
+                shape, width = _shape(atom, pieces), atom.aval.dtype.itemsize
+                depth = math.prod(shape[axis] for axis in contracted)
+                is_deep = depth * width > 4 * DEPTH_BYTES and not any(map(self._is_computed, dot.invars))
+                if self._is_computed(atom):
+                    continue
+                is_streamed = is_deep or loop is None or (not jaxprs.is_literal(atom) and atom in loop.axes)
+                tile = math.prod(shape) * width if not is_deep else math.prod(shape) // depth * DEPTH_BYTES
+                shared += tile * (self.room.stages if is_streamed else 1)
+                loaded += (
+                    math.prod(shape)
+                    * width
+                    * math.prod(n for c, n in parts.items() if is_streamed or c is not loop)
+                )
+            if is_deep and dot.outvars[0] in self.accumulated:  # its own loop has its own total
+                registers += _elements(dot.outvars[0], pieces)
+        for cut, piece in pieces.items():
+            narrow += cut.kind is Tile and piece < min(cut.size, _TENSOR_ROWS) and not self._is_batched(cut)
+        # Each turn rescales the totals, waits for the stages and works out addresses.
+        loaded += sum(_elements(var, pieces) for var in self.state) * math.prod(parts.values()) / 16
+        idle = (
+            max(self.room.programs / programs_of(self.call, pieces), 1) if is_worth_sharing(self.call) else 1
+        )
+        excess = max(registers / self.room.registers, shared / self.room.shared, 1)
+        return excess, narrow, loaded * idle, -_shape(self.dots[-1].outvars[0], pieces)[-1]

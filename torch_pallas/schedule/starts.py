@@ -1,0 +1,195 @@
+"""Write the start and the finish of a total as the branches that the other operations look for.
+
+    total[...] = where(k == 0, 0, total[...]) + t           pl.when(k == 0): total[...] = 0
+    out[...] = total[...]                                   total[...] += t
+                                                            pl.when(k == last): out[...] = total[...]
+As it was written, each step reads what the one before it left, so the whole grid would run in order.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+
+from torch_pallas._private import jaxprs, refs
+from torch_pallas._private.types import Atom, Equation, Ref, Var
+from torch_pallas.ir import effects
+from torch_pallas.ir.analyses.scalars import scalars_in
+from torch_pallas.ir.grid.per_step import grid_indices
+from torch_pallas.ir.interpret import evaluate
+from torch_pallas.ir.operands import inlined_body
+from torch_pallas.ir.record import Call
+from torch_pallas.ir.traits import JOINS, identity_of
+from torch_pallas.ir.window import covers
+from torch_pallas.schedule.axes import axes_of
+from torch_pallas.schedule.edges import fixed_in, recomputed
+from torch_pallas.schedule.ops import Op, check_refs_tell_all, require
+
+
+def _is_whole(eqn: Equation, name: str) -> bool:
+    """Whether it is a plain load or store of all of a ref, in the ref's own shape."""
+    if eqn.primitive.name != name or not covers(refs.transforms_of(eqn)):
+        return False
+    return eqn.outvars[0].aval.shape == eqn.invars[0].aval.shape
+
+
+class _Start(NamedTuple):
+    load: Equation
+    select: Equation
+    test: Atom  # a scalar
+    kept: int  # the case of the select that depends on the load
+    value: Any  # that the ref starts from: a number, or an atom that can be computed again
+    is_exact: bool  # whether the kept case then equals the other
+
+
+def _starts(call: Call) -> Iterator[_Start]:
+    body = inlined_body(call)
+    known, fixed = scalars_in(body, grid_indices(call.grid)), fixed_in(body)
+    makers = {var: eqn for eqn in body.eqns for var in eqn.outvars}
+    users = lambda var: [eqn for eqn in body.eqns if any(atom is var for atom in eqn.invars)]
+    for ref in body.invars[call.first_output :]:
+        load, store, *_ = *users(ref), None, None
+        if not (load and store and _is_whole(load, "get") and _is_whole(store, "swap")) or users(
+            store.outvars[0]
+        ):
+            continue
+        chain = [load]
+        while (
+            len(chain[-1].outvars) == len(found := users(chain[-1].outvars[0])) == 1 and not found[0].effects
+        ):
+            chain += found
+            if found[0].primitive.name == "select_n":
+                break
+        select = chain[-1]
+        if select.primitive.name != "select_n" or len(select.invars) != 3:
+            continue
+        test, *cases = select.invars
+        while (
+            not jaxprs.is_literal(test)
+            and test.aval.shape
+            and makers[test].primitive.name == "broadcast_in_dim"
+        ):
+            test = makers[test].invars[0]
+        if known[test] is None or sum(case is chain[-2].outvars[0] for case in cases) != 1:
+            continue
+        kept = int(cases[1] is chain[-2].outvars[0])
+        other, join = cases[1 - kept], chain[1]
+        if len(chain) == 2 and (jaxprs.is_literal(other) or other in fixed):
+            yield _Start(load, select, test, kept, other, True)
+        elif (
+            len(chain) == 3
+            and JOINS.get(join.primitive.name) == join.primitive.name
+            and any(a is other for a in join.invars)
+        ):
+            neutral = identity_of(join.primitive.name, ref.aval.dtype)
+            is_float_sum = join.primitive.name == "add" and jnp.issubdtype(neutral.dtype, jnp.floating)
+            yield _Start(load, select, test, kept, -neutral if is_float_sum else neutral, True)
+        else:
+            yield _Start(load, select, test, kept, np.zeros((), ref.aval.dtype), False)
+
+
+@dataclass(frozen=True)
+class StartInBranches(Op):
+    """Where a `where` on the grid's indices drops what a ref held, a branch overwrites the ref first."""
+
+    def check(self, call: Call) -> None:
+        check_refs_tell_all(call)
+        require(any(_starts(call)), "no `where` starts a total")
+
+    def rewrite(self, call: Call) -> Call:
+        body, starts = inlined_body(call), list(_starts(call))
+        exact = {id(start.select): start.kept for start in starts if start.is_exact}
+
+        def restart(start: _Start, given: tuple[Ref, ...]) -> None:
+            ref, value = given[body.invars.index(start.load.invars[0])], start.value
+
+            @pl.when(jnp.int32(recomputed(body, [start.test], given)[0]) != start.kept)
+            def _() -> None:
+                filler = (
+                    value
+                    if isinstance(value, np.ndarray | np.generic)
+                    else recomputed(body, [value], given)[0]
+                )
+                ref[...] = jnp.broadcast_to(jnp.asarray(filler, ref.dtype), ref.shape)
+
+        def new_body(*given: Ref) -> None:
+            for start in starts:
+                restart(start, given)
+            choose = lambda eqn, which, *cases: cases[exact[id(eqn)]] if id(eqn) in exact else NotImplemented
+            evaluate(body, given, {"select_n": choose})
+
+        return call.replace(body=new_body)
+
+    def describe(self, call: Call) -> str:
+        return "started a total in a branch, in place of a `where`"
+
+
+@dataclass(frozen=True)
+class FinishInBranch(Op):
+    """Only the last step of `axis` stores to the outputs that each step overwrites and none reads."""
+
+    axis: int
+
+    def _stores(self, call: Call) -> list[Equation]:
+        body = inlined_body(call)
+        dead = [
+            new for old, new in zip(call.jaxpr.invars, body.invars) if old in axes_of(call)[self.axis].dead
+        ]
+        uses = [eqn for eqn in body.eqns if not jaxprs.used_by([eqn]).isdisjoint(dead)]
+        return uses if all(eqn.primitive.name == "swap" for eqn in uses) else []
+
+    def check(self, call: Call) -> None:
+        require(self._stores(call), "every store to an output shows")
+
+    def rewrite(self, call: Call) -> Call:
+        body, stores = inlined_body(call), self._stores(call)
+        is_late = lambda eqn: any(eqn is store for store in stores)
+        early = [eqn for eqn in body.eqns if not is_late(eqn)]
+        held = _held_at_the_end(early)
+        changed = effects.written_by(early)
+        late = effects.needed(
+            [
+                eqn
+                for eqn in body.eqns
+                if held.keys().isdisjoint(eqn.outvars) and jaxprs.used_by([eqn]).isdisjoint(changed)
+            ],
+            (),
+            is_late,
+        )
+        made = {var for eqn in late for var in eqn.outvars}
+        taken = [
+            v for eqn in body.eqns for v in eqn.outvars if v in jaxprs.used_by(late) - made and v not in held
+        ]
+
+        def new_body(*given: Ref) -> None:
+            values = evaluate(jaxprs.part(body.invars, early, taken), given)
+
+            @pl.when(pl.program_id(self.axis) == (call.grid[self.axis] or 0) - 1)
+            def _() -> None:
+                again = {
+                    var: given[body.invars.index(ref)][...]
+                    for var, ref in held.items()
+                    if var in jaxprs.used_by(late)
+                }
+                evaluate(
+                    jaxprs.part([*body.invars, *taken, *again], late, ()), [*given, *values, *again.values()]
+                )
+
+        return call.replace(body=new_body)
+
+    def describe(self, call: Call) -> str:
+        return f"stored the outputs only in the last step of grid axis {self.axis}"
+
+
+def _held_at_the_end(eqns: Sequence[Equation]) -> dict[Var, Var]:
+    """The values that some ref holds when a step ends, each with that ref."""
+    held: dict[Var, Var] = {}
+    for eqn in eqns:
+        changed = effects.written_by([eqn])
+        held = {var: ref for var, ref in held.items() if ref not in changed}
+        if _is_whole(eqn, "get") or (_is_whole(eqn, "swap") and not jaxprs.is_literal(eqn.invars[1])):
+            held.setdefault(eqn.invars[1] if changed else eqn.outvars[0], eqn.invars[0])
+    return held
