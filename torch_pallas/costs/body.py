@@ -11,12 +11,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from torch_pallas._private import jaxprs, refs
+from torch_pallas._private import jaxprs
 from torch_pallas._private.types import Equation, Jaxpr
 from torch_pallas.costs.chips import UNIT_OVERLAP, Chip, Unit, together
 from torch_pallas.costs.estimate import Bound
-from torch_pallas.costs.operations import Demand, accessed, demand_of
-from torch_pallas.costs.registers import plain_bytes
+from torch_pallas.costs.operations import Demand, demand_of
 from torch_pallas.costs.rehearsal import rehearse
 from torch_pallas.costs.sampling import Steps
 from torch_pallas.costs.script import Counted, script_of
@@ -41,7 +40,6 @@ class Work:
     delays: float = 0.0  # the part of `seconds` that would not grow with the blocks
     flops: float = 0.0
     matrix_flops: float = 0.0
-    accessed: Counter[int] = field(default_factory=Counter)  # bytes loaded from or stored to each ref
     lines: Counter[Location | None] = field(default_factory=Counter)
     products: Counter[Equation] = field(default_factory=Counter)  # seconds of each `dot_general`
 
@@ -68,15 +66,11 @@ class _Stretch:
         work.busy.update(
             {bound: runs * time for bound, time in {**busy, _bound(busiest): self.seconds}.items()}
         )
-        for (eqn, ref, times, _), demand in zip(self.counted, self.demands):
+        for (eqn, *_), demand in zip(self.counted, self.demands):
             work.flops += runs * demand.flops
             work.matrix_flops += runs * demand.matrix_flops
             if demand.matrix_flops:
                 work.products[eqn] += runs * demand.cycles["matrix"] / hertz  # type: ignore[assignment]
-            if ref is not None and eqn.primitive.name in refs.ACCESSES:
-                work.accessed[ref] += round(
-                    runs * times * plain_bytes(accessed(eqn).shape, accessed(eqn).dtype)
-                )
             if share := demand.cycles.get(busiest, 0) / cycles[busiest]:
                 work.lines.update({jaxprs.location_of(eqn): runs * self.seconds * share})
 

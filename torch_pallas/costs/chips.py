@@ -51,7 +51,10 @@ class Chip:
     delays: Mapping[Unit, float]  # cycles until a unit's first result, which only other work can hide
     fit: Fit
     cache_bytes: int = 0  # a GPU's L2
-    cache_bandwidth: float = 0.0
+    has_warp_groups: bool = (
+        False  # whether tensor cores reach their peak only when four warps share a product
+    )
+    has_tensor_memory: bool = False  # for the sums of products, in place of registers
 
     @property
     def is_gpu(self) -> bool:
@@ -68,7 +71,7 @@ class Chip:
 
 # Fitted to two published times of a v5e, and taken to hold for every TPU.
 _TPU_LATENCY = 478e-9
-_GPU_LATENCY = 500e-9
+_GPU_LATENCY = 190e-9  # fitted, and about that of the L2
 _TPU_PASSES: dict[Product, float] = {"bf16": 1, "f32": 1, "f32_high": 3, "f32_highest": 6}
 _V5_PASSES: dict[Product, float] = {**_TPU_PASSES, "int8": 1 / 2, "int4": 1 / 4}
 _V7_PASSES: dict[Product, float] = {**_TPU_PASSES, "fp8": 1 / 2}
@@ -78,8 +81,8 @@ _V5E = Fit(matrix=0.95, hbm=0.85, xla_ragged=0.75)
 _V5P = Fit(matrix=0.97, hbm=0.86, vector=0.9, xla_matrix=0.85, xla_ragged=0.9)
 _V6E = Fit(matrix=0.77, hbm=0.83, vector=0.9)
 _V7X = Fit(matrix=0.71, hbm=0.79, vector=0.9, xla_matrix=0.82)
-_H100 = Fit(matrix=0.73, hbm=0.8, start=1.5e-6)
-_B200 = Fit(matrix=0.79, hbm=0.8, start=1.5e-6)
+_H100 = Fit(matrix=0.73, hbm=0.8, vector=0.4, start=1.5e-6)
+_B200 = Fit(matrix=0.79, hbm=0.8, vector=0.4, start=1.5e-6)
 
 
 def _tpu(
@@ -118,6 +121,7 @@ def _gpu(
     hbm: float,
     cache: int,
     fit: Fit,
+    generation: str,
     alus: int = 128,
 ) -> Chip:
     # A register is 128 elements here. Other warps hide a unit's delay.
@@ -130,22 +134,9 @@ def _gpu(
         "scalar": 1,
     }
     passes: dict[Product, float] = {**_GPU_PASSES, "f32_highest": flops / (2 * alus * cores * hertz)}
-    # An H100's L2 has been measured at 1.6 times its HBM's bandwidth, in each direction.
+    facts = model, cores, hertz, flops, passes, 16, bandwidth, hbm, _GPU_LATENCY
     return Chip(
-        model,
-        cores,
-        hertz,
-        flops,
-        passes,
-        16,
-        bandwidth,
-        hbm,
-        _GPU_LATENCY,
-        cycles,
-        {},
-        fit,
-        cache,
-        1.6 * bandwidth,
+        *facts, cycles, {}, fit, cache, generation in ("hopper", "blackwell"), generation == "blackwell"
     )
 
 
@@ -164,10 +155,10 @@ CHIPS = {
     "v8t": _tpu(
         "TPU8t", 1, 996e12, 6400e9, 231e9, {**_TPU_PASSES, "fp8": 1 / 6}, _V7X, matrix_units=2, side=256
     ),
-    "sm80": _gpu("A100 80GB", 108, 1.41e9, 312e12, 2000e9, 80e9, 40 * MIB, _H100, alus=64),
-    "sm90": _gpu("H100 SXM", 132, 1.83e9, 990e12, 3350e9, 80e9, 50 * MIB, _H100),
-    "sm100": _gpu("B200", 148, 1.86e9, 2250e12, 8000e9, 192e9, 126 * MIB, _B200),
-    "gfx942": _gpu("MI300X", 304, 2.1e9, 1307e12, 5300e9, 192e9, 32 * MIB, _H100),
+    "sm80": _gpu("A100 80GB", 108, 1.41e9, 312e12, 2000e9, 80e9, 40 * MIB, _H100, "ampere", alus=64),
+    "sm90": _gpu("H100 SXM", 132, 1.83e9, 990e12, 3350e9, 80e9, 50 * MIB, _H100, "hopper"),
+    "sm100": _gpu("B200", 148, 1.86e9, 2250e12, 8000e9, 192e9, 126 * MIB, _B200, "blackwell"),
+    "gfx942": _gpu("MI300X", 304, 2.1e9, 1307e12, 5300e9, 192e9, 32 * MIB, _H100, "cdna3"),
 }
 
 

@@ -1,14 +1,66 @@
-"""Find the entry that makes a table of lengths or counts "full": the kernel then just covers its arrays.
+"""Values for tables that have none, which make the work full and even.
+
+Group sizes share the rows evenly. Lengths and counts get the entry with which the kernel just covers its arrays:
 
     fori_loop(0, cdiv(lengths[b], 16), lambda j: ... pages[b, j] ...)     with `pages` of (8, 256): 4096
 
 No kernel says what its tables mean, so entries are tried, each four times the last, and then bisected.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from torch_pallas._private import jaxprs
+from torch_pallas._private.types import Atom
+from torch_pallas.costs.registers import is_float, is_integer
+from torch_pallas.ir.program import Program
+from torch_pallas.ir.walk import Domain, Visit, walk
+
 UNLIMITED = 4**12  # for a kernel that itself limits the work
+
+
+class _Summed(Domain[int | None]):
+    """The fact of a value is the position of the argument that it is, but for its dtype."""
+
+    def __init__(self) -> None:
+        self.found: set[int | None] = set()
+
+    def unknown(self, var: Atom) -> None:
+        return None
+
+    def transfer(self, visit: Visit[int | None]) -> Sequence[int | None]:
+        if visit.name == "cumsum":
+            self.found.add(visit.args[0])
+        is_same = (
+            visit.name in ("convert_element_type", "copy", "max", "min") and len({*visit.args} - {None}) == 1
+        )
+        return [next(arg for arg in visit.args if arg is not None)] if is_same else self.unknowns(visit)
+
+
+def even_groups(program: Program) -> dict[int, tuple[int, np.ndarray]]:
+    """A vector of integers that goes into a `cumsum` is taken for group sizes. Return rows and sizes, by position.
+
+    The rows are those of the longest matrix, or else the first dimension of the first array of floats.
+    """
+    avals, summed = program.in_avals, _Summed()
+    vectors = [n for n, aval in enumerate(avals) if len(aval.shape) == 1 and is_integer(aval.dtype)]
+    arrays = [
+        aval.shape
+        for aval in avals
+        if len(aval.shape) > 1 and (is_float(aval.dtype) or aval.dtype.itemsize == 1)
+    ]
+    if not vectors or not arrays:
+        return {}
+    walk(program.jaxpr, summed, {jaxprs.opened(program.jaxpr).invars[n]: n for n in vectors})
+    rows = max((shape[0] for shape in arrays if len(shape) == 2), default=arrays[0][0])
+    counts = {n: avals[n].shape[0] for n in vectors if n in summed.found}
+    return {
+        n: (rows, np.diff(np.arange(count + 1) * rows // count))
+        for n, count in counts.items()
+        if 0 < count < rows
+    }
 
 
 class Reach(NamedTuple):

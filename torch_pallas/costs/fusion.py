@@ -62,13 +62,16 @@ class Node:
 class Graph:
     """The arrays of a program, in the order in which it computes them."""
 
-    def __init__(self, chip: Chip, devices: int = 1) -> None:
-        self.chip, self.devices = chip, devices
+    def __init__(self, chip: Chip, devices: int = 1, compiles: bool = False) -> None:
+        self.chip, self.devices, self.compiles = chip, devices, compiles
         self._split = devices  # how many share the arrays that are being added
         self.nodes: list[Node] = []
         self.kernels: list[Part] = []
         self.copied_arguments: list[Node] = []  # those that something overwrites, and the caller keeps
         self._unwritten: set[Node] = set()  # what only its own fusion uses
+        self.guesses: dict[
+            str | None, str
+        ] = {}  # what to say if a kernel reads the made-up values of an argument
         self.assumptions: dict[str, None] = {}
 
     def assume(self, text: str) -> None:

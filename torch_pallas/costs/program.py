@@ -12,16 +12,15 @@ import numpy as np
 from jax import ShapeDtypeStruct as Array
 
 from torch_pallas._private import jaxprs, meshes, mosaic
-from torch_pallas._private.gpu import back_end_of
 from torch_pallas._private.types import Atom, Equation, Literal
 from torch_pallas.costs import gpu, operations, products, tables, tpu
 from torch_pallas.costs.chips import Chip, chip_of
 from torch_pallas.costs.estimate import Estimate, Part, merged
+from torch_pallas.costs.filling import even_groups
 from torch_pallas.costs.fusion import Graph, Kind, Node
 from torch_pallas.costs.operations import Demand
 from torch_pallas.costs.registers import LANES, SUBLANES, plain_bytes
 from torch_pallas.costs.tables import Known, Tables
-from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.read import read
 from torch_pallas.ir.record import Call
@@ -52,14 +51,27 @@ class Argument(NamedTuple):
 
 
 def estimate_program(
-    program: Program, target: Target, written: Program | None = None, given: Sequence[Argument] = ()
+    program: Program,
+    target: Target,
+    written: Program | None = None,
+    given: Sequence[Argument] = (),
+    *,
+    compiles: bool = False,
 ) -> Estimate:
     """Call this in the target's tracing context. Given the program as `written`, it says what to change there.
 
-    `given` describes the first arguments.
+    `given` describes the first arguments. With `compiles`, an H100's kernels are compiled and their machine code read.
     """
-    graph = Graph(chip_of(target), meshes.device_count(program.jaxpr))
+    graph = Graph(chip_of(target), meshes.device_count(program.jaxpr), compiles)
     arguments = [graph.add("stored", aval) for aval in program.in_avals]
+    given = [*given, *[Argument()] * (len(arguments) - len(given))]
+    for position, (rows, sizes) in even_groups(program).items():
+        if given[position].values is None:
+            name = given[position].name or f"argument {position}"
+            given[position] = Argument(name, sizes)
+            graph.guesses[name] = (
+                f"`{name}` has no values, so the work is taken to be full and even: {rows} rows in {len(sizes)} groups."
+            )
     results = add(graph, program, target, arguments, 1, {}, written.calls if written else None, given)
     return summed(program.name, target, graph, arguments, results, dict(enumerate(program.donated)), given)
 
@@ -286,6 +298,9 @@ class _Building(Domain[_Made]):
                 visit, [made for region in regions(eqn) for made in visit.enter(region).results]
             )
         sizes = eqn.params["grid_mapping"].num_dynamic_grid_bounds if visit.name == "pallas_call" else 0
+        for made in visit.args:
+            if made.name in self.graph.guesses and made.known is not None:
+                self.graph.assume(self.graph.guesses[made.name])
         known = Tables(_values(visit), sizes, [made.name for made in visit.args])
         if (key := (eqn, tuple(map(id, known.known)))) not in self.kernels:
             self.kernels[key] = replace(self._kernel(eqn, known), owner=self.name), known
@@ -302,13 +317,7 @@ class _Building(Domain[_Made]):
     def _kernel(self, eqn: Equation, known: Tables) -> Part:
         target, kind = self.target, eqn.primitive.name
         if isinstance(target, GpuTarget) and kind == "launch":
-            return gpu.estimate_call(
-                eqn.params["kernel"].call, target, eqn.params["kernel"].programs, Tables()
-            )
-        if isinstance(target, GpuTarget) and kind == "pallas_call" and back_end_of(read(eqn)) != "mosaic_gpu":
-            call = read(eqn)
-            programs = math.prod(call.grid[axis] or 1 for axis in analyse(call).independent_axes)
-            return gpu.estimate_call(call, target, programs, known)
+            return gpu.estimate_launch(eqn.params["kernel"], target, known, self.graph.compiles)
         if isinstance(target, TpuTarget) and kind == "pallas_call" and mosaic.is_tensor_core_call(eqn):
             return tpu.estimate_call(read(eqn), target, known, self.written)
         own = eqn.params.get("meshes") or [eqn.params.get("mesh")]

@@ -49,7 +49,6 @@ _COPIES = ("dma_start", "dma_wait")
 
 class Counted(NamedTuple):
     eqn: Equation
-    ref: int | None  # the number of the operand that it takes first, if it takes one
     times: float  # more than 1 in an unrolled loop, and less where registers of its result are alike
     after: Sequence[int]  # the operations of its stretch whose results it takes
 
@@ -162,7 +161,7 @@ class _Writer(Domain[str]):
         after = [arg.maker[1] for arg in args if isinstance(arg, _Vector) and arg.maker[0] == number]
         if not self.is_counting:
             return -1, -1
-        stretch.append(Counted(eqn, self.numbers.get(args[0]) if args else None, self.times * share, after))
+        stretch.append(Counted(eqn, self.times * share, after))
         return number, len(stretch) - 1
 
     def _once_only(self, eqn: Equation, text: str) -> str:

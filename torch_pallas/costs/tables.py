@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 
 from torch_pallas._private import jaxprs, xla_cpu
@@ -78,26 +79,31 @@ def _is_integer(known: Computed) -> bool:
 
 
 def _run(wanted: Sequence[Computed]) -> list[np.ndarray]:
-    def function() -> list[Any]:
-        results: dict[int, list[Any]] = {}  # by the list of inputs, which an equation's results share
-        value = lambda known: (
-            results[id(known.inputs)][known.position] if isinstance(known, Computed) else known
-        )
-        waiting = list(wanted)
-        while waiting:
-            known = waiting[-1]
-            missing = [
-                each for each in known.inputs if isinstance(each, Computed) and id(each.inputs) not in results
-            ]
+    # The results of one equation share their list of inputs.
+    order, given, waiting = dict[int, Computed](), dict[int, np.ndarray](), list(wanted)
+    while waiting:
+        inputs = waiting[-1].inputs
+        given.update((id(each), each) for each in inputs if isinstance(each, np.ndarray) and each.shape)
+        missing = [each for each in inputs if isinstance(each, Computed) and id(each.inputs) not in order]
+        if missing:
             waiting += missing
-            if not missing and id(waiting.pop().inputs) not in results:
-                results[id(known.inputs)] = jaxprs.bind(known.eqn, *map(value, known.inputs))
+        else:
+            order.setdefault(id(inputs), waiting.pop())
+
+    def function(*arrays: Any) -> list[Any]:
+        """The arrays are arguments, since XLA's folding of constants is far slower than its code."""
+        passed, results = dict(zip(given, arrays)), dict[int, list[Any]]()
+        value = lambda x: (
+            results[id(x.inputs)][x.position] if isinstance(x, Computed) else passed.get(id(x), x)
+        )
+        for key, known in order.items():
+            results[key] = jaxprs.bind(known.eqn, *map(value, known.inputs))
         return list(map(value, wanted))
 
     def run(x64: bool) -> list[np.ndarray]:
-        with jaxprs.x64(x64):
-            lowered = xla_cpu.lower("tables", function, [])
-            return list(map(np.asarray, xla_cpu.compile(lowered, {"xla_backend_optimization_level": 0})()))
+        with jaxprs.x64(x64), jax.default_device(xla_cpu.device()):
+            quickly = jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
+            return list(map(np.asarray, quickly(*given.values())))
 
     # The caller may be tracing, and for another chip. A new thread is outside all that.
     with ThreadPoolExecutor(1) as thread:

@@ -130,7 +130,10 @@ def explain(
     explanation = Explanation(program.name, target, tuple(rewrites), written, () if is_same else after)
     if repaired is None or not rewrites or target.name not in CHIPS:
         return explanation
-    before, now = estimate_program(program, target), estimate_program(repaired, target)
+    now = estimate_program(repaired, target)
+    if target.family == "gpu":  # a kernel is priced from its payload, and has none before its repairs
+        return replace(explanation, seconds=now.seconds)
+    before = estimate_program(program, target)
     return replace(
         explanation, seconds=now.seconds, costs=repair_costs(before, now, list(explanation.by_line))
     )

@@ -76,7 +76,9 @@ class Lowered(HasModule):
     def estimate(self) -> reports.Profile:
         """Return an `Estimate` of the time and memory on the target. Printed, it ends with what to change."""
         with self.plan.running():
-            estimate = costs.estimate_program(self.module.program, self.target, self.program, self.arguments)
+            estimate = costs.estimate_program(
+                self.module.program, self.target, self.program, self.arguments, compiles=True
+            )
         return reports.Profile.of(estimate)
 
     @property

@@ -81,6 +81,16 @@ class Candidate:
 
     @functools.cached_property
     def estimates(self) -> list[costs.Estimate]:
+        return self._estimates(compiles=False)
+
+    def compiled_seconds(self) -> float:
+        """The time once it has been judged: a GPU's machine code may show it to be slower than it seemed."""
+        is_gpu = self.plan.signature.target.family == "gpu"
+        return (
+            sum(estimate.seconds for estimate in self._estimates(compiles=True)) if is_gpu else self.seconds
+        )
+
+    def _estimates(self, compiles: bool) -> list[costs.Estimate]:
         """A target that has no model borrows another's, which is good only for ranking."""
         target = self.plan.signature.target
         modelled = target if target.name in CHIPS else TARGETS["sm80" if target.family == "gpu" else "v5e"]
@@ -90,7 +100,8 @@ class Candidate:
             given.append(saved_arguments(self.arguments, self.plan.gradient(self.wanted).saved))
         with self.plan.running():
             return [
-                costs.estimate_program(program, modelled, None, own) for program, own in zip(programs, given)
+                costs.estimate_program(program, modelled, None, own, compiles=compiles and modelled == target)
+                for program, own in zip(programs, given)
             ]
 
     @property

@@ -209,9 +209,9 @@ class _Search:
         yield Status(f"running the reference, {statics_text(reference.statics)}", 0, total)
         expected = self._expected(reference, values.fits_on_cpu(plain))
         for done, place in enumerate(order):
-            if len(passed) >= leaders and done >= spare:
-                break
             candidate = self.left[place]
+            if len(passed) >= leaders and done >= spare and not self._may_win(candidate, passed):
+                break
             yield Status(f"checking {statics_text(candidate.statics)}", done, max(total, done + 1))
             self.record(place, pruned=False)
             try:
@@ -226,6 +226,9 @@ class _Search:
                 self.reject(place, f"It changes the result: {fault}.")
             else:
                 self.record(place, compared=expected is not None)
+                if not self.request.is_timed:
+                    seconds = candidate.compiled_seconds()
+                    self.record(place, seconds=seconds, estimate=seconds)
                 passed.append(place)
         self.require_some()
         if self.request.is_timed:
@@ -233,6 +236,12 @@ class _Search:
             self._time(
                 passed, expected.sample if expected else values.sample_for(reference, self.request.given)
             )
+
+    def _may_win(self, candidate: Candidate, passed: list[int]) -> bool:
+        """Those that passed may have turned out slower than they seemed."""
+        return not self.request.is_timed and all(
+            candidate.seconds < (self.trials[n].seconds or 0) for n in passed
+        )
 
     def _expected(self, reference: Candidate, fits_on_cpu: bool) -> values.Expected | None:
         request, why = self.request, "the call is too large to run on this CPU"
