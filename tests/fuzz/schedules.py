@@ -2,7 +2,8 @@
 
     python tests/fuzz/schedules.py --count 2000
 
-The kernels keep totals in many spellings, among them some that only look like a reduction.
+The kernels keep totals in many spellings, among them some that only look like a reduction. Every other one comes
+from `loop_kernels.py`. A schedule runs in the interpreter and, unless it is a TPU's own, as a GPU's payload.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import collections
 import random
 import sys
 import textwrap
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -18,13 +20,20 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+sys.path.append(str(Path(__file__).parent.parent))
+
+from fuzz import loop_kernels
+
 from torch_pallas import schedule
+from torch_pallas.backends import gpu
 from torch_pallas.ir.emit import emit
 from torch_pallas.ir.interpret import evaluate
+from torch_pallas.ir.operands import inlined_body
 from torch_pallas.ir.program import Program
 from torch_pallas.layouts.tpu.optimize.batching import Batch
 from torch_pallas.layouts.tpu.optimize.looping import LoopOver
 from torch_pallas.layouts.tpu.tiling import Tiling
+from torch_pallas.targets import find_target
 
 # The grid is (batch, i, k), in some order. `x` and `y` are blocks of ROWS by WIDTH at (i, k), and `T` is a column.
 VALUES = (
@@ -62,11 +71,14 @@ SOFTMAX = """\
 top = jnp.maximum(peak[...], M)
 T[...] = {fade} * T[...] + ({weights} * y[...]).sum(1, keepdims=True)
 peak[...] = {top}"""
+SAFE = "jnp.where(top == -jnp.inf, 0, top)"
 SOFTMAXES = (
     *[{"fade": "jnp.exp(peak[...] - top)", "weights": "jnp.exp(v - top)", "top": "top"}] * 3,
     {"fade": "jnp.exp2((peak[...] - top) * 3)", "weights": "jnp.exp2((v - top) * 3)", "top": "top"},
     {"fade": "jnp.exp(peak[...] - top)", "weights": "jnp.where(v > 0, jnp.exp(v - top), 0)", "top": "top"},
+    {"fade": f"jnp.exp(peak[...] - {SAFE})", "weights": f"jnp.exp(v - {SAFE})", "top": "top"},
     # Nor are these.
+    {"fade": f"jnp.exp(peak[...] - {SAFE})", "weights": f"jnp.exp(v - {SAFE})", "top": SAFE},
     {"fade": "jnp.exp(peak[...] - top)", "weights": "jnp.exp(2 * (v - top))", "top": "top"},
     {"fade": "jnp.exp(peak[...] - top)", "weights": "jnp.exp(v - peak[...])", "top": "top"},
     {"fade": "jnp.exp(peak[...] - top)[::-1]", "weights": "jnp.exp(v - top)", "top": "top"},
@@ -153,13 +165,27 @@ def operation(rng, call):
     axis, ref = rng.randrange(len(call.grid)), rng.randrange(len(call.operands))
     size, runs = call.grid[axis], rng.choice([2, 2, 3, 4])
     dim, piece = rng.randrange(max(len(call.operands[ref].ref_shape), 1)), rng.choice([1, 2, 3])
+    of_kind = lambda *names: [
+        n for n, eqn in enumerate(inlined_body(call).eqns) if eqn.primitive.name in names
+    ]
     return rng.choice(
         [
             schedule.Reorder(tuple(rng.sample(range(len(call.grid)), len(call.grid)))),
             schedule.Split(axis, rng.choice([2, 3])),
             *[schedule.Merge(axis, min(runs, size)), Batch(axis, min(runs, size))] * 3 * (size > 1),
             *[LoopOver({axis: min(runs, size)}, Tiling(5, True), rng.choice([1, 2]))] * (size > 1),
-            *[schedule.Tile(ref, dim, piece), schedule.TileReduction(ref, dim, piece)] * 2,
+            *[kind(ref, dim, piece) for kind in (schedule.Tile, schedule.TileReduction, schedule.TileFolds)]
+            * 2,
+            *[
+                schedule.StartInBranches(),
+                schedule.FinishInBranch(axis),
+                schedule.AsColumns(),
+                schedule.StoreRows(),
+            ],
+            *[schedule.LiftLoop(position) for position in of_kind("scan", "while")] * 6,
+            *[schedule.Stage(position) for position in of_kind("tanh", "dot_general")],
+            *[schedule.Narrow(ref, dim)] * 4,
+            *[schedule.Separate(rng.randrange(len(call.outputs))), schedule.Owners(rng.randrange(2))],
             *[schedule.PartialSums(axis, runs, (size - spare) // runs) for spare in (0, 1, 2)] * 4,
         ]
     )
@@ -181,24 +207,35 @@ def interpreted(program, arrays):
     return [np.asarray(result) for result in compiled(*arrays)]
 
 
+def on_a_gpu(program, arrays):
+    target = find_target("sm90")
+    return gpu.simulate(gpu.repair(program, target), target)(*arrays)
+
+
 def trials(seed, count=4):
     """Yield up to `count` schedules of one kernel, each with the fault that it shows or None."""
     rng = random.Random(seed)
-    source, arrays = kernel(rng)
+    source, arrays = (loop_kernels.kernel if seed % 2 else kernel)(rng)
     scope = {"jax": jax, "jnp": jnp, "lax": lax, "pl": pl, "pltpu": pltpu, "ROWS": 4, "WIDTH": 6}
     exec(source, scope)
     program = Program.trace(scope["function"], [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays])
     expected, seen = interpreted(program, arrays), set()
     for _ in range(count):
-        (call,), ops, length = program.calls, [], rng.choice([1, 1, 2, 3])
+        (call,), ops, length = program.calls, [], rng.choice([1, 1, 2, 3, 5])
         for _ in range(60):
             if len(ops) < length and schedule.is_legal(call, op := operation(rng, call)):
                 call, ops = schedule.apply(call, op), [*ops, op]
         if ops and repr(ops) not in seen:
             seen.add(repr(ops))
-            found = interpreted(program.rescheduled(lambda _, call=call: call), arrays)
-            agrees = all(np.allclose(a, b, 1e-4, 1e-4) for a, b in zip(found, expected, strict=True))
-            yield ops, None if agrees else f"seed {seed}: {ops} changes the results of\n{source}"
+            scheduled = program.rescheduled(lambda _, call=call: call)
+            ways = {"interpreted": interpreted(scheduled, arrays)}
+            if not any(isinstance(op, Batch | LoopOver) for op in ops):
+                ways["for a GPU"] = on_a_gpu(scheduled, arrays)
+            agrees = lambda found: all(
+                np.allclose(a, b, 1e-4, 1e-4) for a, b in zip(found, expected, strict=True)
+            )
+            wrong = [way for way, found in ways.items() if not agrees(found)]
+            yield ops, f"seed {seed}: {ops}, {wrong[0]}, changes the results of\n{source}" if wrong else None
 
 
 def main():
