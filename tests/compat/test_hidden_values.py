@@ -34,7 +34,8 @@ def with_gradients(function, tensors, rows):
 
 
 @pytest.mark.parametrize(
-    ("name", "place"), [*((name, "cpu") for name in HIDING), ("causal", "v5e"), ("segments", "sm90")]
+    ("name", "place"),
+    [*((name, "cpu") for name in HIDING), ("causal", "v5e"), ("segments", "sm90"), ("causal", "sm90")],
 )
 def test_a_hidden_nan_reaches_only_the_queries_that_see_it(name, place):
     clean, rows = torch.randn(3, 1, 2, 40, 16), (..., slice(25), slice(None))
@@ -42,8 +43,9 @@ def test_a_hidden_nan_reaches_only_the_queries_that_see_it(name, place):
     spoiled[0, ..., 39, :], spoiled[1, ..., 30:, :], spoiled[2, ..., 25:, :] = torch.nan, torch.inf, torch.nan
     with on(place):
         (out, grads), (expected, wanted) = (with_gradients(HIDING[name], x, rows) for x in (spoiled, clean))
-    torch.testing.assert_close((out[rows], grads), (expected[rows], wanted))
-    assert out[..., 25:, :].isnan().all()
+        alone = HIDING[name](*spoiled)
+    torch.testing.assert_close((out[rows], alone[rows], grads), (expected[rows], expected[rows], wanted))
+    assert out[..., 25:, :].isnan().all() and alone[..., 25:, :].isnan().all()
 
 
 @PLACES

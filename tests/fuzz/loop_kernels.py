@@ -96,9 +96,7 @@ CHOICES = {
         "shift": ("0", "i", "ids[i]"),
         "other": ("scores.sum(1, keepdims=True)", "x[:, :1]", "out[:, :1]"),
     },
-    LOOKUP: {
-        "index": ("(ids[i] % 4, j)", "(ids[i + j] % 4, 0)", "(i, ids[j] % 3)", "(ids[j] % 4, i % 3)")
-    },
+    LOOKUP: {"index": ("(ids[i] % 4, j)", "(ids[i + j] % 4, 0)", "(i, ids[j] % 3)", "(ids[j] % 4, i % 3)")},
 }
 
 

@@ -109,3 +109,20 @@ def test_several_branches_keep_their_order(seed):
     draw = random.Random(seed)
     guards = draw.choices([*BOUNDS.values(), *HOLES.values()], k=draw.choice([1, 2, 2, 3]))
     assert "scf.if" not in checked_text(guards, draw.choice([None, *MASKS.values()]), seed)
+
+
+def test_a_rare_branch_under_the_same_guard_stays_in_the_bounded_loop():
+    def body(x, out):
+        j = pl.program_id(0)
+        pl.when(j == 0)(lambda: out.set(jnp.zeros_like(out)))
+        is_seen = j > 2
+        pl.when(is_seen)(lambda: out.set(out[...] / 2 + x[...] @ x[...]))
+        pl.when(is_seen & (x[...].sum() > 0))(lambda: out.set(-out[...]))
+
+    x, block = arguments(0)[2], pl.BlockSpec((SIDE, SIDE), lambda j: (j, 0))
+    call = pl.pallas_call(body, x[:SIDE], grid=(TURNS,), in_specs=[block])
+    total = np.zeros((SIDE, SIDE), np.float32)
+    for part in x.reshape(TURNS, SIDE, SIDE)[3:]:
+        total = (total / 2 + part @ part) * (-1 if part.sum() > 0 else 1)
+    assert_close(simulated(call, x), [total])
+    assert kernel_of(call, x).text.count("scf.if") == 1

@@ -78,9 +78,8 @@ class _InPieces(Op):
             def index_map(*step: Any) -> tuple[Any, ...]:
                 indices, count = list(old.index_map(*step)), old.index_limit(axis)
                 # An index counts from the end, and then moves to the nearest block.
-                whole = lax.clamp(
-                    0, lax.select(indices[axis] < 0, indices[axis] + count, indices[axis]), count - 1
-                )
+                index = jnp.asarray(indices[axis], np.int32)
+                whole = jnp.clip(jnp.where(index < 0, index + count, index), 0, count - 1)
                 is_plain = follows and count * parts == remap.grid[-1]
                 indices[axis] = (
                     step[len(remap.grid) - 1] if is_plain else whole * parts + part(step.__getitem__)

@@ -123,7 +123,8 @@ class Narrow(Op):
         if start.known is None:
             is_whole = side == operand.shape[axis]
             require(
-                size == 1 and is_whole and not is_written, "data places more than a row that is only read"
+                size == 1 and is_whole and not is_written and not call.is_derived,
+                "data places more than a row that is only read",
             )
         else:
             is_aligned = not compute("rem", start.known, start.known.of(size)).any()

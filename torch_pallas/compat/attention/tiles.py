@@ -177,6 +177,6 @@ class Walk:
             return self._listed(self._row(b, h, i), step)[0]
         if self.is_short:
             return jnp.minimum(step + tiles.first(i), tiles.last(i))
-        if tiles.behind is not None and not blocks.is_cpu():  # which copies no blocks
+        if tiles.behind is not None and blocks.tpu():  # which alone copies blocks
             step = jnp.maximum(step, jnp.minimum(tiles.first(i), tiles.grid[1] - 1))
-        return step if tiles.ahead is None or blocks.is_cpu() else jnp.minimum(step, tiles.last(i))
+        return step if tiles.ahead is None or not blocks.tpu() else jnp.minimum(step, tiles.last(i))

@@ -11,11 +11,11 @@ Of a loop with products, the turns in which its masks hide nothing get a loop of
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch_pallas.backends.gpu.ttir import arith, control, ops, passes
 from torch_pallas.backends.gpu.ttir.control import Values
-from torch_pallas.backends.gpu.ttir.masks import masks_of
+from torch_pallas.backends.gpu.ttir.masks import Mask, masks_of
 from torch_pallas.backends.gpu.ttir.ops import BOOL, I32, Block, Op, Value, walk
 from torch_pallas.backends.gpu.ttir.tensors import constant, number_of
 from torch_pallas.backends.gpu.ttir.turns import Turns
@@ -54,19 +54,17 @@ def _unmasked(results: Values) -> Values:
     if not (masks := list(masks_of(body, turns)) if is_heavy else []):
         return results
     ops.current().ops.pop()
-    start, stop = first, last
-    for mask in masks:
-        test = lambda turn, mask=mask: mask.test(lambda scalar: _at(body, scalar, turn))
-        if mask.trend > 0:
-            start = arith.maximum(start, _first_with(True, test, first, last))
-        else:
-            stop = arith.minimum(stop, _first_with(False, test, first, last))
-    stop = stop if start is first else arith.maximum(start, stop)
+    tests = [(functools.partial(_passes, body, mask), mask.trend) for mask in masks]
+    start, stop = _bounds(tests, first, last)
     for low, high, known in ((first, start, []), (start, stop, masks), (stop, last, [])):
         if low is not high:
             fixed = {mask.value: constant(mask.passes, BOOL, mask.value.shape) for mask in known}
-            carried = _copy(body, arith.maximum(low, first), high, carried, {}, fixed)
+            carried = _copy(body, low, high, carried, {}, fixed)
     return carried
+
+
+def _passes(body: Block, mask: Mask, turn: Value) -> Value:
+    return mask.test(lambda scalar: _at(body, scalar, turn))
 
 
 def _behind(body: Block, value: Value) -> list[Op]:
@@ -110,10 +108,24 @@ def _copy(
 class _Branch:
     op: Op
     busy: int  # which of its regions does the work
+    followers: tuple[
+        Op, ...
+    ] = ()  # later branches, which stay, and which only turns that take this one can take
 
 
 def _is_idle(block: Block) -> bool:
     return all(op.pure for op in block.ops)
+
+
+def _follows(op: Op, idle: int, leader: _Branch) -> bool:
+    """Whether a branch with no product has the leader's test among its own."""
+    test = op.operands[0].op
+    is_implied = test is not None and test.name == "arith.andi" and leader.op.operands[0] in test.operands
+    return (
+        is_implied
+        and (idle, leader.busy) == (1, 0)
+        and all(each.name != "tt.dot" for each in walk(op.regions[0]))
+    )
 
 
 class _Guarded:
@@ -146,9 +158,12 @@ class _Guarded:
                 return None
             outdated.update(newer)
             state = [newer.get(value, value) for value in state]
-            branches.append(_Branch(op, 1 - idle))
+            if len(branches) == 1 and _follows(op, idle, branches[0]):
+                branches[0] = replace(branches[0], followers=(*branches[0].followers, op))
+            else:
+                branches.append(_Branch(op, 1 - idle))
         # Several branches run one at a time, so each must take what it reads after those before it have run.
-        if not branches or state != body.yields or (read_early and len(branches) > 1):
+        if not branches or state != body.yields or ((read_early or branches[0].followers) and branches[1:]):
             return None
         tests = (op for branch in branches for op in _behind(body, branch.op.operands[0]))
         return None if any(op.results[0].shape for op in tests) else _Guarded(loop, body, branches)
@@ -177,21 +192,10 @@ class _Guarded:
 
     def emit(self) -> Values:
         first, last, _, *carried = self.loop.operands
-        starts, stops, is_exact = [], [], len(self.branches) == 1
-        for branch in self.branches:
-            start, stop = first, last
-            for test, trend in self._factors(branch.op.operands[0], branch.busy == 0):
-                is_exact &= trend is not None
-                if trend == 0:
-                    stop = arith.select(test(first), stop, first)
-                elif trend == 1:
-                    start = arith.maximum(start, _first_with(True, test, first, last))
-                elif trend == -1:
-                    stop = arith.minimum(stop, _first_with(False, test, first, last))
-            starts.append(start)
-            stops.append(stop)
+        tests = [list(self._factors(b.op.operands[0], b.busy == 0)) for b in self.branches]
+        starts, stops = zip(*(_bounds(own, first, last) for own in tests))
         start, stop = functools.reduce(arith.minimum, starts), functools.reduce(arith.maximum, stops)
-        if is_exact:
+        if len(tests) == 1 and all(trend is not None for _, trend in tests[0]):
             return _unmasked(self._run(self.branches[0], start, stop, carried))
         if any(op.name == "tt.dot" for op in walk(self.body)):
             return self._in_runs(start, stop, carried)
@@ -236,8 +240,24 @@ class _Guarded:
         return control.loop_while(next_busy(start, carried), runs)[1:]
 
 
+def _bounds(tests: Sequence[tuple[Test, int | None]], start: Value, stop: Value) -> tuple[Value, Value]:
+    """Narrow a range of turns to those that pass each test that has a trend. An empty range stays empty."""
+    for test, trend in tests:
+        if trend == 1:
+            start = _first_with(True, test, start, stop)
+    for test, trend in tests:
+        if trend in (0, -1):
+            stop = _first_with(False, test, start, stop) if trend else arith.select(test(start), stop, start)
+    return start, stop
+
+
 def _first_with(outcome: bool, test: Test, start: Value, stop: Value) -> Value:
-    """Bisect for the first turn at which a test has an outcome that it then keeps. `stop` if there is none."""
+    """Bisect for the first turn at which a test has an outcome that it then keeps. `stop` if there is none.
+
+    Where the range is empty, that is `start`.
+    """
+
+    least, most = arith.span_of(start)[0], arith.span_of(stop)[1]
 
     def halve(_: Value, ends: Values) -> Values:
         low, high = ends
@@ -246,5 +266,7 @@ def _first_with(outcome: bool, test: Test, start: Value, stop: Value) -> Value:
         is_past = arith.binary("or", arith.compare("ge", low, high), is_met)
         return [arith.select(is_past, low, arith.add(middle, 1)), arith.select(is_past, middle, high)]
 
-    least, most = arith.span_of(start)[0], arith.span_of(stop)[1]
-    return control.loop(0, max(most - least, 0).bit_length(), [arith.minimum(start, stop), stop], halve)[0]
+    found = control.loop(0, max(most - least, 0).bit_length(), [start, stop], halve)[0]
+    if found is not start:
+        found.span = least, max(most, arith.span_of(start)[1])
+    return found
