@@ -151,12 +151,6 @@ def test_other_collectives_run_or_are_refused(engine):
 @pytest.mark.parametrize(
     ("rows", "in_specs", "out_specs", "message"),
     [
-        (
-            15,
-            (ROWS, None),
-            ROWS,
-            "`x` of rms_norm_sharded cannot be split evenly: its dimension 0 has size 15",
-        ),
         (16, (("batch", None), None), ROWS, "'batch', which is not an axis of the mesh (data=2"),
         (16, (("data",), None), ROWS, "`x` has 2 dimensions, and its spec is ('data',)"),
         (16, (("data", "data"), None), ROWS, "uses a mesh axis twice"),
@@ -170,6 +164,26 @@ def test_specs_that_do_not_fit_are_refused(engine, rows, in_specs, out_specs, me
     sharded = tp.sharded(rms_norm, engine.mesh, in_specs=in_specs, out_specs=out_specs)
     with pytest.raises(tp.KernelError, match=re.escape(message)):
         sharded(engine.put(torch.zeros(rows, 128)), engine.put(torch.zeros(128)))
+
+
+@pytest.mark.parametrize("rows", [15, 1])
+def test_only_dtensors_may_have_uneven_shards(engine, mode, rows):
+    """FSDP2 splits a parameter as `torch.chunk` does, so the last shard may be short or empty."""
+    norm = tp.sharded(tp.kernel(rms_norm_in_jax), engine.mesh, in_specs=(ROWS, None), out_specs=ROWS)
+    if engine.name != "gloo":
+        with pytest.raises(tp.KernelError, match=f"cannot be split evenly: its dimension 0 has size {rows}"):
+            norm(engine.put(torch.zeros(rows, 128)), engine.put(torch.zeros(128)))
+        return
+    check(engine, mode(norm), rms_norm_in_torch, ((rows, 128), ROWS), ((128,), None))
+
+    def halved(x):
+        return apply(lambda v: v / 2, x)
+
+    x = engine.put(torch.ones(rows, 128), ROWS)
+    mode(tp.sharded(tp.kernel(halved, mutates="x"), engine.mesh, in_specs=ROWS, out_specs=None))(x)
+    assert_close(engine.whole(x), torch.full((rows, 128), 0.5))
+    with pytest.raises(tp.KernelError, match="not how its spec splits"):
+        tp.sharded(tp.kernel(lambda x: x.ravel()), engine.mesh, in_specs=ROWS, out_specs=("data",))(x)
 
 
 def test_a_backward_of_the_users_cannot_follow_a_psum(engine):
