@@ -5,12 +5,13 @@ import dataclasses
 import importlib.util
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 from jax._src import mesh as mesh_lib
 from jax._src.interpreters import mlir
 from jax._src.lib.mlir import ir
+from jax._src.pallas.core import CompilerParams
 
 from torch_pallas._private import jaxprs, stablehlo
 from torch_pallas._private.types import Equation, Jaxpr
@@ -46,10 +47,18 @@ def is_for_tpu_cores(eqn: Equation) -> bool:
     return any("mosaic" in type(mesh).__module__.split(".") for mesh in meshes)
 
 
+@dataclasses.dataclass(frozen=True)
+class TritonParams(CompilerParams):
+    """In place of `pallas.triton.CompilerParams`, which jax 0.12 lacks, for our own kernels."""
+
+    BACKEND: ClassVar[str] = "triton"
+
+
 def back_end_of(call: Any) -> str | None:
     """Return "triton" or "mosaic_gpu" if a `Call` names one: by keyword, parameters or memory spaces."""
     spaces = [getattr(var.aval, "memory_space", None) for var in call.jaxpr.invars]
     named = {part for kind in (call.compiler_params, *spaces) for part in type(kind).__module__.split(".")}
+    named.add(getattr(call.compiler_params, "BACKEND", ""))
     return next(
         (name for name in ("triton", "mosaic_gpu") if name in (*named, call.options.get("backend"))), None
     )

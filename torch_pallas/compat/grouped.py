@@ -1,8 +1,8 @@
-"""`gmm` and `tgmm`: JAX's Megablox kernels, for any number of rows. Each is the other's backward."""
+"""`gmm` and `tgmm`: JAX's Megablox kernels for any number of rows, and ours on a GPU. Each is the other's backward."""
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +10,18 @@ import torch
 from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm as shipped_gmm
 from jax.experimental.pallas.ops.tpu.megablox.gmm import tgmm as shipped_tgmm
 
-from torch_pallas.compat import blocks, values
+from torch_pallas.compat import blocks, grouped_gpu, values
 from torch_pallas.compat.blocks import LANES, ROWS, even_block, padded, round_up
 from torch_pallas.compat.checks import FLOATS, Check
 from torch_pallas.compat.defining import own_kernel
 
 Tiling = tuple[int, int, int]
 _CUBE = (512, 512, 512)
+
+
+class _Options(NamedTuple):
+    tiling: Tiling | None = None
+    first: int = 0  # the first group, where no tensor gives it
 
 
 def _gmm_shape(
@@ -65,8 +70,8 @@ def gmm(
     transpose_rhs = check.flag("transpose_rhs", transpose_rhs)
     check.tensor("lhs", lhs, "m k", FLOATS)
     check.tensor("rhs", rhs, "matrices n k" if transpose_rhs else "matrices k n", FLOATS)
-    groups = _groups(check, group_sizes, group_offset, len(rhs), "`rhs` has")
-    return _gmm(_tiling(check, tiling), transpose_rhs, lhs.dtype, lhs, rhs, *groups)
+    least, *groups = _groups(check, group_sizes, group_offset, len(rhs), "`rhs` has")
+    return _gmm(_Options(_tiling(check, tiling), least), transpose_rhs, lhs.dtype, lhs, rhs, *groups)
 
 
 @own_kernel(_tgmm_shape, values.of_tgmm)
@@ -87,18 +92,18 @@ def tgmm(
     check.tensor("rhs", rhs, "m n", FLOATS)
     every = len(check.indices("group_sizes", group_sizes, "groups"))
     count = check.count_or(every, "num_actual_groups", num_actual_groups)
-    groups = _groups(check, group_sizes, group_offset, count, "`num_actual_groups` asks for")
-    return _tgmm(_tiling(check, tiling), count, lhs.dtype, lhs, rhs, *groups)
+    least, *groups = _groups(check, group_sizes, group_offset, count, "`num_actual_groups` asks for")
+    return _tgmm(_Options(_tiling(check, tiling), least), count, lhs.dtype, lhs, rhs, *groups)
 
 
 def grouped_product(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, transpose_rhs: bool) -> jax.Array:
-    """`gmm` in JAX, for sizes that are known to be in range."""
-    return _gmm(None, transpose_rhs, lhs.dtype, lhs, rhs, sizes, jnp.int32(0))
+    """`gmm` in JAX, with no check of its arguments."""
+    return _gmm(_Options(), transpose_rhs, lhs.dtype, lhs, rhs, sizes, None)
 
 
 def grouped_sums(rows: jax.Array, sizes: jax.Array) -> jax.Array:
     ones = jnp.ones((1, len(rows)), rows.dtype)
-    return _tgmm(None, len(sizes), rows.dtype, ones, rows, sizes, jnp.int32(0))[:, 0]
+    return _tgmm(_Options(), len(sizes), rows.dtype, ones, rows, sizes, None)[:, 0]
 
 
 def gmm_backward(
@@ -136,23 +141,23 @@ class GMM(torch.autograd.Function):
 
 def _groups(
     check: Check, group_sizes: jax.Array, offset: jax.Array | int | None, count: int, whose: str
-) -> tuple[jax.Array, jax.Array]:
-    """Return the sizes, and the first of the `count` groups to compute."""
-    sizes = check.indices("group_sizes", group_sizes, "groups")
+) -> tuple[int, jax.Array, jax.Array | None]:
+    """Return the first of the `count` groups to compute, the sizes, and the first group again if it is a tensor."""
+    sizes, least, first = check.indices("group_sizes", group_sizes, "groups"), 0, None
     check.not_empty("groups")
     if isinstance(offset, jax.Array):
-        first, least = (
-            check.indices("group_offset", offset.reshape(()) if offset.size == 1 else offset, ""),
-            0,
-        )
-    else:
-        least = 0 if offset is None else check.count("group_offset", offset, least=0)
-        first = jnp.int32(least)
+        first = check.indices("group_offset", offset.reshape(()) if offset.size == 1 else offset, "")
+    elif offset is not None:
+        least = check.count("group_offset", offset, least=0)
     if not 0 < count <= len(sizes) - least:
         check.fail(f"{whose} {count} groups from group {least} on, but `group_sizes` has {len(sizes)}")
-    # A device's values are not checked, and must not send the kernel out of bounds.
-    ends = jnp.minimum(jnp.cumsum(jnp.maximum(sizes, 0), dtype=jnp.int32), check.sizes["m"])
-    return ends - jnp.pad(ends[:-1], (1, 0)), jnp.clip(first, 0, len(sizes) - count)
+    return least, sizes, first
+
+
+def _in_range(sizes: jax.Array, first: jax.Array | int, rows: int, count: int) -> tuple[jax.Array, jax.Array]:
+    """A device's values are not checked, and must not send the kernel out of bounds."""
+    ends = jnp.minimum(jnp.cumsum(jnp.maximum(sizes, 0), dtype=jnp.int32), rows)
+    return ends - jnp.pad(ends[:-1], (1, 0)), jnp.clip(jnp.int32(first), 0, len(sizes) - count)
 
 
 def _tiling(check: Check, tiling: Sequence[int] | None) -> Tiling | None:
@@ -165,7 +170,7 @@ def _tiling(check: Check, tiling: Sequence[int] | None) -> Tiling | None:
 
 
 def _blocks(tiling: Tiling, m: int, k: int, n: int, groups: int) -> Tiling:
-    tm, tk, tn = (64, 64, 64) if blocks.is_gpu() else tiling
+    tm, tk, tn = tiling
     if blocks.is_cpu():  # a block that two groups share is multiplied twice, and the cores share the columns
         tm, tn = min(tm, round_up(max(m // groups // 3, 1), ROWS), 256), min(tn, 256)
     return min(tm, round_up(m, ROWS)), min(tk, k), min(tn, n)
@@ -194,20 +199,28 @@ def _accepted(x: jax.Array) -> jax.Array:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def _gmm(
-    tiling: Tiling | None,
+    options: _Options,
     transposed: bool,
     dtype: jnp.dtype,
     lhs: jax.Array,
     rhs: jax.Array,
     sizes: jax.Array,
-    first: jax.Array,
+    offset: jax.Array | None,
 ) -> jax.Array:
     (m, k), n = lhs.shape, rhs.shape[1 if transposed else 2]
     if not m * k * n:
         return jnp.zeros((m, n), dtype)
+    first = options.first if offset is None else offset
+    if blocks.is_gpu():
+        return grouped_gpu.gmm(lhs, rhs, sizes, first, dtype, transposed)
+    sizes, first = _in_range(sizes, first, m, len(rhs))
     lhs, rhs = _accepted(lhs), _accepted(rhs)
     tiles = _blocks(
-        tiling or _gmm_tiling(m, k, n, len(sizes), max(lhs.itemsize, rhs.itemsize)), m, k, n, len(sizes)
+        options.tiling or _gmm_tiling(m, k, n, len(sizes), max(lhs.itemsize, rhs.itemsize)),
+        m,
+        k,
+        n,
+        len(sizes),
     )
     rows = padded(lhs, {0: round_up(m, tiles[0])})
     out = shipped_gmm(rows, rhs, sizes, dtype, tiles, first, transpose_rhs=transposed)[:m]
@@ -218,20 +231,28 @@ def _gmm(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def _tgmm(
-    tiling: Tiling | None,
+    options: _Options,
     count: int,
     dtype: jnp.dtype,
     lhs: jax.Array,
     rhs: jax.Array,
     sizes: jax.Array,
-    first: jax.Array,
+    offset: jax.Array | None,
 ) -> jax.Array:
     (k, m), n = lhs.shape, rhs.shape[1]
     if not m * k * n:
         return jnp.zeros((count, k, n), dtype)
+    first = options.first if offset is None else offset
+    if blocks.is_gpu():
+        return grouped_gpu.tgmm(lhs.T, rhs, sizes, first, dtype, count)
+    sizes, first = _in_range(sizes, first, m, count)
     lhs, rhs = _accepted(lhs), _accepted(rhs)
     tiles = _blocks(
-        tiling or _tgmm_tiling(m, k, n, len(sizes), max(lhs.itemsize, rhs.itemsize)), m, k, n, len(sizes)
+        options.tiling or _tgmm_tiling(m, k, n, len(sizes), max(lhs.itemsize, rhs.itemsize)),
+        m,
+        k,
+        n,
+        len(sizes),
     )
     rows = round_up(m, tiles[0])
     lhs, rhs = padded(lhs, {1: rows}), padded(rhs, {0: rows})
@@ -239,20 +260,20 @@ def _tgmm(
 
 
 def _gmm_gradients(
-    tiling: Tiling | None, transposed: bool, _: jnp.dtype, saved: Sequence[jax.Array], grad: jax.Array
+    options: _Options, transposed: bool, _: jnp.dtype, saved: Sequence[jax.Array], grad: jax.Array
 ) -> tuple[jax.Array | None, ...]:
     lhs, rhs, *groups = saved
     left, right = (grad, lhs) if transposed else (lhs, grad)
-    grad_lhs = _gmm(tiling, not transposed, lhs.dtype, grad, rhs, *groups)
-    return grad_lhs, _tgmm(tiling, len(rhs), rhs.dtype, left.T, right, *groups), None, None
+    grad_lhs = _gmm(options, not transposed, lhs.dtype, grad, rhs, *groups)
+    return grad_lhs, _tgmm(options, len(rhs), rhs.dtype, left.T, right, *groups), None, None
 
 
 def _tgmm_gradients(
-    tiling: Tiling | None, count: int, _: jnp.dtype, saved: Sequence[jax.Array], grad: jax.Array
+    options: _Options, count: int, _: jnp.dtype, saved: Sequence[jax.Array], grad: jax.Array
 ) -> tuple[jax.Array | None, ...]:
     lhs, rhs, *groups = saved
-    grad_lhs = _gmm(tiling, True, lhs.dtype, rhs, grad, *groups).T
-    return grad_lhs, _gmm(tiling, False, rhs.dtype, lhs.T, grad, *groups), None, None
+    grad_lhs = _gmm(options, True, lhs.dtype, rhs, grad, *groups).T
+    return grad_lhs, _gmm(options, False, rhs.dtype, lhs.T, grad, *groups), None, None
 
 
 _gmm.defvjp(lambda *args: (_gmm(*args), args[3:]), _gmm_gradients)

@@ -1,24 +1,19 @@
 """`paged_attention` and `multi_queries_paged_attention`, over separate pages of keys and values."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from torch_pallas.compat import blocks, values
+from torch_pallas.compat import blocks, page_kernel_gpu, values
 from torch_pallas.compat.blocks import padded, round_up
 from torch_pallas.compat.checks import FLOATS, PAGES, Check
 from torch_pallas.compat.defining import like_q, own_kernel
 from torch_pallas.compat.derivatives import differentiated_as
-from torch_pallas.compat.page_kernel import (
-    Cache,
-    Scoring,
-    attend_plainly,
-    attend_tiles,
-    gpu_blocks,
-    usable_tables,
-)
+from torch_pallas.compat.page_kernel import Scoring, attend_plainly, attend_tiles, usable_tables
+from torch_pallas.compat.page_kernel_gpu import Pages
 
 
 @own_kernel(like_q, values.of_paged)
@@ -55,7 +50,7 @@ def paged_attention(
     if not q.size:
         return q
     plain, fast = functools.partial(_plainly, scoring), functools.partial(_in_tiles, scoring, pages, 1)
-    return differentiated_as(plain, fast, q[:, None], k_pages, v_pages, table, lengths - 1, lengths)[:, 0]
+    return differentiated_as(plain, fast, q[:, None], k_pages, v_pages, table, lengths, None)[:, 0]
 
 
 @own_kernel(like_q, values.of_multi_queries)
@@ -82,13 +77,13 @@ def multi_queries_paged_attention(
     check = Check("multi_queries_paged_attention")
     check.tensor("q", q, "batch q_len heads head_dim", FLOATS)
     table, lengths = _tables(check, k_pages, v_pages, lengths, page_indices)
-    first = lengths - check.indices("effective_q_lens", effective_q_lens, "batch")
+    q_lens = check.indices("effective_q_lens", effective_q_lens, "batch")
     pages = check.count("num_kv_pages_per_compute_block", num_kv_pages_per_compute_block)
     queries = check.count("num_queries_per_compute_block", num_queries_per_compute_block)
     scoring = Scoring(soft_cap=check.factor("attn_logits_soft_cap", attn_logits_soft_cap))
     if not q.size:
         return q
-    plain, arrays = functools.partial(_plainly, scoring), (q, k_pages, v_pages, table, first, lengths)
+    plain, arrays = functools.partial(_plainly, scoring), (q, k_pages, v_pages, table, lengths, q_lens)
     if not check.flag("use_kernel", use_kernel):
         return plain(*arrays)
     return differentiated_as(plain, functools.partial(_in_tiles, scoring, pages, queries), *arrays)
@@ -103,28 +98,37 @@ def _tables(
     table = check.indices("page_indices", page_indices, "batch pages_per_sequence")
     check.grouped_heads()
     check.not_empty("pages", "page_size", "pages_per_sequence")
-    return usable_tables(table, lengths, *k_pages.shape[1:3])
+    return table, lengths
 
 
-def _in_tiles(scoring: Scoring, pages: int, queries: int, *arrays: jax.Array) -> jax.Array:
-    q, k_pages, v_pages, table, first, lengths = arrays
-    (batch, q_len, heads, head_dim), (kv_heads, _, page_size, _) = q.shape, k_pages.shape
+def _usable(
+    pages: jax.Array, table: jax.Array, lengths: jax.Array, q_lens: jax.Array | None
+) -> tuple[jax.Array, ...]:
+    """Return the table, each sequence's first position, and its length. With no `q_lens` each has one query."""
+    table, lengths = usable_tables(table, lengths, *pages.shape[1:3])
+    return table, lengths - (1 if q_lens is None else q_lens), lengths
+
+
+def _in_tiles(scoring: Scoring, pages: int, queries: int, *arrays: Any) -> jax.Array:
+    q, k_pages, v_pages, *tables = arrays
+    if blocks.is_gpu() and tables[2] is None:
+        return page_kernel_gpu.decode(scoring, q.squeeze(1), Pages.apart(k_pages, v_pages), *tables[:2])[
+            :, None
+        ]
     if blocks.is_gpu():
-        pages, queries = gpu_blocks(page_size, heads // kv_heads)
+        return page_kernel_gpu.batched(scoring, q, Pages.apart(k_pages, v_pages), *tables)
+    (batch, q_len, heads, head_dim), (table, first, lengths) = q.shape, _usable(k_pages, *tables)
     queries = min(queries, q_len)
     each = pl.cdiv(q_len, queries)
     sequence, tile = jnp.divmod(jnp.arange(batch * each, dtype=jnp.int32), each)
-    k, v = (
-        Cache(x, (None, None, page_size, head_dim), lambda page, head: (head, page, 0, 0))
-        for x in (k_pages, v_pages)
-    )
     q = padded(q, {1: round_up(q_len, queries)}).reshape(batch * each, queries, heads, head_dim)
     tiles = sequence, first[sequence] + tile * queries, lengths[sequence]
-    out = attend_tiles(scoring, q, (k, v), table, tiles, kv_heads, pages)
+    out = attend_tiles(scoring, q, (k_pages, v_pages), table, tiles, pages)
     return out.reshape(batch, -1, heads, head_dim)[:, :q_len]
 
 
-def _plainly(scoring: Scoring, *arrays: jax.Array) -> jax.Array:
-    q, k_pages, v_pages, table, first, lengths = arrays
+def _plainly(scoring: Scoring, *arrays: Any) -> jax.Array:
+    q, k_pages, v_pages, *tables = arrays
+    table, first, lengths = _usable(k_pages, *tables)
     k, v = (x[:, table].reshape(len(x), len(q), -1, q.shape[-1]) for x in (k_pages, v_pages))
     return jax.vmap(functools.partial(attend_plainly, scoring), (0, 1, 1, 0, 0))(q, k, v, first, lengths)

@@ -1,6 +1,5 @@
 """`ragged_paged_attention`: prefill and decode of many sequences in one call."""
 
-import functools
 from typing import Any
 
 import jax
@@ -11,19 +10,12 @@ from jax.experimental.pallas.ops.tpu.ragged_paged_attention.kernel import get_mi
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention.tuned_block_sizes import get_tuned_block_sizes
 
 from torch_pallas.bridge.kernel import Kernel
-from torch_pallas.compat import blocks, values
+from torch_pallas.compat import blocks, page_kernel_gpu, values
 from torch_pallas.compat.checks import FLOATS, PAGES, Check
 from torch_pallas.compat.defining import like_q, own_kernel
 from torch_pallas.compat.derivatives import differentiated_as
-from torch_pallas.compat.page_kernel import (
-    MASK_VALUE,
-    Cache,
-    Scoring,
-    attend_plainly,
-    attend_tiles,
-    gpu_blocks,
-    usable_tables,
-)
+from torch_pallas.compat.page_kernel import MASK_VALUE, Scoring, attend_plainly, attend_tiles, usable_tables
+from torch_pallas.compat.page_kernel_gpu import Pages
 from torch_pallas.targets import TpuTarget
 
 _NAME = "ragged_paged_attention"
@@ -63,7 +55,7 @@ def _ragged_paged_attention(
     """
     check = Check(_NAME)
     check.tensor("q", q, "tokens heads head_dim", FLOATS)
-    pages, page_size, combined, _ = check.tensor(
+    _, page_size, combined, _ = check.tensor(
         "kv_pages", kv_pages, "pages page_size 2*kv_heads head_dim", PAGES
     ).shape
     if combined % 2:
@@ -75,7 +67,7 @@ def _ragged_paged_attention(
     check.sizes |= {"kv_heads": combined // 2, "max_seqs+1": len(table) + 1, "count": 1}
     starts = check.indices("cu_q_lens", cu_q_lens, "max_seqs+1")
     count = check.indices("num_seqs", num_seqs, "count")
-    group = check.grouped_heads()
+    check.grouped_heads()
     check.not_empty("pages", "page_size", "max_seqs", "pages_per_seq")
     scoring = Scoring(
         check.number("sm_scale", sm_scale),
@@ -96,21 +88,32 @@ def _ragged_paged_attention(
     }
     if not q.size:
         return q
-    # From here on, a sequence that is not real is one with no queries.
+    arrays, chip = (q, kv_pages, table, lengths, starts, count), blocks.tpu()
+    plain = lambda *arrays: _plainly(scoring, *_usable(*arrays))
+    if not check.flag("use_kernel", use_kernel):
+        return plain(*arrays)
+
+    def fast(q: jax.Array, kv_pages: jax.Array, *tables: jax.Array) -> jax.Array:
+        if blocks.is_gpu():
+            return page_kernel_gpu.ragged(scoring, q, Pages.interleaved(kv_pages), *tables)
+        if chip and _suits_shipped(chip, scoring, q, kv_pages):
+            return _with_shipped(scoring, chip, tuning, *_usable(q, kv_pages, *tables))
+        # A step holds all the heads of its pages, in float32 and padded to whole tiles.
+        page_bytes = 4 * page_size * blocks.round_up(combined, 8) * blocks.round_up(q.shape[2], blocks.LANES)
+        step = max(min(pl.cdiv(512, page_size), 8, blocks.vmem_limit() // 8 // page_bytes), 1)
+        sizes = tuning.get("num_kv_pages_per_block", step), tuning.get("num_queries_per_block", 32)
+        return _in_tiles(scoring, *sizes, *_usable(q, kv_pages, *tables))
+
+    return differentiated_as(plain, fast, *arrays)
+
+
+def _usable(q: jax.Array, kv_pages: jax.Array, *tables: jax.Array) -> tuple[jax.Array, ...]:
+    """Return the arrays with tables that are in range, in which a sequence that is not real has no queries."""
+    table, lengths, starts, count = tables
     starts = jnp.clip(starts, 0, len(q))
     q_lens = jnp.where(jnp.arange(len(table), dtype=jnp.int32) < count, jnp.maximum(jnp.diff(starts), 0), 0)
     ends = jnp.minimum(jnp.cumsum(q_lens, dtype=jnp.int32), len(q))
-    arrays = q, kv_pages, *usable_tables(table, lengths, pages, page_size), jnp.pad(ends, (1, 0))
-    plain, chip = functools.partial(_plainly, scoring), blocks.tpu()
-    if not check.flag("use_kernel", use_kernel):
-        return plain(*arrays)
-    if chip and _suits_shipped(chip, scoring, q, kv_pages):
-        return differentiated_as(plain, functools.partial(_with_shipped, scoring, chip, tuning), *arrays)
-    step = tuning.get("num_kv_pages_per_block", min(pl.cdiv(512, page_size), 8))
-    sizes = (
-        gpu_blocks(page_size, group) if blocks.is_gpu() else (step, tuning.get("num_queries_per_block", 32))
-    )
-    return differentiated_as(plain, functools.partial(_in_tiles, scoring, *sizes), *arrays)
+    return q, kv_pages, *usable_tables(table, lengths, *kv_pages.shape[:2]), jnp.pad(ends, (1, 0))
 
 
 def _suits_shipped(chip: TpuTarget, scoring: Scoring, q: jax.Array, kv_pages: jax.Array) -> bool:
@@ -170,7 +173,7 @@ def _shipped_blocks(chip: TpuTarget, q: jax.Array, kv_pages: jax.Array, width: i
 
 def _in_tiles(scoring: Scoring, pages: int, queries: int, *arrays: jax.Array) -> jax.Array:
     q, kv_pages, table, lengths, starts = arrays
-    (tokens, _, head_dim), (_, page_size, combined, _) = q.shape, kv_pages.shape
+    tokens = len(q)
     queries, q_lens = min(queries, tokens), jnp.diff(starts)
     # Each sequence starts a new tile, so there are at most this many.
     tile = jnp.arange(min(tokens, (tokens + len(table) * (queries - 1)) // queries), dtype=jnp.int32)
@@ -180,11 +183,8 @@ def _in_tiles(scoring: Scoring, pages: int, queries: int, *arrays: jax.Array) ->
     rows = (starts[sequence] + within)[:, None] + jnp.arange(queries, dtype=jnp.int32)
     tiles = sequence, (lengths - q_lens)[sequence] + within, (tile < first_tiles[-1]) * lengths[sequence]
 
-    flat, block = kv_pages.reshape(-1, page_size, combined * head_dim), (None, page_size, head_dim)
-    keys = Cache(flat, block, lambda page, head: (page, 0, 2 * head))
-    values = Cache(flat, block, lambda page, head: (page, 0, 2 * head + 1))
     tiled = q[jnp.minimum(rows, tokens - 1)]
-    out = attend_tiles(scoring, tiled, (keys, values), table, tiles, combined // 2, pages)
+    out = attend_tiles(scoring, tiled, (kv_pages,), table, tiles, pages)
 
     token = jnp.arange(tokens, dtype=jnp.int32)
     places = token + (first_tiles * queries - starts)[_run_of(token, starts)]
