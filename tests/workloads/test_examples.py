@@ -38,3 +38,9 @@ def test_fine_tuning_tracks_the_stock_model_and_compiles(xla, layers):
         name in kernels for name in ("attention_backward", "normalize_backward", "token_losses_backward")
     )
     assert ("compiled by libtpu" if HAS_LIBTPU else "layout passes") in printed
+
+
+def test_a_helion_kernel_gets_a_derived_backward():
+    pytest.importorskip("helion")
+    printed = run_python(EXAMPLES / "helion_kernel.py")
+    assert "gradients match" in printed and len(re.findall(r"backward for \w+ is \w+_backward", printed)) == 2
