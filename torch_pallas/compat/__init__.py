@@ -1,4 +1,4 @@
-"""torch_xla's Pallas helpers and kernels, with the same signatures, so that changing one import is enough."""
+"""Kernels with the signatures of torch_xla's, torch's and flash-linear-attention's, so that one import changes."""
 
 from torch_pallas.compat.delta_rule import chunk_gated_delta_rule
 from torch_pallas.compat.flash import flash_attention

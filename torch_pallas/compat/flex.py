@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from torch_pallas.bridge.kernel import Kernel
-from torch_pallas.compat.attention import block_masks
+from torch_pallas.compat.attention import block_masks, bounds
 from torch_pallas.compat.attention.kernel import Attended, TileRules, attend
 from torch_pallas.compat.attention.mods import Bound
 from torch_pallas.compat.attention.tiles import Lists, Tiles
@@ -90,17 +90,15 @@ def _flex_attention(
     mods = score_mod, None if block_mask is None else block_mask.mask_mod
     score, mask = (None if mod is None else Bound(mod, shape) for mod in mods)
     tiles = Tiles.of(query, value, any(mod is not None and mod.is_heavy for mod in (score, mask)))
+    limits, rest = (tiles, []) if mask is None else bounds.limited(tiles, mask.steps)
+    tiles = tiles.for_long_rows() if limits.behind is None and not rest and score is None else tiles
     is_sparse = block_mask is not None and min(block_mask.size) < _ENDLESS
     tiles = block_masks.tiles_for(tiles, block_mask.size) if is_sparse else tiles
-    rules, states, lists = (
-        TileRules(*(None if mod is None else mod.rule(tiles) for mod in (score, mask))),
-        None,
-        None,
-    )
+    rules, lists = TileRules(*(None if mod is None else mod.rule(tiles) for mod in (score, mask))), None
     if is_sparse:
-        rules, states, lists = block_masks.fitted(tiles, _lists(check, block_mask), block_mask.size, rules)
+        rules, lists = block_masks.fitted(tiles, _lists(check, block_mask), block_mask.size, rules)
     statistics = bool(return_lse or (return_aux is not None and any(return_aux)))
-    found = attend(query, key, value, tiles, scale, rules, states=states, lists=lists, statistics=statistics)
+    found = attend(query, key, value, tiles, scale, rules, lists=lists, statistics=statistics)
     return _as_asked(found, return_lse, return_aux)
 
 

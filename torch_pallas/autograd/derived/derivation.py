@@ -20,6 +20,7 @@ from torch_pallas.autograd.derived.preparing import prepared
 from torch_pallas.autograd.derived.primal import Primal
 from torch_pallas.autograd.derived.settling import Settled, settled
 from torch_pallas.autograd.derived.sinks import with_starts_as_updates
+from torch_pallas.autograd.derived.skipping import without_idle_fetches
 from torch_pallas.autograd.derived.stripes import in_stripes
 from torch_pallas.autograd.derived.tape import changing, sites
 from torch_pallas.ir.emit import emit
@@ -109,7 +110,8 @@ class _Derivation:
     def __call__(self, args: Arrays) -> tuple[Arrays, Partial]:
         kernel, arrays = self.primal.kernel, dict(zip(self._given, args))
         if self.kept:
-            arrays.update(recording(self._forward, self.kept)(arrays))
+            forward = recording(self._forward, self.kept)
+            arrays.update((without_idle_fetches(forward) if kernel.form.tpu else forward)(arrays))
         else:
             arrays.update(zip(kernel.outputs, emit(self._call, args)))
         pullback = Partial(self._pullback, [arrays[ref] for ref in self._saved])

@@ -81,7 +81,7 @@ def evaluator(
     def value(number: int) -> Array:
         step = steps[number]
         if step.name == "constant":
-            return jnp.asarray(np.asarray(step.value).astype(jnp.dtype(step.dtype)), step.dtype)
+            return jnp.full((), np.asarray(step.value).astype(jnp.dtype(step.dtype)), step.dtype)
         if step.name == "cast":
             return value(step.operands[0]).astype(step.dtype)
         if step.name in OPERATIONS:

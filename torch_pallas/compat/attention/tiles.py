@@ -43,6 +43,13 @@ class Tiles:
         rows = even_block(q_len, rows, ROWS if min(q_len, rows) < LANES else LANES)
         return Tiles(rows, even_block(kv_len, columns, min(columns, LANES)), q_len, kv_len)
 
+    def for_long_rows(self) -> "Tiles":
+        """Where a query sees most keys before it, wider tiles waste little, and rescale the sums less often."""
+        is_wide = (
+            (chip := blocks.tpu()) and chip.generation >= 6 and self.columns > 512 and self.kv_len >= 2**14
+        )
+        return replace(self, columns=even_block(self.kv_len, 2048)) if is_wide else self
+
     @property
     def grid(self) -> tuple[int, int]:
         return pl.cdiv(self.q_len, self.rows), pl.cdiv(self.kv_len, self.columns)
@@ -84,9 +91,7 @@ class Tiles:
         for axis, (tile, side, length) in enumerate(
             [(i, self.rows, self.q_len), (j, self.columns, self.kv_len)]
         ):
-            # A TPU makes a whole tile of indices faster than it broadcasts a column.
-            shape = (self.rows, self.columns) if blocks.tpu() else [(side, 1), (1, side)][axis]
-            at = tile * side + lax.broadcasted_iota(np.int32, shape, axis)
+            at = tile * side + lax.broadcasted_iota(np.int32, (side, 1) if axis == 0 else (1, side), axis)
             found.append(jnp.minimum(at, length - 1) if length % side else at)
         return found
 
@@ -104,6 +109,28 @@ class Lists(NamedTuple):
         order = lambda state: jnp.argsort((states != state).astype(np.int32), stable=True).astype(np.int32)
         count = lambda state: jnp.sum(states == state, -1, np.int32)
         return Lists(count(PARTIAL), order(PARTIAL), count(FULL), order(FULL))
+
+    def states(self, width: int) -> Array:
+        """Return the state of every tile, [batch, heads, rows, `width`]."""
+        states = _is_listed(self.counts, self.indices, width).astype(np.int32)
+        return states if self.full_counts is None else jnp.where(_is_listed(*self[2:], width), FULL, states)
+
+
+def _is_listed(counts: Array, indices: Array, width: int) -> Array:
+    is_used = jnp.arange(indices.shape[-1], dtype=np.int32) < counts[..., None]
+    if blocks.tpu():  # which scatters one element at a time, so each list becomes a set of bits
+        is_in_word = is_used[..., None, :] & (
+            indices[..., None, :] >> 5 == np.arange(pl.cdiv(width, 32), dtype=np.int32)[:, None]
+        )
+        bits = jnp.where(is_in_word, np.int32(1) << (indices[..., None, :] & 31), 0)
+        words = lax.reduce(bits, np.int32(0), lax.bitwise_or, (bits.ndim - 1,))
+        return (words[..., None] >> np.arange(32, dtype=np.int32) & 1).reshape(*counts.shape, -1)[
+            ..., :width
+        ] != 0
+    rows = jnp.arange(counts.size, dtype=np.int32).reshape(*counts.shape, 1)
+    at = rows * width + jnp.clip(indices, 0, width - 1)
+    found = jnp.zeros(counts.size * width, np.int32).at[at.ravel()].add(is_used.astype(np.int32).ravel())
+    return found.reshape(*counts.shape, width) > 0
 
 
 @jax.tree_util.register_dataclass
@@ -126,7 +153,8 @@ class Walk:
 
     def steps(self) -> Any:
         tiles, most = self.tiles, self.tiles.grid[1]
-        if self.lists is not None and blocks.tpu():  # elsewhere an idle step costs next to nothing
+        # A TPU clears the output of a grid whose size is data, so that pays only where many steps could be idle.
+        if self.lists is not None and blocks.tpu() and most > 8:
             counts, _, full_counts, _ = self.lists
             return jnp.clip((counts if full_counts is None else counts + full_counts).max(), 1, most)
         if not self.is_short or tiles.behind is None or tiles.ahead is None:

@@ -53,7 +53,7 @@ def trace(
     tape.add("cast", score or torch.bool, tape.cast(result, score or torch.bool).number)
     tensors = tuple([x if x.dtype == tape.dtype_of(x) else x.to(tape.dtype_of(x)) for x in tape.tensors])
     if torch.compiler.is_dynamo_compiling():
-        from torch_pallas.bridge.graphs.constants import constant
+        from torch_pallas.bridge.calls.constants import constant
 
         return Mod(constant(_as_text, tuple(tape.steps)), tensors)
     return Mod(_as_text(tape.steps), tensors)

@@ -103,14 +103,14 @@ def _traced(
             :, offsets[1] : offsets[1] + kv_len
         ]
     elif extra:
-        real = torch.ones(1, kv_len, dtype=torch.bool, device=device)
+        real = torch.ones(kv_len, dtype=torch.bool, device=device)
     real = F.pad(real.bool(), (0, extra)) if real is not None else None
     if is_shifted:
         offsets = tuple([x if isinstance(x, torch.Tensor) else torch.tensor(x).to(device) for x in offsets])
 
     def visible(b: Any, h: Any, q: Any, kv: Any) -> Any:
         seen = function(b, h.new_zeros(()), *((q + offsets[0], kv + offsets[1]) if is_shifted else (q, kv)))
-        return seen if real is None else seen & real[b, kv]
+        return seen if real is None else seen & (real[kv] if padding is None else real[b, kv])
 
     mod = trace(visible, device, narrows=True)
     grown = lambda x: [
@@ -246,5 +246,6 @@ def _attend(
         if sinks is None
         else Term(check.tensor("s_aux", sinks.ravel(), "heads").astype("float32").reshape(1, -1, 1, 1)),
     )
-    lists = None if states is None or (tiles.behind, tiles.ahead) != (None, None) else Lists.of(states)
-    return attend(q, k, v, tiles, scale, applied, states=states, lists=lists).out
+    if states is not None and (tiles.behind, tiles.ahead) == (None, None):
+        return attend(q, k, v, tiles, scale, applied, lists=Lists.of(states)).out
+    return attend(q, k, v, tiles, scale, applied, states=states).out

@@ -11,12 +11,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from torch_pallas.compat import blocks
 from torch_pallas.compat.defining import own_kernel
 from torch_pallas.compat.grouped import grouped_product, grouped_sums
-from torch_pallas.compat.huggingface.shards import Sharding, in_compute_dtype
+from torch_pallas.compat.huggingface.shards import Sharding, in_compute_dtype, shared_length
 from torch_pallas.compat.rows import moved_rows
+
+_DECODING = 16  # tokens, up to which a call is most likely a step of decoding, whose size does not change
 
 
 class Routes(NamedTuple):
@@ -46,9 +49,12 @@ def experts(
             is_transposed=module.is_transposed,
         )
 
-    routes = Routes(
-        *sharding.call(_route, "b. -> b b b b", {"chosen": top_k_index.int()}, count=module.num_experts)
-    )
+    # Nearby numbers of tokens share a program. The spare ones choose no expert, and so cost no products.
+    tokens, chosen = hidden_states.shape[0], top_k_index.int()
+    if (extra := shared_length(tokens) - tokens) and tokens > _DECODING and sharding.mesh is None:
+        hidden_states, top_k_weights = (F.pad(x, (0, 0, 0, extra)) for x in (hidden_states, top_k_weights))
+        chosen = F.pad(chosen, (0, 0, 0, extra), value=module.num_experts)
+    routes = Routes(*sharding.call(_route, "b. -> b b b b", {"chosen": chosen}, count=module.num_experts))
     rows = project("gate_up_proj" if module.has_gate else "up_proj", hidden_states)
     rows = project("down_proj", module._apply_gate(rows) if module.has_gate else module.act_fn(rows))
     if getattr(module, "has_post_expert_norm", False):
@@ -56,7 +62,7 @@ def experts(
     mixed = sharding.call(
         _combine, "b. b. b -> b.", {"rows": rows, "weights": top_k_weights, "routes": routes}
     )
-    return mixed.to(hidden_states.dtype)
+    return mixed[:tokens].to(hidden_states.dtype)
 
 
 def _no_routes(chosen: jax.Array, count: int) -> tuple[jax.Array, ...]:
