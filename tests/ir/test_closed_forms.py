@@ -75,8 +75,6 @@ def answers(grid, first, second, resets, reads):
         ],
         "read first": met.at(reads)[met.firsts(reads | resets)].any(),
         "apart": are_apart(grid, first, first + 2),
-        "extremes": first.extremes({-1: slice(3, 90, 4)}),
-        "rises": [first.rises_by(step, -1) for step in (0, 1, 2)],
     }
 
 

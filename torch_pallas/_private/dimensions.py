@@ -2,12 +2,11 @@
 
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeAlias
 
 import sympy
-from jax._src import config
 from jax._src.export import shape_poly
 
 from torch_pallas._private import patches
@@ -73,10 +72,6 @@ def reasoning_within(steps: int) -> Iterator[Callable[[], bool]]:
         yield lambda: left[0] >= 0
     finally:
         _STEPS_LEFT.reset(token)
-
-
-def whole_tracebacks() -> AbstractContextManager[None]:
-    return config.traceback_filtering("off")
 
 
 def undecided(error: BaseException | None) -> tuple[Comparison, ...]:

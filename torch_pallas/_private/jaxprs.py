@@ -35,6 +35,11 @@ def literal(number: int | np.integer | np.ndarray) -> Literal:
     return core.Literal(value, core.ShapedArray(value.shape, value.dtype))
 
 
+def is_key(dtype: Any) -> bool:
+    """Whether this is the dtype of a random key."""
+    return bool(jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key))
+
+
 def variables(atoms: Iterable[Atom]) -> list[Var]:
     return [atom for atom in atoms if not is_literal(atom)]
 
@@ -139,6 +144,11 @@ def scopes_of(eqn: Equation) -> str:
 def x64(enabled: bool) -> contextlib.AbstractContextManager[Any]:
     """Turn 64-bit types on or off for this thread."""
     return config.enable_x64(enabled)
+
+
+def whole_tracebacks() -> contextlib.AbstractContextManager[Any]:
+    """A context in which JAX leaves its own frames in tracebacks, so that we can inspect them."""
+    return config.traceback_filtering("off")
 
 
 def x64_enabled() -> bool:

@@ -12,6 +12,7 @@ from jax._src.pallas import core as pallas_core
 from jax._src.pallas import hlo_interpreter
 
 from torch_pallas._private import refs
+from torch_pallas._private.jaxprs import is_key
 from torch_pallas._private.types import Equation
 
 _INTERPRETER = hlo_interpreter.pallas_call_hlo_interpret.__code__
@@ -62,9 +63,7 @@ def semaphore_arguments(eqn: Equation, args: Sequence[Any]) -> list[Any]:
 
 def chip_generator(dtype: Any) -> Any:
     """Return the implementation behind a key that stands for a TPU's own generator, or else None."""
-    if not jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
-        return None
-    return dtype._impl if "pallas" in dtype._impl.name else None
+    return dtype._impl if is_key(dtype) and "pallas" in dtype._impl.name else None
 
 
 def key_of_words(words: Any, impl: Any) -> Any:

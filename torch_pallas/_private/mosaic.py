@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-from jax._src import config, core
+from jax._src import core
 from jax._src import mesh as mesh_lib
 from jax._src.interpreters import mlir
 from jax._src.lib import tpu as tpu_dialect
@@ -90,11 +90,6 @@ def equations_that_failed(error: BaseException) -> list[Equation]:
 
 def _nested_in(eqn: Equation) -> list[Equation]:
     return [nested for inner in jaxprs.subjaxprs(eqn) for nested in jaxprs.equations(inner)]
-
-
-def whole_tracebacks() -> contextlib.AbstractContextManager[Any]:
-    """A context in which JAX leaves its own frames in tracebacks, for `equations_that_failed`."""
-    return config.traceback_filtering("off")
 
 
 class _StandIn(mesh_lib.AbstractDevice):

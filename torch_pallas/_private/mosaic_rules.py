@@ -40,8 +40,7 @@ def is_early_stack() -> bool:
 
 def key_functions(dtype: Any) -> Any:
     """Return the generator behind a type of key, or None for a TPU's own generator and for other types."""
-    is_key = dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
-    return dtype._impl if is_key and kernels.chip_generator(dtype) is None else None
+    return dtype._impl if jaxprs.is_key(dtype) and kernels.chip_generator(dtype) is None else None
 
 
 def retraced(jaxpr: Any, run: Callable[[Any, Sequence[Any]], Sequence[Any]]) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from torch_pallas._private.jaxprs import is_key
 from torch_pallas._private.types import Equation
 
 OPERATIONS = ("random_seed", "random_split", "random_fold_in", "random_bits")
@@ -30,9 +31,6 @@ def on_words(eqn: Equation, *operands: Any) -> Any:
 
 def written_out(eqn: Equation, *operands: Any) -> Any:
     """The same on keys, or on their words."""
-    is_key = lambda x: jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
-    result, aval = (
-        on_words(eqn, *(jax.random.key_data(x) if is_key(x) else x for x in operands)),
-        eqn.outvars[0].aval,
-    )
-    return jax.random.wrap_key_data(result, impl=aval.dtype._impl) if is_key(aval) else result  # type: ignore[attr-defined]
+    result = on_words(eqn, *(jax.random.key_data(x) if is_key(x.dtype) else x for x in operands))
+    dtype: Any = eqn.outvars[0].aval.dtype
+    return jax.random.wrap_key_data(result, impl=dtype._impl) if is_key(dtype) else result

@@ -36,3 +36,10 @@ def store(ref: Any, value: Any, mask: Any) -> None:
         ref[...] = value
     else:
         masked_store(ref, None, value, jnp.broadcast_to(mask, ref.shape))
+
+
+def compare_and_swap(ref: Any, expected: Any, value: Any) -> Any:
+    """The atomic operation, for a target whose steps run in order."""
+    old = ref[...]
+    ref[...] = jnp.where(old == expected, value, old)
+    return old

@@ -85,13 +85,9 @@ class Cut:
         return evaluate(jaxprs.part(known, eqns, results), list(known.values()))
 
 
-def _is_key(array: Any) -> bool:
-    return bool(jnp.issubdtype(array.dtype, jax.dtypes.prng_key))
-
-
 def _as_tensor(value: Any) -> Any:
     """Return `value` in a dtype that torch has."""
-    if _is_key(value):
+    if jaxprs.is_key(value.dtype):
         return jax.random.key_data(value)
     if value.dtype.itemsize == 1 and value.dtype.name not in _BYTES:
         return value.astype(jnp.bfloat16 if jnp.issubdtype(value.dtype, jnp.floating) else jnp.int8)
@@ -101,6 +97,6 @@ def _as_tensor(value: Any) -> Any:
 def _from_tensor(value: Any, aval: Any) -> Any:
     if value.dtype == aval.dtype:
         return value
-    if _is_key(aval):
+    if jaxprs.is_key(aval.dtype):
         return jax.random.wrap_key_data(value, impl=derivatives.key_implementation(aval))
     return value.astype(aval.dtype)

@@ -35,10 +35,8 @@ def _all_gather(eqn: Equation, x: Any) -> Any:
 
 # A `shard_map` is rebuilt without its check of variance, and its transpose then does the sums that these imply.
 _UNCHECKED: Rules = {
-    "pvary": lambda eqn, *args: args if eqn.primitive.multiple_results else args[0],
-    "psum_invariant": lambda eqn, *args: lax.psum(
-        args if eqn.primitive.multiple_results else args[0], eqn.params["axes"]
-    ),
+    "pvary": lambda eqn, *args: list(args),
+    "psum_invariant": lambda eqn, *args: lax.psum(list(args), eqn.params["axes"]),
     "all_gather_invariant": _all_gather,
 }
 

@@ -74,7 +74,7 @@ def refuse_if_meaningless(reference: Reference, program: Program, allow_unwritte
     if reference.unwritten and not allow_unwritten:
         raise KernelError(
             f"The results of {program.name} depend on memory that it never wrote, which is arbitrary on a chip.",
-            location=program.calls[0].location if len(program.calls) == 1 else program.location,
+            location=program.kernel_location,
             details=[
                 f"{name}: {int(mask.sum())} of {mask.numel()} elements, from {tuple(mask.nonzero()[0].tolist())} on"
                 for name, mask in reference.unwritten.items()

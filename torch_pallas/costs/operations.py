@@ -10,7 +10,8 @@ from jax import lax
 from torch_pallas._private import refs
 from torch_pallas._private.types import Aval, Equation
 from torch_pallas.costs.chips import Chip, Product, Unit
-from torch_pallas.costs.registers import LANES, SUBLANES, bits, ceil_to, is_float, is_integer, registers
+from torch_pallas.costs.registers import LANES, SUBLANES, bits, is_float, is_integer, registers
+from torch_pallas.ir.operands import round_up
 
 Counts = dict[Unit, float]
 
@@ -140,8 +141,8 @@ def matrix_product(batch: int, m: int, k: int, n: int, kind: Product, chip: Chip
     side, flops = chip.matrix_side, 2 * batch * m * k * n
     # A TPU's unit holds a square of the right operand while the left one's rows pass. Loading the next square
     # takes as long as half a square of rows.
-    rows = ceil_to(m, side) if chip.is_gpu else max(ceil_to(m, SUBLANES), side // 2)
-    padded = 2 * batch * rows * ceil_to(k, side) * ceil_to(n, side) * chip.passes.get(kind, 1)
+    rows = round_up(m, side) if chip.is_gpu else max(round_up(m, SUBLANES), side // 2)
+    padded = 2 * batch * rows * round_up(k, side) * round_up(n, side) * chip.passes.get(kind, 1)
     cycles: Counts = {"matrix": padded / chip.sustained_flops * chip.cores * chip.hertz}
     if not chip.is_gpu:
         # The ALUs add up the results of the squares along k.

@@ -8,13 +8,10 @@ import numpy as np
 
 from torch_pallas._private.types import Equation
 from torch_pallas.costs.chips import Chip
+from torch_pallas.ir.operands import round_up
 from torch_pallas.ir.traits import ELEMENTWISE
 
 LANES, SUBLANES = 128, 8
-
-
-def ceil_to(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
 
 
 def bits(dtype: np.dtype) -> int:
@@ -74,5 +71,5 @@ def tiled_bytes(shape: Sequence[int], dtype: np.dtype, chip: Chip) -> int:
         return plain_bytes(shape, dtype)
     *leading, rows, lanes = (1, 1, *shape)
     return plain_bytes(
-        (*leading, rows if rows <= 4 else ceil_to(rows, SUBLANES), ceil_to(lanes, LANES)), dtype
+        (*leading, rows if rows <= 4 else round_up(rows, SUBLANES), round_up(lanes, LANES)), dtype
     )

@@ -5,7 +5,6 @@ from typing import Any
 
 from jax.experimental import pallas as pl
 
-from torch_pallas._private import pallas
 from torch_pallas.executor.indices import clamp, index, plus, times, typed, wrap
 from torch_pallas.executor.machine import Machine
 from torch_pallas.executor.memory.boxes import Box
@@ -40,8 +39,7 @@ def padded_window(operand: Operand) -> Box:
 
 def mapped(call: Call, ref: int, machine: Machine, scalars: Sequence[Any]) -> tuple[Any, ...]:
     """Return what the ref's index map gives at the machine's step."""
-    mapping = call.equation.params["grid_mapping"].block_mappings[ref - len(call.prefetch)]
-    jaxpr, structure = pallas.index_map_of(mapping)
+    jaxpr, structure = call.traced_index_map(ref)
     return structure(machine.run(jaxpr, [*map(typed, machine.ids), *map(Cell, scalars)]))
 
 

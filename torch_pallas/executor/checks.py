@@ -1,7 +1,6 @@
 """Find out, as a program runs, whether a check fails or an index map that depends on data goes out of range."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from jax.experimental import pallas as pl
 
 from torch_pallas._private import debugging, jaxprs
 from torch_pallas._private.types import Equation
-from torch_pallas.errors import KernelError, KernelWarning
+from torch_pallas.errors import KernelError
 from torch_pallas.executor import blocks
 from torch_pallas.executor.control import repeat
 from torch_pallas.executor.indices import Index, typed
@@ -96,16 +95,11 @@ def rules_for(program: Program) -> dict[str, Callable[..., list[Any]]]:
     return {"check": assertion}
 
 
-def _unchecked(machine: Machine, eqn: Equation, *args: Any) -> list[Any]:
-    if debugging.is_active_check(eqn) and not machine.mode.differentiable:
-        message = (
-            f"{jaxprs.location_of(eqn)}: this check is left out, since the program cannot call the host."
-        )
-        warnings.warn(message, KernelWarning, stacklevel=1)
-    return []
-
-
-RULES = {"check": _unchecked}
+RULES = {
+    "check": lambda machine, eqn, *_: (
+        machine.leave_out(eqn, "check") if debugging.is_active_check(eqn) else []
+    )
+}
 
 
 def check(call: Call, codes: dict[int, int], machine: Machine, scalars: Sequence[Any], status: Cell) -> None:

@@ -52,7 +52,7 @@ def _key(words: Any) -> Any:
 
 
 def _words(seed: Any) -> Sequence[Any]:
-    is_key = jax.dtypes.issubdtype(jnp.asarray(seed).dtype, jax.dtypes.prng_key)
+    is_key = jaxprs.is_key(jnp.asarray(seed).dtype)
     return list(jnp.asarray(jax.random.key_data(seed) if is_key else seed).astype(np.uint32).reshape(-1))
 
 

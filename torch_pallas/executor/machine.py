@@ -1,12 +1,13 @@
 """Replay a jaxpr that uses refs and Pallas's primitives as a pure function of values."""
 
+import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch_pallas._private import jaxprs, kernels, refs
 from torch_pallas._private.types import Equation, Jaxpr
-from torch_pallas.errors import KernelError, UnsupportedError
+from torch_pallas.errors import KernelError, KernelWarning, UnsupportedError
 from torch_pallas.executor.indices import Index
 from torch_pallas.executor.memory.storage import Cell, Mode
 from torch_pallas.ir import regions
@@ -32,18 +33,11 @@ class Machine:
     needed: Collection[Any] = ()  # the variables of the running jaxpr that are used
     to_be_written: Collection[Cell] = ()  # by this or a later equation of the running jaxpr
 
-    def run(
-        self,
-        jaxpr: Jaxpr,
-        args: Sequence[Any],
-        eqns: Sequence[Equation] | None = None,
-        *,
-        inline: bool = False,
-    ) -> list[Any]:
-        """Run `jaxpr`, or only `eqns` of it. An `inline` one is no branch or loop, so it may change any cell."""
+    def run(self, jaxpr: Jaxpr, args: Sequence[Any], *, inline: bool = False) -> list[Any]:
+        """An `inline` jaxpr is not the body of a branch or a loop, so it may change any cell."""
         inner = jaxprs.opened(jaxpr)
         env, read = environment(jaxpr, args)
-        eqns, needed = inner.eqns if eqns is None else eqns, jaxprs.used_by(inner.eqns, inner.outvars)
+        eqns, needed = inner.eqns, jaxprs.used_by(inner.eqns, inner.outvars)
         last_writes = {
             cell: n for n, eqn in enumerate(eqns) for cell in cells_among(map(env.get, written_by([eqn])))
         }
@@ -75,6 +69,14 @@ class Machine:
                 remedy="Write this step with jax.numpy, or run the kernel on its target or in tp.simulate.",
             )
         return jaxprs.bind(eqn, *args)
+
+    def leave_out(self, eqn: Equation, what: str) -> list[Any]:
+        if not self.mode.differentiable:
+            message = (
+                f"{jaxprs.location_of(eqn)}: this {what} is left out, since the program cannot call the host."
+            )
+            warnings.warn(message, KernelWarning, stacklevel=1)
+        return []
 
 
 def cells_among(args: Iterable[Any]) -> list[Cell]:

@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from torch_pallas._private import jaxprs, mosaic_rules, pallas, refs
+from torch_pallas._private import jaxprs, mosaic_rules, refs
 from torch_pallas._private.types import Array, Equation, Jaxpr
 from torch_pallas.errors import Location
 from torch_pallas.executor import run
@@ -216,23 +216,11 @@ class _Watcher:
 class _Machine(Machine):
     watcher: _Watcher | None = None
 
-    def run(
-        self,
-        jaxpr: Jaxpr,
-        args: Sequence[Any],
-        eqns: Sequence[Equation] | None = None,
-        *,
-        inline: bool = False,
-    ) -> list[Any]:
+    def run(self, jaxpr: Jaxpr, args: Sequence[Any], *, inline: bool = False) -> list[Any]:
         if self.watcher is not None and (call := self.watcher.call) is not None and jaxpr is call.jaxpr:
-            for cell, name in zip(args, ref_names(call)):
+            for cell, name in zip(args, call.ref_names):
                 self.watcher.label([cell], [name])
-        return super().run(jaxpr, args, eqns, inline=inline)
-
-
-def ref_names(call: Call) -> list[str]:
-    named = pallas.ref_names_of(call.equation)[len(call.operands) :]
-    return [*(operand.name for operand in call.operands), *named]
+        return super().run(jaxpr, args, inline=inline)
 
 
 def _compute(machine: Machine, eqn: Equation, *args: Any) -> list[Any]:

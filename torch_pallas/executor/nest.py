@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torch_pallas._private import jaxprs
 from torch_pallas.executor import blocks
 from torch_pallas.executor.control import repeat
 from torch_pallas.executor.indices import TRACED, Index
@@ -12,7 +13,7 @@ from torch_pallas.executor.memory.boxes import Box
 from torch_pallas.executor.memory.storage import Cell, dense, reshaped
 from torch_pallas.ir.analyses import aliases
 from torch_pallas.ir.analysis import analyse
-from torch_pallas.ir.effects import used_refs, written_refs
+from torch_pallas.ir.effects import written_refs
 from torch_pallas.ir.record import Call
 
 
@@ -28,7 +29,8 @@ class Nest:
             source: result for source, result in shared.items() if aliases.is_one_ref(call, source, result)
         }
         self.racing = {ref for pair in shared.items() if pair[0] not in self.twins for ref in pair}
-        self.levels = {ref: self._level(ref) for ref in used_refs(call.jaxpr, call.jaxpr.eqns)}
+        used = jaxprs.used_by(call.jaxpr.eqns)
+        self.levels = {ref: self._level(ref) for ref, var in enumerate(call.jaxpr.invars) if var in used}
         self.levels |= dict.fromkeys([*self.twins, *self.twins.values()], 0)
         self.padded = [ref for ref in self.written if ref < len(arrays) and self._needs_padding(ref)]
 

@@ -1,6 +1,5 @@
 """Pallas's operations on values, in plain JAX."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,6 @@ from jax import lax
 
 from torch_pallas._private import debugging, jaxprs, kernels
 from torch_pallas._private.types import Equation
-from torch_pallas.errors import KernelWarning
 from torch_pallas.executor.indices import clamp, index, typed
 from torch_pallas.executor.machine import Machine
 from torch_pallas.executor.memory.views import bitcast
@@ -80,12 +78,7 @@ def _assembly(eqn: Equation, *args: Any) -> Any:
 def _print(machine: Machine, eqn: Equation, *args: Any) -> Any:
     if machine.mode.printing:
         return debugging.print_in_order(eqn, *args) if "fmt" in eqn.params else NotImplemented
-    if not machine.mode.differentiable:
-        message = (
-            f"{jaxprs.location_of(eqn)}: this print is left out, since the program cannot call the host."
-        )
-        warnings.warn(message, KernelWarning, stacklevel=1)
-    return []
+    return machine.leave_out(eqn, "print")
 
 
 _HINTS = ("multiple_of", "max_contiguous", "remove_memory_space", "with_memory_space_constraint")

@@ -11,8 +11,7 @@ from torch_pallas.executor.indices import index, is_static
 from torch_pallas.executor.machine import STATUS, Machine, values_of
 from torch_pallas.executor.memory.storage import Cell, Mode, dense, in_form_of, strong
 from torch_pallas.executor.nest import Nest
-from torch_pallas.executor.xla.dot_algorithms import with_known_algorithms
-from torch_pallas.executor.xla.mixed_dots import with_supported_dots
+from torch_pallas.executor.xla.dots import with_known_algorithms, with_supported_dots
 from torch_pallas.executor.xla.overlaps import with_updates_finished
 from torch_pallas.ir.analyses import aliases
 from torch_pallas.ir.analyses.ramps import with_masked_ramps_as_slices

@@ -13,10 +13,8 @@ from torch_pallas.ir.analyses.usage import Usage, usage_of
 from torch_pallas.ir.effects import uses_of
 from torch_pallas.ir.grid.per_step import Known, PerStep, grid_indices
 from torch_pallas.ir.grid.visits import Visits, are_apart, visits
-from torch_pallas.ir.record import Call, is_tiled
+from torch_pallas.ir.record import Call, is_tiled, once_per_call
 from torch_pallas.ir.walk import walk
-
-_ANALYSES: weakref.WeakKeyDictionary[Call, "Analysis"] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -41,11 +39,10 @@ class Placement:
         return frozenset().union(*self.axes)
 
 
+@once_per_call
 def analyse(call: Call) -> "Analysis":
     """Return the analysis of `call`. Each part is computed once, when it is first asked for."""
-    if call not in _ANALYSES:
-        _ANALYSES[call] = Analysis(weakref.proxy(call))
-    return _ANALYSES[call]
+    return Analysis(weakref.proxy(call))
 
 
 class Analysis:
@@ -111,6 +108,11 @@ class Analysis:
                 visits(grid or (), placement.known_indices, self.usages[ref].conditions) if known else None
             )
         return self._visits[ref]
+
+    def leaves_array(self, ref: int) -> bool:
+        """Whether a block index that is known is out of range at some step."""
+        operand, indices = self._call.operands[ref], enumerate(self.placements[ref].indices)
+        return any(i.min() < 0 or i.max() >= operand.index_limit(dim) for dim, i in indices if i)
 
     def blocks_overlap(self, ref: int) -> bool:
         """Whether two different blocks of the ref may share an element."""

@@ -41,9 +41,9 @@ def written_by(eqns: Sequence[Equation]) -> set[Var]:
     return {ref for ref in taken if any(_changes(*use) for use in _uses(eqns, ref))}
 
 
-def written_refs(body: OpenJaxpr, eqns: Sequence[Equation] | None = None) -> list[int]:
-    """Return the numbers of the body's refs that it, or only `eqns` of it, may change."""
-    written = written_by(body.eqns if eqns is None else eqns)
+def written_refs(body: OpenJaxpr) -> list[int]:
+    """Return the numbers of the body's refs that it may change."""
+    written = written_by(body.eqns)
     return [ref for ref, var in enumerate(body.invars) if var in written]
 
 

@@ -87,7 +87,7 @@ class _Writer:
             return self.value(sorted(map(self.value, value)))
         if isinstance(value, Mapping):
             return self.value(sorted(f"{k}={self.value(v)}" for k, v in value.items() if k not in _IGNORED))
-        if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        if isinstance(value, jax.Array) and jaxprs.is_key(value.dtype):
             return f"{value.dtype} {self.value(jax.random.key_data(value))}"
         if hasattr(value, "__array__") and not isinstance(value, type):
             array = np.asarray(value)

@@ -22,7 +22,7 @@ def evaluate(jaxpr: Jaxpr, args: Sequence[Any], rules: Rules | None = None) -> l
     """Replay `jaxpr` on `args`. Refs among them may be views, such as `ref.at[0]`.
 
     `rules` maps a primitive's name, or `"*"` for any other, to `rule(eqn, *args)`. A rule returns the
-    result (a list where the primitive has several) or `NotImplemented` to keep the equation. Rules reach
+    list of results, or the only result, or `NotImplemented` to keep the equation. Rules reach
     into control flow and calls, but not into the body of a `pallas_call`. A call that holds a ruled
     primitive is inlined, and so loses a custom derivative: differentiate first.
     """
@@ -32,6 +32,12 @@ def evaluate(jaxpr: Jaxpr, args: Sequence[Any], rules: Rules | None = None) -> l
         with jaxprs.as_equation(eqn):
             env.update(zip(eqn.outvars, _apply(eqn, [read(atom) for atom in eqn.invars], rules), strict=True))
     return [read(atom) for atom in jaxprs.opened(jaxpr).outvars]
+
+
+def rules_where(jaxpr: Jaxpr, applies: Callable[[Equation], object], rule: Override) -> Rules:
+    """Return the rules that apply `rule` to the equations for which `applies` holds. Empty if there are none."""
+    names = (eqn.primitive.name for eqn in jaxprs.equations(jaxpr) if applies(eqn))
+    return dict.fromkeys(names, lambda eqn, *args: rule(eqn, *args) if applies(eqn) else NotImplemented)
 
 
 def environment(jaxpr: Jaxpr, args: Sequence[Any]) -> tuple[dict[Var, Any], Callable[[Atom], Any]]:
@@ -47,7 +53,7 @@ def _apply(eqn: Equation, args: list[Any], rules: Rules) -> list[Any]:
     rule = rules.get(name) or rules.get("*")
     result = NotImplemented if rule is None else rule(eqn, *args)
     if result is not NotImplemented:
-        return list(result) if eqn.primitive.multiple_results else [result]
+        return list(result) if eqn.primitive.multiple_results or isinstance(result, list) else [result]
     has_views = any(isinstance(arg, refs.View) for arg in args)
     if name in regions.TRANSPARENT:
         opens = has_views or "*" in rules or _refs_changed(eqn, args) or _holds_ruled(eqn, rules)

@@ -30,12 +30,6 @@ def dead_equations(body: Jaxpr) -> set[int]:
 
 
 def without_dead_code(call: Call) -> Call:
-    if not (dead := dead_equations(call.jaxpr)):
-        return call
-
-    def dropping(eqn: Equation, *args: object) -> object:
-        if id(eqn) not in dead:
-            return NotImplemented
-        return [None] * len(eqn.outvars) if eqn.primitive.multiple_results else None
-
-    return call.replaying({"*": dropping})
+    dead = dead_equations(call.jaxpr)
+    dropping = lambda eqn, *_: [None] * len(eqn.outvars) if id(eqn) in dead else NotImplemented
+    return call.replaying({"*": dropping}) if dead else call

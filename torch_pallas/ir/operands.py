@@ -1,6 +1,5 @@
 """Change how operands reach a call while its body goes on seeing the refs that it was written for."""
 
-import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,12 +9,12 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
-from torch_pallas._private import jaxprs, pallas
+from torch_pallas._private import jaxprs
 from torch_pallas._private.types import OpenJaxpr
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.effects import needed
 from torch_pallas.ir.interpret import INLINE, Rules, evaluate
-from torch_pallas.ir.record import Call, Operand
+from torch_pallas.ir.record import Call, Operand, once_per_call
 
 
 @dataclass(frozen=True)
@@ -60,14 +59,10 @@ def padding(shape: Sequence[int], padded: Sequence[int], low: Sequence[int] = ()
     return Relayout(("pad", *widths), enter, lambda array: lax.slice(array, low, np.add(low, shape).tolist()))
 
 
-_INLINED: weakref.WeakKeyDictionary[Call, OpenJaxpr] = weakref.WeakKeyDictionary()
-
-
+@once_per_call
 def inlined_body(call: Call) -> OpenJaxpr:
-    """Return the body with the functions that it calls written out, so that each equation stands in one place."""
-    if call not in _INLINED:
-        _INLINED[call] = call.replaying(INLINE).jaxpr
-    return _INLINED[call]
+    """Return the body with the functions that it calls inlined, so that each equation stands in one place."""
+    return call.replaying(INLINE).jaxpr
 
 
 def with_donor(call: Call, output: int) -> Call:
@@ -75,31 +70,34 @@ def with_donor(call: Call, output: int) -> Call:
     source = next(source for source, result in call.aliases if result == output)
     if source >= len(call.prefetch) and analyse(call).is_unused(source):
         return call
-    jaxpr, last, old = call.jaxpr, call.first_output, call.operands[source]
-
-    def body(*refs: Any) -> None:
-        evaluate(jaxpr, [*refs[:last], *refs[last + 1 :]])
-
-    return call.replace(
-        inputs=(*call.inputs, Operand.whole(old.name, old, pl.ANY)),
-        aliases=tuple((last if result == output else s, result) for s, result in call.aliases),
-        body=body,
-        compiler_params=without_input_fusion(call.compiler_params),
-    ).around(before=lambda *args: [*args, args[call.dynamic_sizes + source]])
+    donor = _with_donors(call, {output: call.operands[source]})
+    return donor.around(before=lambda *args: [*args, args[call.dynamic_sizes + source]])
 
 
 def with_zeroed_outputs(call: Call, outputs: Sequence[int]) -> Call:
     """Alias each of these outputs to an array of zeros, which the body never uses."""
-    if not outputs:
-        return call
+    donors = {n: call.outputs[n] for n in outputs}
+    with_zeros = lambda *args: [*args, *(jnp.zeros(donor.shape, donor.dtype) for donor in donors.values())]
+    return _with_donors(call, donors).around(before=with_zeros) if donors else call
+
+
+def _with_donors(call: Call, donors: Mapping[int, Operand]) -> Call:
+    """For each of these outputs, add a last input that is aliased to it and that the body never sees."""
     jaxpr, last = call.jaxpr, call.first_output
-    donors = [Operand.whole(call.outputs[n].name, call.outputs[n], pl.ANY) for n in outputs]
     return call.replace(
-        inputs=(*call.inputs, *donors),
-        aliases=(*call.aliases, *enumerate(outputs, last)),
+        inputs=(*call.inputs, *(Operand.whole(donor.name, donor, pl.ANY) for donor in donors.values())),
+        aliases=(*(pair for pair in call.aliases if pair[1] not in donors), *enumerate(donors, last)),
         body=lambda *refs: evaluate(jaxpr, [*refs[:last], *refs[last + len(donors) :]]),
         compiler_params=without_input_fusion(call.compiler_params),
-    ).around(before=lambda *args: [*args, *(jnp.zeros(donor.shape, donor.dtype) for donor in donors)])
+    )
+
+
+def redirected(call: Call, source: int, output: int, rules: Rules | None = None) -> Call:
+    """Make the body use the ref `output` wherever it uses the ref `source`."""
+    jaxpr = call.jaxpr
+    return call.replace(
+        body=lambda *refs: evaluate(jaxpr, [*refs[:source], refs[output], *refs[source + 1 :]], rules)
+    )
 
 
 def without_inputs(call: Call, candidates: Sequence[int]) -> Call:
@@ -121,9 +119,7 @@ def without_inputs(call: Call, candidates: Sequence[int]) -> Call:
         return [None if ref in dropped else next(rest) for ref in range(count)]
 
     def remapped(ref: int) -> Operand:
-        old, structure = pallas.index_map_of(
-            call.equation.params["grid_mapping"].block_mappings[ref - scalars]
-        )
+        old, structure = call.traced_index_map(ref)
         part = jaxprs.part(jaxprs.parameters(old), live[ref], jaxprs.opened(old).outvars)
         mapped = lambda *step: evaluate(
             part, [*jaxprs.constants(old), *step[:rank], *filled(step[rank:], scalars)]
@@ -151,7 +147,7 @@ def change_operands(call: Call, changes: Mapping[int, Change], rules: Rules | No
     if not changes:
         return call
     call, changes = _keeping_aliases(call, dict(changes))
-    jaxpr, first, scalars = call.jaxpr, call.first_output, len(call.prefetch)
+    jaxpr, first = call.jaxpr, call.first_output
     operands = [changes[ref].operand if ref in changes else old for ref, old in enumerate(call.operands)]
     views = {ref: change.view for ref, change in changes.items() if change.view is not None}
     moves = {ref: change.relayout for ref, change in changes.items() if change.relayout is not None}
@@ -166,12 +162,7 @@ def change_operands(call: Call, changes: Mapping[int, Change], rules: Rules | No
     def after(*results: Any) -> list[Any]:
         return [moves[n].leave(x) if n in moves else x for n, x in enumerate(results, first)]
 
-    return call.replace(
-        prefetch=tuple(operands[:scalars]),
-        inputs=tuple(operands[scalars:first]),
-        outputs=tuple(operands[first:]),
-        body=body,
-    ).around(before, after)
+    return call.with_operands(operands, body=body).around(before, after)
 
 
 def _keeping_aliases(call: Call, changes: dict[int, Change]) -> tuple[Call, dict[int, Change]]:

@@ -13,6 +13,8 @@ def for_platform(program: Program, platform: str) -> Program:
         branch = gpu.platform_branch(eqn, platform)
         return NotImplemented if branch is None else evaluate(branch, args, {"cond": choose})
 
-    if "platform_index" not in jaxprs.primitives_in(program.jaxpr):
-        return program
-    return program.retrace(lambda *args: evaluate(program.jaxpr, args, {"cond": choose}))
+    return (
+        program.replaying({"cond": choose})
+        if "platform_index" in jaxprs.primitives_in(program.jaxpr)
+        else program
+    )

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch_pallas._private import jaxprs
-from torch_pallas._private.types import Jaxpr
+from torch_pallas._private.types import Equation, Jaxpr
 from torch_pallas.errors import Location
 from torch_pallas.ir.emit import Handler, emit
-from torch_pallas.ir.interpret import evaluate
+from torch_pallas.ir.interpret import Override, Rules, evaluate, rules_where
 from torch_pallas.ir.read import read
 from torch_pallas.ir.record import Call, Rewrite
 
@@ -51,6 +51,11 @@ class Program:
         """Every `pallas_call`, however deeply nested."""
         return [read(eqn) for eqn in jaxprs.equations(self.jaxpr) if eqn.primitive.name == "pallas_call"]
 
+    @property
+    def kernel_location(self) -> Location | None:
+        """The line of the `pallas_call` if there is only one, and else that of the function."""
+        return (self.calls[0].location if len(self.calls) == 1 else None) or self.location
+
     def __call__(self, *args: Any) -> list[Any]:
         return evaluate(self.jaxpr, args)
 
@@ -64,6 +69,14 @@ class Program:
         with jaxprs.x64(self.x64):
             return self.replace(jaxpr=jaxprs.trace(function, self.in_avals if avals is None else avals))
 
+    def replaying(self, rules: Rules) -> "Program":
+        """Return the program with `rules` applied as `evaluate` applies them."""
+        return self.retrace(lambda *args: evaluate(self.jaxpr, args, rules))
+
+    def replacing(self, applies: Callable[[Equation], object], rule: Override) -> "Program":
+        """Apply `rule` to the equations for which `applies` holds. Return this program itself if there are none."""
+        return self.replaying(rules) if (rules := rules_where(self.jaxpr, applies, rule)) else self
+
     def in_order(self, order: Sequence[int]) -> "Program":
         """Return the program whose nth result is this one's result `order[n]`."""
         return self.retrace(lambda *args: list(map(self(*args).__getitem__, order)))
@@ -71,8 +84,9 @@ class Program:
     def map_calls(self, handler: Handler) -> "Program":
         """Replace each `pallas_call` with what `handler(call, args)` computes."""
         known = {id(call.original): call for call in self.calls}
-        rules = {"pallas_call": lambda eqn, *args: handler(known.get(id(eqn)) or read(eqn), args)}
-        return self.retrace(lambda *args: evaluate(self.jaxpr, args, rules))
+        return self.replaying(
+            {"pallas_call": lambda eqn, *args: handler(known.get(id(eqn)) or read(eqn), args)}
+        )
 
     def rescheduled(self, policy: Callable[[Call], Call]) -> "Program":
         """Put each call through `policy`, which may make two of one. Nothing is traced if none changes."""

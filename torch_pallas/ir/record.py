@@ -6,9 +6,10 @@ import inspect
 import keyword
 import math
 import re
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -18,9 +19,10 @@ from jax.experimental.pallas import tpu as pltpu
 from torch_pallas._private import jaxprs, pallas
 from torch_pallas._private.types import Aval, Equation, Jaxpr, OpenJaxpr, Ref
 from torch_pallas.errors import Location
-from torch_pallas.ir.interpret import Rules, evaluate
+from torch_pallas.ir.interpret import Override, Rules, evaluate, rules_where
 
 BlockDim: TypeAlias = pl.Blocked | pl.Squeezed | pl.Element | pl.BoundedSlice
+T = TypeVar("T")
 Arrays = Callable[..., Sequence[Any]]
 DERIVED = "derived_by_torch_pallas"  # the name scope of the kernels that we write for a derivative
 
@@ -211,6 +213,16 @@ class Call:
         jaxpr = self.jaxpr
         return self.replace(body=lambda *body_refs: evaluate(jaxpr, body_refs, rules))
 
+    def replacing(self, applies: Callable[[Equation], object], rule: Override) -> "Call":
+        """Apply `rule` to the equations for which `applies` holds. Return this call itself if there are none."""
+        return self.replaying(rules) if (rules := rules_where(self.jaxpr, applies, rule)) else self
+
+    def with_operands(self, operands: Sequence[Operand], **changes: Any) -> "Call":
+        """Replace the scalar prefetch arrays, the inputs and the outputs, one for one."""
+        prefetch, inputs = operands[: len(self.prefetch)], operands[len(self.prefetch) : self.first_output]
+        outputs = operands[self.first_output :]
+        return self.replace(prefetch=tuple(prefetch), inputs=tuple(inputs), outputs=tuple(outputs), **changes)
+
     def with_traced(self, body: Callable[..., Any]) -> "Call":
         """Give the call a new body, which runs once. Later repairs replay its trace, on views if they like."""
         traced = self.replace(body=body)
@@ -255,7 +267,13 @@ class Call:
 
     def index_map_jaxpr(self, ref: int) -> Jaxpr:
         """The index map of the input or output that is ref number `ref` of the body, traced."""
-        return self.equation.params["grid_mapping"].block_mappings[ref - len(self.prefetch)].index_map_jaxpr
+        return self.traced_index_map(ref)[0]
+
+    def traced_index_map(self, ref: int) -> tuple[Jaxpr, Callable[[Sequence[Any]], tuple[Any, ...]]]:
+        """The same jaxpr, and the function that gives its flat results their structure."""
+        return pallas.index_map_of(
+            self.equation.params["grid_mapping"].block_mappings[ref - len(self.prefetch)]
+        )
 
     def _pallas_call(self, *args: Any) -> Sequence[Any]:
         sizes = iter(args)
@@ -282,6 +300,19 @@ class Call:
             **layout,
             **self.options,
         )(*args[self.dynamic_sizes :])
+
+
+def once_per_call(compute: Callable[..., T]) -> Callable[..., T]:
+    """Cache `compute(call, *more)` for as long as the call lives. The result must not refer to the call."""
+    known: weakref.WeakKeyDictionary[Call, dict[tuple[Any, ...], T]] = weakref.WeakKeyDictionary()
+
+    @functools.wraps(compute)
+    def cached(call: Call, *more: Any) -> T:
+        if more not in (own := known.setdefault(call, {})):
+            own[more] = compute(call, *more)
+        return own[more]
+
+    return cached
 
 
 def _chain(first: Arrays | None, second: Arrays | None) -> Arrays | None:

@@ -14,6 +14,7 @@ from torch_pallas.ir.analyses.collisions import colliding_axes
 from torch_pallas.ir.analyses.places import is_surely_filled
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.interpret import INLINE, evaluate
+from torch_pallas.ir.operands import redirected
 from torch_pallas.ir.record import Call
 
 
@@ -25,9 +26,12 @@ def may_stay_unwritten(call: Call, ref: int) -> bool:
 
 def fills_all(call: Call, ref: int) -> bool:
     """Whether the kernel surely writes every block of an output in full, before it reads any."""
-    operand, indices = call.operands[ref], analyse(call).placements[ref].known_indices
-    strays = any(((i < 0) | (i > operand.index_limit(dim) - 1)).any() for dim, i in enumerate(indices))
-    return operand.is_tiled and not strays and analyse(call).blocks_filled(ref) == operand.block_count
+    operand, analysis = call.operands[ref], analyse(call)
+    return (
+        operand.is_tiled
+        and not analysis.leaves_array(ref)
+        and analysis.blocks_filled(ref) == operand.block_count
+    )
 
 
 def merge_aliases(call: Call, *, in_place: bool) -> tuple[Call, list[int]]:
@@ -41,7 +45,7 @@ def merge_aliases(call: Call, *, in_place: bool) -> tuple[Call, list[int]]:
         analysis, output = analyse(call), call.first_output + result
         writes, same = analysis.is_written(source), aliases.same_blocks(call, source, output)
         if source in shared and aliases.is_one_ref(call, source, output):
-            call = _redirected(call, source, output)
+            call = redirected(call, source, output, INLINE)
         elif source in shared and writes:
             if analysis.is_written(output) or not same:
                 raise UnsupportedError(
@@ -49,11 +53,11 @@ def merge_aliases(call: Call, *, in_place: bool) -> tuple[Call, list[int]]:
                     location=call.location,
                     remedy=f"Write to {call.operands[output].name} alone.",
                 )
-            call = _redirected(call, source, output)
+            call = redirected(call, source, output, INLINE)
         elif source in shared and not (same and _apart(call, source, output)):
             call = call if aliases.reads_come_first(call, source, output) else _with_snapshot(call, source)
             if same:
-                call = _redirected(call, source, output)
+                call = redirected(call, source, output, INLINE)
             else:
                 watching.append(source)
         elif not in_place and fills_all(call, output):
@@ -64,22 +68,13 @@ def merge_aliases(call: Call, *, in_place: bool) -> tuple[Call, list[int]]:
             and aliases.reads_come_first(call, source, output)
             and _apart(call, source, output)
         ):
-            call = _redirected(call, source, output)
+            call = redirected(call, source, output, INLINE)
     return call, watching
 
 
 def _apart(call: Call, source: int, output: int) -> bool:
     """Whether no step would read, through the input, what another writes to the output."""
-    return not colliding_axes(_redirected(call, source, output))[output]
-
-
-def _redirected(call: Call, source: int, output: int) -> Call:
-    body = call.jaxpr
-
-    def redirect(*body_refs: Any) -> None:
-        evaluate(body, [body_refs[output if ref == source else ref] for ref in range(len(body_refs))], INLINE)
-
-    return call.replace(body=redirect)
+    return not colliding_axes(redirected(call, source, output, INLINE))[output]
 
 
 def _with_snapshot(call: Call, source: int) -> Call:

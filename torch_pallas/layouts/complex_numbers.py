@@ -17,7 +17,7 @@ from torch_pallas._private.types import Array, Equation
 from torch_pallas.ir.effects import COPIES
 from torch_pallas.ir.operands import Change, Relayout, change_operands
 from torch_pallas.ir.record import Call, Operand
-from torch_pallas.layouts.stand_in_types import StandIn, bind, retyped
+from torch_pallas.ir.stand_in_types import StandIn, bind, retyped
 from torch_pallas.layouts.tidying import without_pipelines
 
 _PARTS: dict[np.dtype, np.dtype] = {np.dtype("c8"): np.dtype("f4"), np.dtype("c16"): np.dtype("f8")}

@@ -14,8 +14,9 @@ from torch_pallas._private import jaxprs, refs
 from torch_pallas._private.types import Array, Equation
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.record import Rewrite
+from torch_pallas.ir.stand_in_types import StandIn, bind, retyped
 from torch_pallas.ir.traits import MOVES
-from torch_pallas.layouts.stand_in_types import StandIn, bind, retyped
+from torch_pallas.layouts.tidying import emit_retyped
 
 INT4, UINT4, FLOAT4 = map(np.dtype, (jnp.int4, jnp.uint4, jnp.float4_e2m1fn))
 _HOLDERS = {INT4: np.dtype(np.int8), UINT4: np.dtype(np.uint8), FLOAT4: np.dtype(jnp.bfloat16)}
@@ -91,7 +92,7 @@ class _Bytes(StandIn):
     def compute(self, eqn: Equation, *args: Any) -> list[Any]:
         name, outs = eqn.primitive.name, [var.aval for var in eqn.outvars]
         if name == "pallas_call":
-            return self.kernel(eqn, args)
+            return emit_retyped(self, eqn, args)
         is_recast = not all(isinstance(transform, refs.Indexer) for transform in refs.transforms_of(eqn))
         if name in _TIED_TO_THE_WIDTH or is_recast or any(map(self.first_use, jaxprs.subjaxprs(eqn))):
             raise self.refusal(eqn, "such type")

@@ -16,9 +16,8 @@ def without_bitcast_refs(call: Call) -> Call:
     first = next(filter(_has_bitcast, jaxprs.equations(call.jaxpr)), None)
     if first is None:
         return call
-    rules = {**dict.fromkeys(refs.READS | refs.WRITES, _access), "dma_start": _copy, "dma_wait": _copy}
     what, why = "made the bitcast of a ref one of its value", "a pointer has one type"
-    return call.replaying(rules).noting(what, why, jaxprs.location_of(first))
+    return call.replacing(_has_bitcast, _on_value).noting(what, why, jaxprs.location_of(first))
 
 
 def _is_bitcast(transform: Any) -> bool:
@@ -29,18 +28,13 @@ def _has_bitcast(eqn: Equation) -> bool:
     return any(map(_is_bitcast, refs.transforms_of(eqn)))
 
 
-def _access(eqn: Equation, *args: Any) -> Any:
-    return _made(refs.decode_access(eqn, args)) if _has_bitcast(eqn) else NotImplemented
-
-
-def _copy(eqn: Equation, *args: Any) -> Any:
-    """A copy on a GPU is done where it starts."""
-    if not _has_bitcast(eqn):
-        return NotImplemented
-    if eqn.primitive.name == "dma_start":
+def _on_value(eqn: Equation, *args: Any) -> Any:
+    if eqn.primitive.name in refs.READS | refs.WRITES:
+        return _made(refs.decode_access(eqn, args))
+    if eqn.primitive.name == "dma_start":  # a copy on a GPU is done where it starts
         copy = refs.decode_copy(eqn, args)
         _made(refs.Access(copy.destination, (), _made(refs.Access(copy.source, ()))))
-    return []
+    return NotImplemented if eqn.primitive.name in refs.UPDATES else []
 
 
 def _made(access: refs.Access) -> Any:

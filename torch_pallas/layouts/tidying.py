@@ -1,6 +1,7 @@
 """Bring a call into the form that the analysis and every back end understand best."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,9 +13,12 @@ from torch_pallas._private import jaxprs, kernels, refs
 from torch_pallas._private.types import Array, Equation, Ref
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.effects import uses_of
-from torch_pallas.ir.interpret import INLINE, Rules, evaluate
+from torch_pallas.ir.emit import emit
+from torch_pallas.ir.interpret import INLINE, Rules, evaluate, rules_where
+from torch_pallas.ir.read import arguments, read
 from torch_pallas.ir.record import Call
 from torch_pallas.ir.regions import Loop, is_batched_while, rebuild
+from torch_pallas.ir.stand_in_types import StandIn
 from torch_pallas.ir.window import has_no_stride
 
 
@@ -44,12 +48,9 @@ def _for_loop(eqn: Equation, *args: Any) -> list[Any]:
 
 def with_scalar_conditions(call: Call) -> Call:
     """Give each `while_loop` under `jax.vmap` a scalar condition."""
-    is_batched = any(map(is_batched_while, jaxprs.equations(call.jaxpr)))
-    return call.replaying({"while": _rebuilt}) if is_batched else call
-
-
-def _rebuilt(eqn: Equation, *args: Any) -> list[Any]:
-    return rebuild(eqn, args, lambda jaxpr, values: evaluate(jaxpr, values, {"while": _rebuilt}))
+    replay = lambda jaxpr, args: evaluate(jaxpr, args, rules_where(jaxpr, is_batched_while, unbatch))
+    unbatch = lambda eqn, *args: rebuild(eqn, args, replay)
+    return call.replacing(is_batched_while, unbatch)
 
 
 def with_state_in_each_while(call: Call) -> Call:
@@ -76,30 +77,23 @@ def with_whole_masks(call: Call) -> Call:
         return mask is not None and mask.aval.shape != eqn.outvars[0].aval.shape
 
     def access(eqn: Equation, *args: Any) -> Any:
-        if not is_short(eqn):
-            return NotImplemented
         old = refs.decode_access(eqn, args)
         mask = jnp.broadcast_to(old.mask, eqn.outvars[0].aval.shape)
-        return refs.bind_access(eqn, dataclasses.replace(old, mask=mask))[0]
+        return refs.bind_access(eqn, dataclasses.replace(old, mask=mask))
 
-    rules = dict.fromkeys(("masked_load", "masked_swap"), access)
-    return call.replaying(rules) if any(map(is_short, jaxprs.equations(call.jaxpr))) else call
+    return call.replacing(is_short, access)
 
 
 def without_zero_strides(call: Call) -> Call:
     """Write a load that repeats a row by a stride of 0 as the load of one row, and a broadcast."""
-    if not any(map(_repeats, jaxprs.equations(call.jaxpr))):
-        return call
 
     def load(eqn: Equation, *args: Any) -> Any:
-        if not _repeats(eqn):
-            return NotImplemented
         access = refs.decode_access(eqn, args)
         *outer, last = access.transforms
         once = tuple(pl.ds(index.start, 1) if has_no_stride(index) else index for index in last.indices)
         return jnp.broadcast_to(refs.view(access.ref, outer)[once], eqn.outvars[0].aval.shape)
 
-    return call.replaying({"get": load})
+    return call.replacing(_repeats, load)
 
 
 def _repeats(eqn: Equation) -> bool:
@@ -182,3 +176,8 @@ _PIPELINES: Rules = {"emit_pipeline": _pipeline, "pipeline_body": _pipeline_body
 def without_pipelines(call: Call) -> Call:
     """Write each `emit_pipeline` as the loops and copies that it is from the start in older JAX."""
     return call if jaxprs.primitives_in(call.jaxpr).isdisjoint(_PIPELINES) else call.replaying(_PIPELINES)
+
+
+def emit_retyped(stand_in: StandIn, eqn: Equation, args: Sequence[Any]) -> list[Any]:
+    """Apply a `pallas_call` equation with a type replaced. Its pipelines and `for` loops are expanded first."""
+    return emit(stand_in.retyped_call(without_pipelines(without_for_loops(read(eqn)))), arguments(eqn, args))

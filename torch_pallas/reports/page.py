@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from xml.etree.ElementTree import Element, tostring
 
 from torch_pallas.reports.explanation import Explanation, cost_of, what_of
-from torch_pallas.reports.markup import add
+from torch_pallas.reports.markup import add, add_lists
 from torch_pallas.reports.picture import drawing
 from torch_pallas.reports.text import place_of
 
@@ -27,15 +27,8 @@ def as_html(explanation: Explanation) -> str:
                     if time := explanation.time_of(location):
                         add(cell, "div", f"estimate: {time}")
                 _row(row, "td", (what_of(rewrite), rewrite.why, cost_of(rewrite)))
-    lists = {layout.title: layout.orders for layout in explanation.written} | {
-        "Schedule": explanation.schedule
-    }
-    for title, lines in lists.items():
-        if lines:
-            add(root, "h5", title)
-            items = add(root, "ul")
-            for line in lines:
-                add(items, "li", line)
+    lists = {layout.title: layout.orders for layout in explanation.written}
+    add_lists(root, {**lists, "Schedule": explanation.schedule}, "h5")
     root.append(drawing(explanation))
     return tostring(root, "unicode", short_empty_elements=False)
 

@@ -8,8 +8,8 @@ from torch_pallas.costs.accuracy import accuracy_of
 from torch_pallas.costs.chips import CHIPS
 from torch_pallas.costs.estimate import BOUNDS, Bound, Estimate, Part
 from torch_pallas.costs.units import bytes_text, flops_text, time_text
-from torch_pallas.reports.markup import add
-from torch_pallas.reports.text import table
+from torch_pallas.reports.markup import add, add_lists
+from torch_pallas.reports.text import bullets, table
 
 _HEADINGS = ("", "runs", "time", "share", "bound", *BOUNDS, "FLOPs", "HBM")
 _COLOURS = dict(zip(BOUNDS, ("#0a4c95", "#2a9d8f", "#e08a1e", "#8e5ea2", "#c0392b")))
@@ -107,23 +107,14 @@ class Profile(Estimate):
 
     def __repr__(self) -> str:
         lines = [self.headline, "", *(f"  {line}".rstrip() for line in self.summary)]
-        for title, items in self.lists.items():
-            lines += ["", f"  {title}:"]
-            lines += [
-                textwrap.fill(item, 110, initial_indent="  - ", subsequent_indent="    ") for item in items
-            ]
-        return "\n".join(lines)
+        return "\n".join([*lines, *bullets(self.lists)])
 
     def _repr_html_(self) -> str:
         root = Element("div")
         add(root, "h4", self.headline)
         root.append(self._drawing())
         add(root, "pre", "\n".join(self.summary))
-        for title, items in self.lists.items():
-            add(root, "b", title)
-            listed = add(root, "ul")
-            for item in items:
-                add(listed, "li", item)
+        add_lists(root, self.lists)
         return tostring(root, "unicode", short_empty_elements=False)
 
     @property

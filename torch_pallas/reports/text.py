@@ -1,7 +1,8 @@
 """A report for a terminal."""
 
 import os
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
 
 from torch_pallas.errors import Location
 from torch_pallas.reports.explanation import HEADINGS, Explanation, cost_of, what_of
@@ -39,3 +40,12 @@ def place_of(location: Location) -> str:
 
 def line_of(location: Location | None) -> str:
     return "unknown line" if location is None else f"{place_of(location)}  {location.source}".rstrip()
+
+
+def bullets(lists: Mapping[str, Sequence[str]]) -> Iterator[str]:
+    """Yield the lines of each list, under its title."""
+    for title, items in lists.items():
+        yield from ("", f"  {title}:")
+        yield from (
+            textwrap.fill(item, 110, initial_indent="  - ", subsequent_indent="    ") for item in items
+        )

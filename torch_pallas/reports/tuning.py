@@ -1,14 +1,13 @@
 """What tuning found, as text and as a table in a notebook."""
 
-import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 from xml.etree.ElementTree import Element, tostring
 
 from torch_pallas.costs.units import time_text
-from torch_pallas.reports.markup import add
-from torch_pallas.reports.text import table
+from torch_pallas.reports.markup import add, add_lists
+from torch_pallas.reports.text import bullets, table
 
 _SHOWN = 8  # accepted trials, and reasons for rejection
 
@@ -102,12 +101,7 @@ class Tuning:
 
     def __repr__(self) -> str:
         lines = [self.headline, "", *(f"  {line}" for line in table(self.rows)), f"  {self.footer}"]
-        for title, items in self.lists.items():
-            lines += ["", f"  {title}:"]
-            lines += [
-                textwrap.fill(item, 110, initial_indent="  - ", subsequent_indent="    ") for item in items
-            ]
-        return "\n".join(lines)
+        return "\n".join([*lines, *bullets(self.lists)])
 
     def _repr_html_(self) -> str:
         root = Element("div")
@@ -118,11 +112,7 @@ class Tuning:
             for cell in cells:
                 add(row, "td" if position else "th", cell)
         add(root, "p", self.footer)
-        for title, items in self.lists.items():
-            add(root, "b", title)
-            listed = add(root, "ul")
-            for item in items:
-                add(listed, "li", item)
+        add_lists(root, self.lists)
         return tostring(root, "unicode", short_empty_elements=False)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from torch_pallas._private.types import Array
 from torch_pallas.ir.grid.per_step import OPERATIONS
+from torch_pallas.ir.traits import BITWISE, COMPARISONS
 from torch_pallas.rewrites.values import Site, Tracked, fact
 
 _LARGEST = 2**20
@@ -63,16 +64,8 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "select_n": lambda site, which, *cases: np.choose(which.astype(int), cases),
     **dict.fromkeys(("convert_element_type", "copy", "device_put", "stage"), lambda site, x, *_: x),
     "dynamic_slice": _dynamic_slice,
-    "add": _plain(np.add),
-    "sub": _plain(np.subtract),
-    "mul": _plain(np.multiply),
-    "neg": _plain(np.negative),
-    "max": _plain(np.maximum),
-    "min": _plain(np.minimum),
-    **{
-        name: _plain(OPERATIONS[name])
-        for name in ("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "not")
-    },
+    **{name: _plain(OPERATIONS[name]) for name in ("add", "sub", "mul", "neg", "max", "min")},
+    **{name: _plain(OPERATIONS[name]) for name in (*COMPARISONS, *BITWISE)},
     "scatter": _scatter,
 }
 

@@ -5,9 +5,6 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-import numpy as np
-
 from torch_pallas._private import jaxprs, mosaic_rules
 from torch_pallas._private.types import Atom, Equation, Jaxpr
 from torch_pallas.errors import UnsupportedError
@@ -103,7 +100,7 @@ class _Rewriter:
             elif id(result) in newer:
                 made = self.values[id(result)]
                 self.values[id(result)] = Tracked(var.aval, made.maker, site, result, position=made.position)
-        return results if eqn.primitive.multiple_results else results[0]
+        return results
 
     def run_scoped(self, eqn: Equation, args: list[Any]) -> list[Any]:
         inside: list[Any] = []
@@ -125,7 +122,7 @@ class _Rewriter:
     def expand(self, rule: Rule, site: Site) -> list[Any]:
         if self.depth >= _DEEPEST:
             raise refuse(site, "no sequence of rewrites ends in operations that it has")
-        args = [_typed(value) for value in site.inputs]
+        args = [value.typed_array for value in site.inputs]
         several = site.eqn.primitive.multiple_results
         written = jaxprs.trace(
             lambda: rule.expand(site, *args) if several else [rule.expand(site, *args)], []
@@ -137,9 +134,3 @@ class _Rewriter:
             return self.run(written, [])
         finally:
             self.depth -= 1
-
-
-def _typed(value: Tracked) -> Any:
-    """Return a value's array. A literal, which may be a Python number, becomes a NumPy scalar."""
-    is_traced = isinstance(value.array, jax.core.Tracer)
-    return value.array if is_traced else np.asarray(value.array, value.dtype)[()]

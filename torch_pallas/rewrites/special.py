@@ -15,17 +15,28 @@ _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 _SIGN = np.int32(-(2**31))
 
 
+@functools.cache
+def fitted_coefficients(
+    function: Callable[[float], float], low: float, high: float, degree: int, centred: bool = False
+) -> list[float]:
+    """Interpolate `function` at the Chebyshev points of an interval, and return the coefficients, highest first.
+
+    With `centred`, the polynomial's variable runs from -1 to 1 over the interval.
+    """
+    fit = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, domain=[low, high])
+    plain = (
+        np.polynomial.chebyshev.cheb2poly(fit.coef)
+        if centred
+        else fit.convert(kind=np.polynomial.Polynomial).coef
+    )
+    return plain[::-1].tolist()
+
+
 def _polynomial(function: Callable[[float], float], low: float, high: float, degree: int) -> Any:
-    """Return a function of arrays that interpolates `function` at the Chebyshev points of an interval."""
-
-    @functools.cache
-    def coefficients() -> list[float]:
-        fit = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, domain=[low, high])
-        return [float(c) for c in np.polynomial.chebyshev.cheb2poly(fit.coef)[::-1]]
-
     def evaluate(x: Any) -> Any:
         centred = (x - (high + low) / 2) * (2 / (high - low))
-        return functools.reduce(lambda total, c: total * centred + c, coefficients())
+        terms = fitted_coefficients(function, low, high, degree, centred=True)
+        return functools.reduce(lambda total, c: total * centred + c, terms)
 
     return evaluate
 

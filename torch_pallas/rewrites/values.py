@@ -5,6 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import jax
+import numpy as np
+
 from torch_pallas._private import jaxprs, mosaic_rules
 from torch_pallas._private.types import Atom, Equation, Jaxpr
 from torch_pallas.errors import Location
@@ -32,6 +35,13 @@ class Tracked:
     @property
     def dtype(self) -> Any:
         return getattr(self.aval, "dtype", None)
+
+    @property
+    def typed_array(self) -> Any:
+        """`array`, with a literal as a NumPy scalar. It may otherwise be a Python number."""
+        return (
+            self.array if isinstance(self.array, jax.core.Tracer) else np.asarray(self.array, self.dtype)[()]
+        )
 
 
 @dataclass(frozen=True, eq=False)

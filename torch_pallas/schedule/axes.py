@@ -9,7 +9,6 @@ The first step may start a total in any way, and the last may do anything with i
 
 import contextlib
 import enum
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -21,7 +20,7 @@ from torch_pallas.ir.analyses.collisions import colliding_axes
 from torch_pallas.ir.analyses.places import are_apart_at_each_turn
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.grid.per_step import PerStep, TooManySteps, grid_indices
-from torch_pallas.ir.record import Call
+from torch_pallas.ir.record import Call, once_per_call
 from torch_pallas.ir.regions import Loop, regions
 from torch_pallas.ir.traits import COMBINES, is_ordered
 from torch_pallas.schedule.edges import edges_of
@@ -50,20 +49,14 @@ class Order:
         return self.kind.value + (f": {self.why}" if self.why else "")
 
 
-_ORDERS: weakref.WeakKeyDictionary[Call, list[Order]] = weakref.WeakKeyDictionary()
-
-
+@once_per_call
 def axes_of(call: Call) -> list[Order]:
-    if call not in _ORDERS:
-        try:
-            check_refs_tell_all(call)
-            collisions = colliding_axes(call)
-            _ORDERS[call] = [_axis(call, axis, collisions) for axis in range(len(call.grid))]
-        except Illegal as error:
-            _ORDERS[call] = [
-                Order(Kind.PARALLEL) if n == 1 else Order(Kind.SERIAL, str(error)) for n in call.grid
-            ]
-    return _ORDERS[call]
+    try:
+        check_refs_tell_all(call)
+        collisions = colliding_axes(call)
+        return [_axis(call, axis, collisions) for axis in range(len(call.grid))]
+    except Illegal as error:
+        return [Order(Kind.PARALLEL) if n == 1 else Order(Kind.SERIAL, str(error)) for n in call.grid]
 
 
 def names_of(call: Call) -> dict[Var, str]:

@@ -4,7 +4,6 @@ blocks (512, 512), grid (4,)        blocks (128, 512), grid (4, 4)
 """
 
 import dataclasses
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +17,7 @@ from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.effects import has_ordered_effects
 from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.operands import Change, change_operands, inlined_body, padding, round_up
-from torch_pallas.ir.record import Call, Operand
+from torch_pallas.ir.record import Call, Operand, once_per_call
 from torch_pallas.schedule.dimensions import pointwise_dimensions
 from torch_pallas.schedule.ops import Illegal, Op, require
 from torch_pallas.schedule.remap import Remap
@@ -44,17 +43,9 @@ class Dimension:
     axes: dict[Var, int]  # the same for each variable of `body`
 
 
-_SPLITTABLE: weakref.WeakKeyDictionary[Call, list[Dimension]] = weakref.WeakKeyDictionary()
-
-
+@once_per_call
 def splittable(call: Call) -> list[Dimension]:
     """Return the dimensions that every written ref has and the body treats element by element, outermost first."""
-    if call not in _SPLITTABLE:
-        _SPLITTABLE[call] = _splittable(call)
-    return _SPLITTABLE[call]
-
-
-def _splittable(call: Call) -> list[Dimension]:
     sources = (source for source, _ in _unequal_aliases(call))
     if has_ordered_effects(call) or not all(
         n in call.blocked and analyse(call).is_unused(n) for n in sources
@@ -116,14 +107,8 @@ def in_whole_blocks(call: Call) -> Call:
     operands = [*call.prefetch, *map(rounded, (*call.inputs, *call.outputs))]
     for source, output in _unequal_aliases(call):  # whose inputs are unused, or nothing would be splittable
         operands[source] = Operand.whole(operands[source].name, operands[output], pl.ANY)
-    inputs, outputs = (
-        tuple(operands[len(call.prefetch) : call.first_output]),
-        tuple(operands[call.first_output :]),
-    )
-    is_whole = all(
-        old.shape == new.shape for old, new in zip((*call.inputs, *call.outputs), (*inputs, *outputs))
-    )
-    return call if is_whole else call.replace(inputs=inputs, outputs=outputs, interface=None)
+    is_whole = all(old.shape == new.shape for old, new in zip(call.operands, operands))
+    return call if is_whole else call.with_operands(operands, interface=None)
 
 
 @dataclass(frozen=True)

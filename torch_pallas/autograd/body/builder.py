@@ -111,6 +111,11 @@ class Builder:
         block, self.ops, self.source = Block(params, self.ops, list(results)), outer, source
         return block
 
+    def refilled(self, op: Op, fill: Callable[[Block], Sequence[SsaValue]]) -> Op:
+        """Return `op` with each block replaced by what `fill(block)` appends and returns."""
+        blocks = [self.block(block.params, lambda *_, block=block: fill(block)) for block in op.blocks]
+        return op.replace(blocks=blocks) if blocks else op
+
     def cond(
         self, index: SsaValue, branches: Sequence[Callable[[], Sequence[SsaValue] | None]]
     ) -> list[SsaValue]:

@@ -93,13 +93,5 @@ def _count_first(b: Builder, start: Sequence[SsaValue], goes_on: Callable[..., l
             raise Underivable("a `while` loop's test depends on a ref in HBM that the loop writes")
         copies[ref] = copy = b.alloc(ref.shape, ref.dtype, ref.space)
         b.store(copy, b.load(ref))
-    b.ops.append(_on_refs(op, copies))
+    b.ops.extend(Block((), [op]).renamed(copies).ops)
     return count
-
-
-def _on_refs(op: Op, names: Names) -> Op:
-    blocks = [
-        Block(block.params, [_on_refs(inner, names) for inner in block.ops], block.results)
-        for block in op.blocks
-    ]
-    return op.renamed(names).replace(blocks=blocks)

@@ -5,7 +5,7 @@ Unlike in a jaxpr, a nested block uses the values and refs around it directly.
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -119,6 +119,11 @@ class Op:
             )
         )
 
+    def with_blocks(self, change: Callable[[list["Op"]], list["Op"]]) -> "Op":
+        """Return this operation with `change` applied to the operations of each of its blocks."""
+        blocks = [Block(block.params, change(block.ops), block.results) for block in self.blocks]
+        return self.replace(blocks=blocks) if blocks else self
+
     def renamed(self, names: Mapping[SsaValue, SsaValue]) -> "Op":
         """Return this operation on other operands. Its results and its blocks stay."""
         new = lambda value: names.get(value, value)
@@ -135,6 +140,11 @@ class Block:
     params: Sequence[SsaValue] = ()
     ops: list[Op] = field(default_factory=list)
     results: Sequence[SsaValue] = ()
+
+    def renamed(self, names: Mapping[SsaValue, SsaValue]) -> "Block":
+        """Return this block on other operands, at every depth."""
+        ops = [op.renamed(names).replace(blocks=[i.renamed(names) for i in op.blocks]) for op in self.ops]
+        return Block(self.params, ops, [names.get(value, value) for value in self.results])
 
 
 def walk(ops: Sequence[Op], *, into_loops: bool = True) -> Iterator[Op]:

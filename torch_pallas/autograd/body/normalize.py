@@ -1,7 +1,8 @@
 """Put a body into the form whose derivative does least work."""
 
+import functools
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -32,7 +33,7 @@ def with_sums(ops: Sequence[Op]) -> list[Op]:
     sums: dict[SsaValue, Op] = {}
     result = []
     for op in ops:
-        op = op.replace(blocks=[Block(b.params, with_sums(b.ops), b.results) for b in op.blocks])
+        op = op.with_blocks(with_sums)
         if op.kind == "load" and not op.gathers:
             fresh[op.outs[0]] = op
         elif op.primitive == "add":
@@ -60,8 +61,7 @@ def without_idle_stores(ops: Sequence[Op]) -> list[Op]:
             written = refs_in([op], *WRITES)
             fresh = {value: load for value, load in fresh.items() if load.ref not in written}
             fresh.update((out, op) for out in op.outs if op.kind == "load")
-            blocks = [Block(b.params, without_idle_stores(b.ops), b.results) for b in op.blocks]
-            result.append(op.replace(blocks=blocks))
+            result.append(op.with_blocks(without_idle_stores))
     return result
 
 
@@ -72,14 +72,14 @@ def with_state_read_again(ops: Sequence[Op], carried: Collection[Ref]) -> list[O
 
     def fill(block: Block, taken: Collection[SsaValue]) -> Sequence[SsaValue]:
         names = {value: b.load(ref) for ref, value in stored.items() if value in taken}
-        renamed = _renamed(block, names)
+        renamed = block.renamed(names)
         b.ops.extend(renamed.ops)
         return renamed.results
 
     for op in ops:
         b.source = op.eqn
         if op.kind == "cond" and not set(stored.values()).isdisjoint(taken := free_values(op)):
-            op = op.replace(blocks=[b.block((), lambda i=i, taken=taken: fill(i, taken)) for i in op.blocks])
+            op = b.refilled(op, functools.partial(fill, taken=taken))
         written = refs_in([op], *WRITES)
         stored = {ref: value for ref, value in stored.items() if ref not in written}
         if op.kind == "store" and op.ref in carried and op.is_whole:
@@ -104,12 +104,7 @@ def without_round_trips(ops: Sequence[Op]) -> Sequence[Op]:
     casts = {op.outs[0]: op.ins[0] for op in walk(ops) if op.primitive == "convert_element_type"}
     widened = {new: old for new, old in casts.items() if (old.dtype, new.dtype) == (jnp.bfloat16, np.float32)}
     names = {new: widened[old] for new, old in casts.items() if old in widened and new.dtype == jnp.bfloat16}
-    return _renamed(Block((), list(ops)), names).ops
-
-
-def _renamed(block: Block, names: Mapping[SsaValue, SsaValue]) -> Block:
-    ops = [op.renamed(names).replace(blocks=[_renamed(i, names) for i in op.blocks]) for op in block.ops]
-    return Block(block.params, ops, [names.get(value, value) for value in block.results])
+    return Block((), list(ops)).renamed(names).ops
 
 
 def sunk(ops: Sequence[Op], results: Collection[SsaValue] = ()) -> list[Op]:
@@ -167,9 +162,7 @@ def with_direct_slices(ops: Sequence[Op], read_only: Collection[SsaValue]) -> li
             if often or op.primitive == "dynamic_slice" and op.ins[0] in sources:
                 b.ops.append(Op("load", (), op.outs, (), sources[op.ins[0]], _window(b, op), eqn=op.eqn))
             elif op.blocks:
-                b.ops.append(
-                    op.replace(blocks=[b.block(i.params, lambda *_, i=i: fill(i)) for i in op.blocks])
-                )
+                b.ops.append(b.refilled(op, fill))
             else:
                 b.ops.append(op.renamed(copies) if op.kind == "load" else op)
         for value in scoped.get(block, ()):

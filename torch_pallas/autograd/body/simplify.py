@@ -122,8 +122,7 @@ class _Scope:
             dataclasses.replace(self, computed=dict(self.computed), contents=contents).run(block.ops)
             return [self.names.get(value, value) for value in block.results]
 
-        blocks = [self.b.block(block.params, lambda *_, block=block: fill(block)) for block in op.blocks]
-        self.b.ops.append(op.replace(blocks=blocks))
+        self.b.ops.append(self.b.refilled(op, fill))
         self.contents = lasting
 
 
@@ -137,6 +136,5 @@ def _without_dead_stores(ops: Sequence[Op]) -> list[Op]:
         if op.kind == "store" and op.is_whole:
             dead.add(op.ref)
         dead.difference_update(inner.ref for inner in walk([op]) if inner.kind == "load")
-        blocks = [Block(b.params, _without_dead_stores(b.ops), b.results) for b in op.blocks]
-        kept.append(op.replace(blocks=blocks) if blocks else op)
+        kept.append(op.with_blocks(_without_dead_stores))
     return kept[::-1]

@@ -9,6 +9,7 @@ from torch_pallas.autograd.body.nodes import Underivable
 from torch_pallas.ir.analyses.aliases import is_one_ref, keeps_pace, same_blocks, shared_pairs
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.interpret import evaluate
+from torch_pallas.ir.operands import redirected
 from torch_pallas.ir.record import Call
 
 
@@ -16,17 +17,10 @@ def with_pairs_joined(call: Call) -> Call:
     """Return a call of the same meaning, in which no write to one of a pair shows through the other."""
     for source, result in shared_pairs(call).items():
         if is_one_ref(call, source, result):
-            call = _as_output(call, source, result)
+            call = redirected(call, source, result)
         elif analyse(call).is_written(source) or not keeps_pace(call, source, result):
             call = _as_copy_of_output(call, source, result)
     return call
-
-
-def _as_output(call: Call, source: int, result: int) -> Call:
-    def body(*body_refs: Any) -> None:
-        evaluate(call.jaxpr, [*body_refs[:source], body_refs[result], *body_refs[source + 1 :]])
-
-    return call.replace(body=body)
 
 
 def _as_copy_of_output(call: Call, source: int, result: int) -> Call:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from torch_pallas._private import jaxprs
-from torch_pallas.autograd.body.nodes import Block, Op, walk
+from torch_pallas.autograd.body.nodes import Op, walk
 from torch_pallas.autograd.common import like
 
 
@@ -37,8 +37,7 @@ def _seeded(ops: Sequence[Op], earlier: Sequence[Op]) -> list[Op]:
             result.append(op)
         elif op.blocks:
             known = earlier if op.kind == "cond" else []
-            blocks = [Block(block.params, _seeded(block.ops, known), block.results) for block in op.blocks]
-            result.append(op.replace(blocks=blocks))
+            result.append(op.with_blocks(functools.partial(_seeded, earlier=known)))
             earlier = []
         elif op.primitive == "prng_seed":
             earlier = [op]

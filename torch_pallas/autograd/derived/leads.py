@@ -61,8 +61,7 @@ class Lead:
 
         def fill(block: Block) -> Sequence[SsaValue]:
             for op in block.ops:
-                blocks = [b.block(inner.params, lambda *_, inner=inner: fill(inner)) for inner in op.blocks]
-                b.ops.append(op.replace(blocks=blocks) if blocks else op)
+                b.ops.append(b.refilled(op, fill))
                 if op in updates:
                     old = op.ins[op.ins[0] is updates[op]]
                     b.store(self.ties, b.value(count, b.load(self.ties), old, updates[op]))

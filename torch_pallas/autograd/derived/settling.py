@@ -125,7 +125,7 @@ def _reading_final(
         for op in block.ops:
             final = next(filter(is_final, op.outs), None) if op is last else None
             if op.kind == "cond" and any(inner is last for inner in walk([op])):
-                op = op.replace(blocks=[b.block((), lambda i=i: fill(i)) for i in op.blocks])
+                op = b.refilled(op, fill)
             b.ops.append(op)
             if final is not None:
                 read(final)
@@ -161,8 +161,7 @@ class _Plain:
             for x, y in zip(factors, factors[::-1]):
                 if y in laws and laws[y].is_one_once_settled and x.shape == op.outs[0].shape:
                     self.names[op.outs[0]] = self.names.get(x, x)
-            blocks = [b.block(inner.params, lambda *_, inner=inner: self.run(inner)) for inner in op.blocks]
-            b.ops.append(op.renamed(self.names).replace(blocks=blocks))
+            b.ops.append(b.refilled(op, self.run).renamed(self.names))
             if op.kind != "pure" or op.primitive == "max":
                 self._settle(op.outs)
             if self.counted:

@@ -29,9 +29,13 @@ def repair(program: Program, target: Target, *, fallback: bool = False) -> Progr
     return with_native_kernels(program, host())
 
 
+def _in_plain_jax(repaired: Program) -> Program:
+    return executor.run_program(repaired.unrepaired) if repaired.unrepaired else repaired
+
+
 def lower(repaired: Program, target: Target) -> Module:
     """The payloads are the native kernels. The StableHLO is the executor's, which torch_xla's CPU device runs."""
-    plain = executor.run_program(repaired.unrepaired) if repaired.unrepaired else repaired
+    plain = _in_plain_jax(repaired)
     with jaxprs.x64(plain.x64):
         lowered = xla_cpu.lower(plain.name, plain, plain.in_avals)
     payloads = (Payload("llvm", k.name, functools.partial(getattr, k, "text")) for k in kernels_in(repaired))
@@ -50,7 +54,7 @@ def compile(module: Module, target: Target) -> Report:
         temp = max(k.workspace * min(k.most_threads or k.processor.cores, k.processor.cores) for k in kernels)
         text = "\n".join(report.assembly or "" for report in reports)
         return Report(target.name, reports, temp + passing_bytes(program), given, made, text=text)
-    compiled = xla_cpu.compile(module.lowered, {})
+    compiled = xla_cpu.compile(module.lowered, executor.compiler_options(_in_plain_jax(program)))
     memory = compiled.memory_analysis()
     return dataclasses.replace(
         Report(target.name, text=compiled.as_text()),

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from torch_pallas._private import debugging, gpu, jaxprs, pallas, random_keys, refs
-from torch_pallas._private.types import Array, Equation, Jaxpr, Ref
+from torch_pallas._private import debugging, gpu, jaxprs, pallas, random_keys, refs, windows
+from torch_pallas._private.types import Array, Equation, Jaxpr
 from torch_pallas.backends.cpu import sorting
 from torch_pallas.backends.cpu.codegen.body import OPERATIONS
 from torch_pallas.backends.cpu.codegen.instructions import NotNative
@@ -55,10 +55,7 @@ def in_plain_operations(call: Call) -> Call:
     def plain(ref: int) -> Operand:
         return call.operands[ref].replace(index_map=lambda *step: tuple(_run(maps[ref], step)))
 
-    operands = list(map(plain, call.blocked))
-    return call.replaying(_RULES).replace(
-        inputs=tuple(operands[: len(call.inputs)]), outputs=tuple(operands[len(call.inputs) :])
-    )
+    return call.replaying(_RULES).with_operands([*call.prefetch, *map(plain, call.blocked)])
 
 
 def _run(jaxpr: Jaxpr, args: Sequence[Any]) -> list[Any]:
@@ -73,8 +70,7 @@ def _rule(eqn: Equation, *args: Any) -> Any:
         x if isinstance(x, jax.core.Tracer) else np.asarray(x, atom.aval.dtype)[()]
         for x, atom in zip(args, eqn.invars)
     ]
-    results = _run(jaxprs.trace(lambda: jax.tree.leaves(replacement(eqn, *typed)), []), [])
-    return results if eqn.primitive.multiple_results else results[0]
+    return _run(jaxprs.trace(lambda: jax.tree.leaves(replacement(eqn, *typed)), []), [])
 
 
 _RULES = {"*": _rule}
@@ -87,7 +83,7 @@ def _refusal(eqn: Equation, why: str) -> NotNative:
 
 
 def _is_key(atom: Any) -> bool:
-    return jax.dtypes.issubdtype(getattr(atom.aval, "dtype", None), jax.dtypes.prng_key)
+    return jaxprs.is_key(getattr(atom.aval, "dtype", None))
 
 
 def _replacement(eqn: Equation) -> Callable[..., Any] | None:
@@ -139,12 +135,6 @@ def _in_narrow_type(eqn: Equation, *operands: Array) -> Any:
     return jaxprs.bind(eqn, *narrow, precision=None, preferred_element_type=eqn.outvars[0].aval.dtype)
 
 
-def _compare_and_swap(eqn: Equation, ref: Ref, expected: Array, value: Array) -> Array:
-    old = ref[...]
-    ref[...] = jnp.where(old == expected, value, old)
-    return old
-
-
 def _check(eqn: Equation, *args: Any) -> list[Any]:
     if debugging.is_active_check(eqn):
         raise _refusal(eqn, "it has a check that is turned on")
@@ -178,7 +168,7 @@ _ALWAYS: dict[str, Callable[..., Any]] = {
     ),
     **dict.fromkeys(("random_wrap", "random_unwrap", "random_clone"), _same),
     **dict.fromkeys(random_keys.OPERATIONS, random_keys.on_words),
-    "atomic_cas": _compare_and_swap,
+    "atomic_cas": lambda eqn, *args: windows.compare_and_swap(*args),
     "broadcast_to": lambda eqn, x: jnp.broadcast_to(x, eqn.outvars[0].aval.shape),
     "check": _check,
     "erf_inv": lambda eqn, x: pallas.erf_inv(x.astype(jnp.promote_types(x.dtype, np.float32))).astype(

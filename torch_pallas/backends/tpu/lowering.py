@@ -13,7 +13,7 @@ from torch_pallas.targets import TpuTarget
 
 def lower(repaired: Program, target: TpuTarget) -> Module:
     try:
-        with mosaic.on_chip(target), jaxprs.x64(repaired.x64), mosaic.whole_tracebacks():
+        with mosaic.on_chip(target), jaxprs.x64(repaired.x64), jaxprs.whole_tracebacks():
             lowered = stablehlo.lower_for("tpu", repaired.name, repaired, repaired.in_avals, repaired.donated)
     except (KernelError, MemoryError):
         raise

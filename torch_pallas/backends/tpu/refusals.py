@@ -23,18 +23,14 @@ class OutOfVmemError(CompileError):
     """The compiler needed more VMEM than the kernel's limit."""
 
 
-def _kernel_line(program: Program) -> Location | None:
-    return (program.calls[0].location if len(program.calls) == 1 else None) or program.location
-
-
 def from_lowering(error: Exception, program: Program, target: TpuTarget) -> UnsupportedError:
     equations = mosaic.equations_that_failed(error)
     reason = re.split(r"\.? Please file an issue|\nAdditional diagnostics", str(error).strip())[0]
     if not equations:
-        summary, location, details = "Pallas cannot lower it", _kernel_line(program), []
+        summary, location, details = "Pallas cannot lower it", program.kernel_location, []
     else:
         eqn, lines = equations[-1], map(jaxprs.location_of, reversed(equations))
-        name, location = eqn.primitive.name, next(filter(None, lines), _kernel_line(program))
+        name, location = eqn.primitive.name, next(filter(None, lines), program.kernel_location)
         summary = f"Pallas cannot lower its `{_NAMES.get(name, name)}` operation"
         arrays = [describe(atom.aval) for atom in eqn.invars if hasattr(atom.aval, "dtype")]
         details = [f"operands: {', '.join(arrays)}"] if arrays else []
@@ -49,7 +45,7 @@ def from_lowering(error: Exception, program: Program, target: TpuTarget) -> Unsu
 def from_judge(judge: str, reply: Mapping[str, Any], program: Program, target: TpuTarget) -> CompileError:
     """`reply` is the worker's, from libtpu or from the layout passes, which word their refusals alike."""
     message = reply["error"]
-    start, location = f"{program.name} cannot run on {target}", _kernel_line(program)
+    start, location = f"{program.name} cannot run on {target}", program.kernel_location
     reason = _PREAMBLE.sub("", message.strip(), count=1).split("\n\n")[0]
     details = [line[:300] for line in reason.splitlines() if not line.startswith("See https:")][:6]
     if "outcome" in reply:

@@ -57,7 +57,7 @@ def _simulation(
         repaired = on_grids_if_possible(without_memory_constraints(repaired), for_tpu=True, sparse=True)
     faults: list[KernelError] = []
     start = f"{repaired.name} fails on a simulated {target}"
-    location = repaired.calls[0].location if len(repaired.calls) == 1 else repaired.location
+    location = repaired.kernel_location
 
     def report(what: str, where: Location | None, remedy: str) -> None:
         if not faults:
@@ -206,9 +206,4 @@ def _checked(
             visit(step[: len(call.grid)], output.index_map(*step))
         evaluate(jaxpr, body_refs[:count], stand_ins.rules(bounds.rules(report, strays), body_refs[-1]))
 
-    return call.replace(
-        inputs=tuple(operands[len(call.prefetch) : call.first_output]),
-        outputs=tuple(operands[call.first_output :]),
-        scratch=(*call.scratch, *state),
-        body=body,
-    )
+    return call.with_operands(operands, scratch=(*call.scratch, *state), body=body)

@@ -13,7 +13,7 @@ import sympy
 import torch
 from jax import export
 
-from torch_pallas._private import dimensions, torch_state
+from torch_pallas._private import dimensions, jaxprs, torch_state
 from torch_pallas._private.dimensions import Comparison
 from torch_pallas._private.interception import Request, intercepted
 from torch_pallas._private.symbols import Shapes, Size
@@ -128,7 +128,7 @@ def _traced_shapes(plan: Plan, pattern: Pattern, trial: Formulas) -> list[tuple[
     with plan.tracing(), torch_state.unobserved(), intercepted(_shapes_only):
         try:
             # Otherwise JAX drops the frame that says which comparison it could not decide.
-            with dimensions.whole_tracebacks():
+            with jaxprs.whole_tracebacks():
                 results = jax.eval_shape(flat, *avals)
         except Exception as error:
             # It traces with plain sizes, so whatever the user's code raises here is about the symbols.

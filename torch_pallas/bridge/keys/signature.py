@@ -136,17 +136,15 @@ def signature_of(
         )
     absent = device.type == "meta" or (device.type == "cuda" and not torch.cuda.is_available())
     target = simulated or (CPU if absent else runtime_of(device).target_of(device))
-    return Signature(definition, tree, specs_of(definition, tree, tensors), device, target, jax_settings())
+    return Signature(
+        definition, tree, specs_of(definition, tree, tensors), device, target, jax_config.current()
+    )
 
 
 def signature_of_arrays(definition: Definition, tree: Tree, arrays: Sequence[Any]) -> Signature:
     """Return the signature of a call that is made on JAX's values, inside the trace of another."""
     specs = tuple(Spec(tuple(array.shape), TO_TORCH[array.dtype]) for array in arrays)
-    return Signature(definition, tree, specs, torch.device("cpu"), CPU, jax_settings())
-
-
-def jax_settings() -> jax_config.Settings:
-    return jax_config.current()
+    return Signature(definition, tree, specs, torch.device("cpu"), CPU, jax_config.current())
 
 
 def specs_of(definition: Definition, tree: Tree, tensors: Sequence[torch.Tensor]) -> tuple[Spec, ...]:

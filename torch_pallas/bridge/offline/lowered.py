@@ -7,12 +7,13 @@ from typing import Any
 import torch
 
 from torch_pallas import costs, reports
+from torch_pallas._private import jax_config
 from torch_pallas.autograd import is_inexact
 from torch_pallas.backends import judges
 from torch_pallas.backends.family import Module, Payload, Report
 from torch_pallas.backends.place import family_of
 from torch_pallas.bridge.kernel import Kernel, definition_of
-from torch_pallas.bridge.keys.signature import Signature, caller, jax_settings, specs_of, split
+from torch_pallas.bridge.keys.signature import Signature, caller, specs_of, split
 from torch_pallas.bridge.plan import Mask, Plan
 from torch_pallas.bridge.planning import plan_of
 from torch_pallas.bridge.tuning.candidates import arguments_for, saved_arguments
@@ -154,7 +155,7 @@ def signature_on(
         )
     tree, tensors = split(definition, *kernel.prepared(args, kwargs or {}))
     specs = specs_of(definition, tree, tensors)
-    return Signature(definition, tree, specs, torch.device("cpu"), target, jax_settings()), tensors
+    return Signature(definition, tree, specs, torch.device("cpu"), target, jax_config.current()), tensors
 
 
 def gradient_masks(plan: Plan, tensors: Sequence[torch.Tensor]) -> tuple[Mask, Mask]:

@@ -12,7 +12,6 @@ from torch_pallas._private.types import Atom, Equation, Literal
 from torch_pallas.executor.memory.storage import fenced
 from torch_pallas.ir.analyses.scalars import Scalars
 from torch_pallas.ir.grid.per_step import Known
-from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.regions import Loop, Region, regions
 from torch_pallas.ir.traits import ELEMENTWISE
@@ -42,16 +41,12 @@ def with_updates_finished(program: Program) -> Program:
     search = _Search()
     for _ in range(2):
         walk(program.jaxpr, search)
-    if not search.overlapping:
-        return program
 
     def store(eqn: Equation, *args: Any) -> Any:
-        if id(eqn) not in search.overlapping:
-            return NotImplemented
         at = _STORES[eqn.primitive.name]
-        return jaxprs.bind(eqn, *args[:at], *fenced(args[at]), *args[at + 1 :])[0]
+        return jaxprs.bind(eqn, *args[:at], *fenced(args[at]), *args[at + 1 :])
 
-    return program.retrace(lambda *args: evaluate(program.jaxpr, args, dict.fromkeys(_STORES, store)))
+    return program.replacing(lambda eqn: id(eqn) in search.overlapping, store)
 
 
 class _Search(Domain[_Value]):

@@ -20,8 +20,8 @@ Box = tuple[tuple[int, int], ...]  # a start and a stop for each dimension
 _MOST_CELLS = 2**16
 
 
-class _Starts:
-    """The arithmetic of windows whose starts are known."""
+class KnownStarts:
+    """The arithmetic of windows whose starts are known at each step. A negative start counts as unknown."""
 
     def __init__(self, known: Callable[[Atom | int], Known]) -> None:
         self._known = known
@@ -46,7 +46,7 @@ def boxes_of(transforms: Sequence[Any], known: Callable[[Atom | int], Known]) ->
     """The boxes that an access takes for each value of its starts. Empty where they are not known."""
     if len(transforms) != 1 or not window.is_plain(transforms[0]) or not transforms[0].indices:
         return []
-    starts, shape = _Starts(known), transforms[0].shape
+    starts, shape = KnownStarts(known), transforms[0].shape
     spans = Window.whole(shape, starts).narrow(transforms[0].indices, starts).spans
     firsts = [span.start.values for span in spans if span.start and span.stride == 1 and span.count is None]
     if len(firsts) < len(spans):

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +12,7 @@ from jax.experimental import pallas as pl
 from torch_pallas._private import jaxprs, kernels, refs
 from torch_pallas._private.types import Equation, Jaxpr, Var
 from torch_pallas.ir import window
+from torch_pallas.ir.analyses.boxes import KnownStarts
 from torch_pallas.ir.analyses.edge_masks import spans_up_to_the_edge
 from torch_pallas.ir.analyses.scalars import Scalars, tables_of
 from torch_pallas.ir.analysis import analyse
@@ -28,13 +28,12 @@ from torch_pallas.ir.grid.per_step import (
     merged_axes,
 )
 from torch_pallas.ir.grid.visits import are_apart, visits
-from torch_pallas.ir.record import Call
+from torch_pallas.ir.record import Call, once_per_call
 from torch_pallas.ir.regions import Loop, Region, regions
 from torch_pallas.ir.walk import Facts, Visit, walk
 from torch_pallas.ir.window import Span, Window
 
 _MOST_BOXES, _MOST_CELLS = 2**15, 2**22
-_PLACES: weakref.WeakKeyDictionary[Call, list["Place"]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -77,10 +76,9 @@ def ends_of(eqn: Equation, args: Sequence[Any]) -> Iterator[End]:
                 yield End(role, *refs.split_view(getattr(copy, role)))
 
 
+@once_per_call
 def places_of(call: Call) -> list[Place]:
-    if call not in _PLACES:
-        _PLACES[call] = places_in(call.jaxpr, grid_indices(call.grid), tables_of(call))
-    return _PLACES[call]
+    return places_in(call.jaxpr, grid_indices(call.grid), tables_of(call))
 
 
 def places_in(jaxpr: Jaxpr, ids: Sequence[Known], arguments: Sequence[Known] = ()) -> list[Place]:
@@ -156,20 +154,8 @@ class _Finder(Scalars):
         return results
 
 
-class _Starts:
-    """The arithmetic of windows whose starts are known at each step."""
-
-    def __init__(self, facts: Facts[Known]) -> None:
-        self._facts = facts
-
-    def index(self, operand: Any) -> Known:
-        return self._facts[operand]
-
-    def constant(self, index: Known) -> int | None:
-        return None if index is None else index.constant
-
-    def affine(self, start: Known, stride: int, index: Known) -> Known:
-        return None if start is None or index is None else start + index * stride
+class _Starts(KnownStarts):
+    """Also wraps and clamps each start, as Pallas's interpreter does."""
 
     def from_end(self, index: Known, outer: Span[Known]) -> Known:
         return index and compute("select_n", index < 0, index, index + outer.size)
@@ -190,9 +176,7 @@ def is_surely_filled(call: Call, ref: int) -> bool:
     try:
         windows = [(spans, place.surely_runs) for place in stores if (spans := _spans(place)) is not None]
         if operand.is_tiled and (met := analysis.visits(ref)) is not None:
-            strays = any(
-                ((i < 0) | (i > operand.index_limit(dim) - 1)).any() for dim, i in enumerate(indices) if i
-            )
+            strays = analysis.leaves_array(ref)
             if not strays and met.count(analysis.usages[ref].overwrites) == operand.block_count:
                 return True
             alike = [(spans, runs) for spans, runs in windows if _is_the_same_at_each_step(call, spans, runs)]
@@ -229,7 +213,7 @@ def _spans(place: Place) -> tuple[Span[Known], ...] | None:
         return spans_up_to_the_edge(place.eqn, place.facts)
     if not all(map(window.is_plain, place.end.transforms)):
         return None
-    starts = _Starts(place.facts)
+    starts = _Starts(place.facts.__getitem__)
     whole = Window.whole(place.origin.aval.shape, starts)
     spans = [whole, *whole.through(place.end.transforms, starts)][-1].spans
     return spans if all(span.start is not None and span.count is None for span in spans) else None

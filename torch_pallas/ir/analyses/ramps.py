@@ -53,7 +53,19 @@ class Ramps:
         self._seen[id(result)] = result, ramp
         return result
 
-    def as_slices(self, indexer: Any) -> tuple[Any, ...] | None:
+    def by_slices(self, access: refs.Access) -> refs.Access | None:
+        """Return the same access with slices in place of its arrays of indices, if they are ramps."""
+        *earlier, old = access.transforms
+        if (indices := self._as_slices(old)) is None:
+            return None
+        new = refs.Indexer(indices, old.shape, ())
+        fitted = lambda x: jnp.broadcast_to(x, old.get_indexer_shape()).reshape(new.get_indexer_shape())
+        parts = {
+            name: fitted(x) for name in ("value", "mask", "other") if (x := getattr(access, name)) is not None
+        }
+        return dataclasses.replace(access, transforms=(*earlier, new), **parts)
+
+    def _as_slices(self, indexer: Any) -> tuple[Any, ...] | None:
         """Return slices and scalars that pick the same elements in the same order, if there are any."""
         count, indices, order = indexer.int_indexer_shape, [], []
         for index in indexer.indices:
@@ -103,19 +115,12 @@ def _is_masked_gather(eqn: Equation) -> bool:
 
 
 def _by_slices(eqn: Equation, args: Sequence[Any], ramps: Ramps) -> Any:
-    access = refs.decode_access(eqn, args)
-    *earlier, old = access.transforms
-    indices = ramps.as_slices(old)
-    if indices is None:
-        return NotImplemented
-    new, shape = refs.Indexer(indices, old.shape, ()), old.get_indexer_shape()
-
-    def fitted(array: Array) -> Any:
-        return None if array is None else jnp.broadcast_to(array, shape).reshape(new.get_indexer_shape())
-
-    parts = {name: fitted(getattr(access, name)) for name in ("value", "mask", "other")}
-    (result,) = refs.bind_access(eqn, dataclasses.replace(access, transforms=(*earlier, new), **parts))
-    return result.reshape(shape)
+    sliced = ramps.by_slices(refs.decode_access(eqn, args))
+    return (
+        NotImplemented
+        if sliced is None
+        else refs.bind_access(eqn, sliced)[0].reshape(eqn.outvars[0].aval.shape)
+    )
 
 
 def _apply(eqn: Equation, args: Sequence[Any]) -> Any:

@@ -152,25 +152,6 @@ class PerStep:
         own = tuple(axes[dim] if self.moves_along(dim) else None for dim in range(-len(self.axes), 0))
         return PerStep(own, self.on(axes))
 
-    def extremes(self, within: Mapping[int, slice]) -> tuple[int, int]:
-        """The least and the greatest value at the steps that have these indices along some axes."""
-        picked = {}
-        for dim, axis in enumerate(self.axes, -len(self.axes)):
-            if axis and dim in within:
-                steps = range(axis.size)[within[dim]]
-                bounds = [len(range(steps.start, min(cut, steps.stop), steps.step)) for cut in axis.cuts]
-                thinned = Axis(len(steps), axis.period, tuple(bounds))
-                picked[dim] = steps.start + steps.step * thinned.indices
-        values = self.at(picked)
-        return int(values.min()), int(values.max())
-
-    def rises_by(self, step: int, dim: int) -> bool:
-        """Whether each step along an axis adds this much."""
-        if not self.moves_along(dim) or (axis := self.axes[dim]) is None:
-            return False
-        distances = np.diff(axis.indices).reshape(-1, *[1] * (-dim - 1))
-        return bool((np.diff(self.values.astype(np.int64), axis=dim) == step * distances).all())
-
     def slopes(self, dim: int) -> list[np.ndarray]:
         """For each long segment of an axis, what a period adds to the value at each of its first indices."""
         if not self.moves_along(dim) or (axis := self.axes[dim]) is None:

@@ -17,7 +17,8 @@ from torch_pallas._private.types import Array, Equation
 from torch_pallas.ir import flow
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.regions import kind_of
-from torch_pallas.layouts.stand_in_types import StandIn, bind, retyped
+from torch_pallas.ir.stand_in_types import StandIn, bind, retyped
+from torch_pallas.layouts.tidying import emit_retyped
 
 SINGLES: dict[np.dtype, np.dtype] = {np.dtype("f8"): np.dtype("f4"), np.dtype("c16"): np.dtype("c8")}
 _BIAS = 1023 - 127  # between the two types' exponents
@@ -44,7 +45,7 @@ class _Singles(StandIn):
 
     def compute(self, eqn: Equation, *args: Any) -> list[Any]:
         if eqn.primitive.name == "pallas_call":
-            return self.kernel(eqn, args)
+            return emit_retyped(self, eqn, args)
         if eqn.primitive.name == "bitcast_convert_type":
             old, new = eqn.invars[0].aval.dtype, eqn.outvars[0].aval.dtype
             bits = (

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 
-from torch_pallas._private import jaxprs, pallas, random_keys, refs
+from torch_pallas._private import jaxprs, random_keys, refs
 from torch_pallas._private.types import Atom, Aval, Equation, Jaxpr, Var
 from torch_pallas.errors import UnsupportedError
 from torch_pallas.ir.analyses.ranges import INT32, LONG, Ranges, data_operands
@@ -28,8 +28,8 @@ from torch_pallas.ir.program import Program
 from torch_pallas.ir.read import arguments, read
 from torch_pallas.ir.record import Call, Operand, Rewrite
 from torch_pallas.ir.regions import TRANSPARENT, Kind, Loop, kind_of, rebuild
+from torch_pallas.ir.stand_in_types import bind, retyped
 from torch_pallas.layouts.meshes import on_grids_if_possible
-from torch_pallas.layouts.stand_in_types import bind, retyped
 from torch_pallas.layouts.tidying import with_new_refs_as_scratch, without_for_loops, without_pipelines
 from torch_pallas.layouts.wide import operations, words
 from torch_pallas.layouts.wide.words import Words
@@ -337,9 +337,7 @@ class _Replay:
             old = call.operands[ref]
             new = old.replace(dtype=_I32) if self.is_wide(body.invars[ref]) else old
             if ref in call.blocked:
-                jaxpr, structure = pallas.index_map_of(
-                    eqn.params["grid_mapping"].block_mappings[ref - len(call.prefetch)]
-                )
+                jaxpr, structure = call.traced_index_map(ref)
                 mapped = lambda *step: self(jaxpr, [*step[:rank], *grouped(step[rank:], len(call.prefetch))])
                 new = new.replace(index_map=lambda *step: structure(list(map(_near, mapped(*step)))))
             return [new] * counts[ref]

@@ -1,7 +1,7 @@
 """Small steps that the rules are written with. None of them changes a value's bits."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -96,3 +96,13 @@ def next_power(size: int) -> int:
 def lifted(jaxpr: Jaxpr, rank: int) -> Callable[..., Any]:
     """Return a jaxpr of scalars as a function of arrays of one shape."""
     return functools.reduce(lambda f, _: jax.vmap(f), range(rank), lambda *args: evaluate(jaxpr, args))
+
+
+def gather_lanes(x: Array, wanted: Array, registers: Iterable[int]) -> Any:
+    """Return `x[row, wanted[row, lane]]` for 128 lanes. `registers` has the first lane of each that may hold one."""
+    numbers, shape, result = lax.GatherDimensionNumbers((), (1,), (1,), (0,), (0,)), (len(x), LANES), None
+    lanes = jnp.broadcast_to(wanted & (LANES - 1), shape)[..., None]
+    for base in registers:
+        one = lax.gather(part(x, 1, base, base + LANES), lanes, numbers, (1, 1), mode="promise_in_bounds")
+        result = one if result is None else jnp.where(jnp.broadcast_to(wanted, shape) >= base, one, result)
+    return result

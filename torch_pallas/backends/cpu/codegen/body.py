@@ -179,8 +179,6 @@ def _scan(step: Step, eqn: Equation, *args: Any) -> Sequence[Array]:
 def _while(step: Step, eqn: Equation, *args: Any) -> Sequence[Array]:
     repeated = Loop(eqn)
     tested, fixed, start, _ = repeated.split(args)
-    if repeated.test.jaxpr.out_avals[0].shape:
-        raise NotNative("it has a `while_loop` under `vmap`")
     carry = [arrays.copied(x) for x in start]
 
     def test() -> Reg:

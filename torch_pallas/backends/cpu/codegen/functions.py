@@ -13,18 +13,14 @@ import numpy as np
 from torch_pallas.backends.cpu.codegen import instructions as ir
 from torch_pallas.backends.cpu.codegen.instructions import Reg, fma, select
 from torch_pallas.backends.cpu.codegen.numbers import is_nan
+from torch_pallas.rewrites.special import fitted_coefficients
 
 _LN2 = math.log(2)
 
 
 def _fitted(function: Callable[[float], float], low: float, high: float, degree: int) -> Callable[[Reg], Reg]:
-    @functools.cache
-    def coefficients() -> list[float]:
-        fit = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, domain=[low, high])
-        return list(fit.convert(kind=np.polynomial.Polynomial).coef[::-1])
-
     def evaluate(x: Reg) -> Reg:
-        first, *others = coefficients()
+        first, *others = fitted_coefficients(function, low, high, degree)
         return functools.reduce(lambda total, term: fma(total, x, term), others, ir.constant(first, x.scalar))
 
     return evaluate

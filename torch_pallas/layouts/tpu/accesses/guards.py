@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 
-from torch_pallas._private import jaxprs, pallas, refs, windows
+from torch_pallas._private import jaxprs, refs, windows
 from torch_pallas._private.types import Atom, Equation, Jaxpr, Var
 from torch_pallas.ir.analyses.places import End, Place, ends_of, places_in, places_of
 from torch_pallas.ir.analyses.ranges import Range, Ranges
@@ -25,7 +25,7 @@ from torch_pallas.ir.effects import COPIES, written_by
 from torch_pallas.ir.grid.per_step import TooManySteps, grid_indices
 from torch_pallas.ir.interpret import Rules, evaluate
 from torch_pallas.ir.operands import Change, change_operands
-from torch_pallas.ir.record import Call, Operand, is_tiled
+from torch_pallas.ir.record import Call, is_tiled
 from torch_pallas.ir.regions import Region
 from torch_pallas.ir.walk import walk
 from torch_pallas.layouts.tpu.accesses.alignment import Alignment, Alignments
@@ -53,29 +53,22 @@ def guard_indices(call: Call, operands: Sequence[Range]) -> Call:
     ids, changes = grid_indices(call.grid), {}
     steps = [Range(0, (size or 2**31) - 1) for size in call.grid]
     for ref in (ref for ref in call.blocked if not analyse(call).placements[ref].known or call.prefetch):
-        jaxpr, operand = call.index_map_jaxpr(ref), call.operands[ref]
+        jaxpr = call.index_map_jaxpr(ref)
         ranges = Ranges(jaxpr, dict(zip(jaxprs.opened(jaxpr).invars, [*steps, *operands])), call.grid)
         lookups, blocks = (
             _guards(jaxpr, places_in(jaxpr, ids, [*ids, *tables_of(call)]), ranges)[0],
             _block_guards(call, ref, ranges),
         )
         if lookups or blocks:
-            mapping = call.equation.params["grid_mapping"].block_mappings[ref - len(call.prefetch)]
-            index_map = functools.partial(_placed, mapping, operand, _rules(lookups), blocks)
-            changes[ref] = Change(operand.replace(index_map=index_map))
+            changes[ref] = _with_guarded_index_map(call, ref, _rules(lookups), blocks)
     body = call.jaxpr
     is_dynamic = any(_is_traced(start) for place in places_of(call) for *_, start, _ in _indices(place.end))
     ranges = Ranges(
         body if is_dynamic else jaxprs.part((), (), ()), dict(zip(body.invars, operands)), call.grid
     )
     guards, lines = _guards(body, places_of(call), ranges, call.is_derived)
-    guarded = (
-        change_operands(call, changes, _rules(guards))
-        if changes
-        else call.replaying(_rules(guards))
-        if guards
-        else call
-    )
+    rules = _rules(guards)
+    guarded = call.replaying(rules) if rules and not changes else change_operands(call, changes, rules)
     for ref in changes:
         guarded = guarded.guarding(
             "kept the block that a table chooses in range", _WHY, argument=call.operands[ref].name
@@ -180,15 +173,17 @@ def _block_guards(call: Call, ref: int, ranges: Ranges) -> dict[int, Guard]:
     }
 
 
-def _placed(mapping: Any, operand: Operand, rules: Rules, blocks: Mapping[int, Guard], *step: Any) -> Any:
-    jaxpr, structure = pallas.index_map_of(mapping)
-    indices = evaluate(jaxpr, step, rules)
-    for dim, guard in blocks.items():
-        count = operand.index_limit(dim)
-        indices[dim] = _guarded(
-            indices[dim], count, count - 1, guard, f"dimension {dim} of the block of `{operand.name}`"
-        )
-    return structure(indices)
+def _with_guarded_index_map(call: Call, ref: int, rules: Rules, blocks: Mapping[int, Guard]) -> Change:
+    operand, (jaxpr, structure) = call.operands[ref], call.traced_index_map(ref)
+
+    def index_map(*step: Any) -> Any:
+        indices = evaluate(jaxpr, step, rules)
+        for dim, guard in blocks.items():
+            count, what = operand.index_limit(dim), f"dimension {dim} of the block of `{operand.name}`"
+            indices[dim] = _guarded(indices[dim], count, count - 1, guard, what)
+        return structure(indices)
+
+    return Change(operand.replace(index_map=index_map))
 
 
 def _guarded(index: Any, size: int, limit: int | None, guard: Guard, what: str) -> Any:
@@ -239,10 +234,9 @@ def _rules(guards: Guards) -> Rules:
         if eqn.primitive.name in COPIES:
             views = {end.role: refs.view(end.ref, seen) for end, seen in ends}
             return refs.bind_copy(eqn, dataclasses.replace(refs.decode_copy(eqn, args), **views))
-        results = refs.bind_access(
+        return refs.bind_access(
             eqn, dataclasses.replace(refs.decode_access(eqn, args), transforms=ends[0][1])
         )
-        return results if eqn.primitive.multiple_results else results[0]
 
     return dict.fromkeys((*refs.ACCESSES, *COPIES), rule) if guards else {}
 
@@ -264,9 +258,5 @@ def with_stray_loads(call: Call, spoiled: bool) -> Call:
         return value if outside is False else jnp.where(outside, poison if spoiled else value, value)
 
     rules = {"get": load}
-    mappings = call.equation.params["grid_mapping"].block_mappings
-    changes = {
-        ref: Change(operand.replace(index_map=functools.partial(_placed, mapping, operand, rules, {})))
-        for ref, operand, mapping in zip(call.blocked, call.operands[len(call.prefetch) :], mappings)
-    }
+    changes = {ref: _with_guarded_index_map(call, ref, rules, {}) for ref in call.blocked}
     return change_operands(call, changes, rules)

@@ -1,7 +1,5 @@
 """Turn the indexing that Mosaic lacks into plain windows: atomics and arrays of indices."""
 
-import dataclasses
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,20 +10,11 @@ from jax.experimental import pallas as pl
 
 from torch_pallas._private import jaxprs, refs, windows
 from torch_pallas._private.types import Array, Equation, Ref
+from torch_pallas.executor.accesses import COMBINERS
 from torch_pallas.ir.analyses.ramps import Ramps
 from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.record import Call
 from torch_pallas.layouts.tpu.accesses.smem import element_of, for_each
-
-_UPDATES: dict[str, Callable[[Any, Any], Any]] = {
-    "xchg": lambda old, new: new,
-    "add": operator.add,
-    "max": jnp.maximum,
-    "min": jnp.minimum,
-    "and": operator.and_,
-    "or": operator.or_,
-    "xor": operator.xor,
-}
 
 
 def _reason(eqn: Equation) -> tuple[str, str] | None:
@@ -54,12 +43,9 @@ def repair_indexing(call: Call) -> Call:
             if _reason(eqn) is None:
                 return ramps.follow(eqn, args)
             if eqn.primitive.name == "atomic_cas":
-                ref, expected, new = args
-                old = ref[...]
-                ref[...] = jnp.where(old == expected, new, old)
-                return old
+                return windows.compare_and_swap(*args)
             result = _access(eqn, refs.decode_access(eqn, args), ramps)
-            return [] if eqn.primitive.multiple_results else result
+            return [result] * len(eqn.outvars)
 
         evaluate(jaxpr, body_refs, {"*": rule})
 
@@ -71,23 +57,15 @@ def repair_indexing(call: Call) -> Call:
 
 def _access(eqn: Equation, access: refs.Access, ramps: Ramps) -> Any:
     kind = eqn.params.get("atomic_type")
-    update = _UPDATES[kind.value if kind else "add" if eqn.primitive.name == "addupdate" else "xchg"]
+    update = COMBINERS[kind.value if kind else "add" if eqn.primitive.name == "addupdate" else "xchg"]
     if not _last_has_arrays(access):
         return _window(refs.view(access.ref, access.transforms), access, update)
     ref, indexer = refs.view(access.ref, access.transforms[:-1]), access.transforms[-1]
-    indices = ramps.as_slices(indexer)
-    if indices is None:
-        return (
-            _gather(ref, indexer, access) if access.value is None else _scatter(ref, indexer, access, update)
+    if sliced := ramps.by_slices(access):
+        return _window(refs.view(sliced.ref, sliced.transforms), sliced, update).reshape(
+            indexer.get_indexer_shape()
         )
-    window = refs.view(ref, [refs.Indexer(indices, indexer.shape, ())])
-    shape = indexer.get_indexer_shape()
-
-    def fitted(array: Array) -> Any:
-        return None if array is None else jnp.broadcast_to(array, shape).reshape(window.shape)
-
-    parts = {name: fitted(getattr(access, name)) for name in ("value", "mask", "other")}
-    return _window(window, dataclasses.replace(access, **parts), update).reshape(shape)
+    return _gather(ref, indexer, access) if access.value is None else _scatter(ref, indexer, access, update)
 
 
 def _window(window: Ref, access: refs.Access, update: Callable[[Any, Any], Any]) -> Any:

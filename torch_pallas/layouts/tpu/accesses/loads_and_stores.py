@@ -56,13 +56,11 @@ def replace_sites(
     sites = {id(site.eqn): site for site in survey(call, tiling).sites if wanted(site)}
 
     def rule(eqn: Equation, *args: Any) -> Any:
-        if id(eqn) not in sites:
-            return NotImplemented
         site, values = sites[id(eqn)], dict(zip(map(id, eqn.invars), args))
         result = replace(site, past_casts(refs.decode_access(eqn, args)), starts_of(site, values))
-        return [] if eqn.primitive.multiple_results else result
+        return [result] * len(eqn.outvars)
 
-    return call.replaying(dict.fromkeys(refs.ACCESSES, rule)), list(sites.values())
+    return call.replacing(lambda eqn: id(eqn) in sites, rule), list(sites.values())
 
 
 def starts_of(site: AccessSite, values: dict[int, Any]) -> list[Any]:

@@ -1,7 +1,6 @@
 """Find each load, store and copy in a body, the window that it covers, and whether Mosaic takes it as it is."""
 
 import dataclasses
-import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ from torch_pallas._private import refs
 from torch_pallas._private.types import Atom, Aval, Equation
 from torch_pallas.ir import window
 from torch_pallas.ir.effects import COPIES
-from torch_pallas.ir.record import Call, Operand, space_of
+from torch_pallas.ir.record import Call, Operand, once_per_call, space_of
 from torch_pallas.ir.walk import Facts, Visit, walk
 from torch_pallas.layouts.tpu.accesses.alignment import Alignment, Alignments
 from torch_pallas.layouts.tpu.accesses.legal_windows import Span, why_not_copied, why_refused
@@ -61,15 +60,10 @@ class Survey:
         return any(site.obstacle for site in self.of(ref))
 
 
-_SURVEYS: weakref.WeakKeyDictionary[Call, tuple[Tiling, Survey]] = weakref.WeakKeyDictionary()
-
-
+@once_per_call
 def survey(call: Call, tiling: Tiling) -> Survey:
-    if call not in _SURVEYS or _SURVEYS[call][0] != tiling:
-        finder = _Finder(call, tiling)
-        walk(call.jaxpr, finder)
-        _SURVEYS[call] = tiling, finder.survey
-    return _SURVEYS[call][1]
+    walk(call.jaxpr, finder := _Finder(call, tiling))
+    return finder.survey
 
 
 def past_casts(access: refs.Access) -> refs.Access:

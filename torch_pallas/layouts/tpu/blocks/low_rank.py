@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from torch_pallas._private import jaxprs, refs
@@ -55,7 +54,8 @@ def repair_scratch(call: Call, tiling: Tiling) -> Call:
             views = [_as_before(ref, aval) if _is_thin(aval) else ref for ref, aval in zip(new, avals)]
             return evaluate(eqn.params["jaxpr"], [*args, *views], rules)
 
-        return pl.run_scoped(run, *(_as_matrix(a) if _is_thin(a) else refs.Allocation(a) for a in avals))
+        made = [_as_matrix(aval) if _is_thin(aval) else refs.Allocation(aval) for aval in avals]
+        return refs.run_scoped(eqn, run, made)
 
     def body(*body_refs: Ref) -> None:
         pairs = enumerate(zip(body_refs, jaxpr.invars))

@@ -7,7 +7,6 @@ This serves a body that mixes the whole of its block, and blocks of one row. The
 value's leading axes of size one, so that rows fill the registers. What the steps add to a total is summed first.
 """
 
-import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,8 +23,8 @@ from torch_pallas.ir import window
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.operands import inlined_body
-from torch_pallas.ir.record import Call, Operand
-from torch_pallas.ir.regions import CALLS, TRANSPARENT
+from torch_pallas.ir.record import Call, Operand, once_per_call
+from torch_pallas.ir.regions import CALLS, TRANSPARENT, holds
 from torch_pallas.ir.traits import ALONG, COMBINES, ELEMENTWISE, JOINS, for_sums
 from torch_pallas.rewrites.tpu.chip import LANES
 from torch_pallas.rewrites.tpu.moves import settle
@@ -73,19 +72,16 @@ class Batch(Op):
 
     def check(self, call: Call) -> None:
         """Whether the steps are regular shows only as the new body is traced."""
-        if self not in _BATCHED.setdefault(call, {}):
-            _BATCHED[call][self] = _batched(call, self.axis, self.factor)
+        _batched(call, self.axis, self.factor)
 
     def rewrite(self, call: Call) -> Call:
-        return _BATCHED[call][self]
+        return _batched(call, self.axis, self.factor)
 
     def describe(self, call: Call) -> str:
         return f"{self.factor} along axis {self.axis} as one batch"
 
 
-_BATCHED: weakref.WeakKeyDictionary[Call, dict[Batch, Call]] = weakref.WeakKeyDictionary()
-
-
+@once_per_call
 def _batched(call: Call, axis: int, factor: int) -> Call:
     groups.check_steps_may_merge(call, {axis: factor})
     dims, old = groups.followed_dims(call, axis) or {}, call.operands
@@ -129,8 +125,7 @@ def _blocks(ref: Ref, operand: Operand, dim: int) -> _Blocks:
 def _accumulated(eqn: Equation, args: Sequence[object], term: int, count: int) -> object:
     """Combine the steps' terms with each other, and then with the total."""
     combine = JOINS.get(eqn.primitive.name, "add")
-    if any(isinstance(arg, _Batch | _Blocks) for n, arg in enumerate(args) if n != term):
-        raise Illegal(_IRREGULAR)
+    require(not any(isinstance(arg, _Batch | _Blocks) for n, arg in enumerate(args) if n != term), _IRREGULAR)
     shape = (eqn.outvars[0] if eqn.outvars else eqn.invars[term]).aval.shape
     terms = _spread(args[term], eqn.invars[term].aval, _core(shape), count)
     if combine == "add" and for_sums(terms.dtype) != terms.dtype:
@@ -144,8 +139,7 @@ def _accumulated(eqn: Equation, args: Sequence[object], term: int, count: int) -
         old[...] = total.astype(terms.dtype)
         return []
     folded = COMBINES[combine].fold(terms, (0,))[None].reshape(shape)
-    results = jaxprs.bind(eqn, *(folded if n == term else arg for n, arg in enumerate(args)))
-    return results if eqn.primitive.multiple_results else results[0]
+    return jaxprs.bind(eqn, *(folded if n == term else arg for n, arg in enumerate(args)))
 
 
 def _apply(axis: int, count: int, eqn: Equation, *args: object) -> object:
@@ -156,24 +150,20 @@ def _apply(axis: int, count: int, eqn: Equation, *args: object) -> object:
         return NotImplemented
     has_batch = any(isinstance(arg, _Batch | _Blocks) for arg in args)
     if name in TRANSPARENT:
-        if has_batch or "program_id" in jaxprs.primitives_in(jaxprs.part([], [eqn], [])):
-            raise Illegal(_IRREGULAR)
+        require(not has_batch and not holds(eqn, {"program_id"}), _IRREGULAR)
         return NotImplemented
     if not has_batch:
         return NotImplemented
     if name in ("get", "swap") and isinstance(args[0], _Blocks):
         return _access(eqn, args[0], args, count)
-    if any(refs.is_ref(atom.aval) for atom in eqn.invars):
-        raise Illegal(_IRREGULAR)
+    require(not any(refs.is_ref(atom.aval) for atom in eqn.invars), _IRREGULAR)
     results = zip(_computed(eqn, args, count), eqn.outvars)
-    batches = [_Batch(array.reshape(count, *_core(var.aval.shape))) for array, var in results]
-    return batches if eqn.primitive.multiple_results else batches[0]
+    return [_Batch(array.reshape(count, *_core(var.aval.shape))) for array, var in results]
 
 
 def _access(eqn: Equation, blocks: _Blocks, args: Sequence[object], count: int) -> _Batch:
     access, shape, at = refs.decode_access(eqn, args), eqn.outvars[0].aval.shape, blocks.position
-    if len(access.transforms) > 1 or not all(map(window.is_plain, access.transforms)):
-        raise Illegal(_IRREGULAR)
+    require(len(access.transforms) <= 1 and all(map(window.is_plain, access.transforms)), _IRREGULAR)
     if any(isinstance(arg, _Batch | _Blocks) for arg in args[1 + (access.value is not None) :]):
         raise Illegal(_IRREGULAR)
     own = eqn.invars[0].aval.shape

@@ -49,9 +49,8 @@ def without_outer_bitcasts(call: Call, arguments: Sequence[Aval], tiling: Tiling
             jaxpr, [_as_bits(ref, call.operands[n]) if n in casts else ref for n, ref in enumerate(refs)]
         )
 
-    changed = call.replace(
-        inputs=tuple(operands[len(call.prefetch) : call.first_output]),
-        outputs=tuple(operands[call.first_output :]),
+    changed = call.with_operands(
+        operands,
         body=body,
         before=lambda *args: evaluate(before, args, rules),
         after=lambda *results: evaluate(after, results, rules),

@@ -4,10 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
 
 from torch_pallas._private.types import Array
-from torch_pallas.ir.traits import REDUCTIONS
+from torch_pallas.ir.traits import COMBINES, REDUCTIONS
 from torch_pallas.rewrites.rules import NO_RULE, Table
 from torch_pallas.rewrites.tpu.arithmetic.dtypes import SIGN
 from torch_pallas.rewrites.tpu.chip import is_float, is_packed, is_unsigned, lacks_rule
@@ -17,16 +16,8 @@ from torch_pallas.rewrites.values import Site
 
 RULES = Table()
 
-COMBINERS: dict[str, Callable[[Any, Any], Any]] = {
-    "sum": lax.add,
-    "prod": lax.mul,
-    "max": lax.max,
-    "min": lax.min,
-    "and": lax.bitwise_and,
-    "or": lax.bitwise_or,
-    "xor": lax.bitwise_xor,
-    "logsumexp": jnp.logaddexp,
-}
+COMBINERS = {name.removeprefix("reduce_"): COMBINES[combine].join for name, combine in REDUCTIONS.items()}
+COMBINERS["logsumexp"] = jnp.logaddexp
 
 
 @RULES.rule("cumsum cumprod cummax cummin cumlogsumexp", "as log2(n) shifts", NO_RULE)

@@ -4,7 +4,6 @@ import functools
 import math
 
 import jax.numpy as jnp
-import numpy as np
 
 from torch_pallas._private.types import Array
 from torch_pallas.rewrites import special
@@ -17,18 +16,14 @@ RULES = Table()
 _POLE, _LARGEST, _DEGREE = 2.5, 10.0, 8  # erfc(10) is below every float32
 
 
-@functools.cache
-def _coefficients() -> list[float]:
-    """Of erfc(x) exp(x²) / t as a polynomial in t = 1 / (x + pole), highest first."""
-    scaled = lambda t: math.erfc(1 / t - _POLE) * math.exp((1 / t - _POLE) ** 2) / t
-    fit = np.polynomial.Chebyshev.interpolate(
-        np.vectorize(scaled), _DEGREE, domain=[1 / (_LARGEST + _POLE), 1 / _POLE]
-    )
-    return [float(c) for c in fit.convert(kind=np.polynomial.Polynomial).coef[::-1]]
+def _scaled(t: float) -> float:
+    """erfc(x) exp(x²) / t, which is close to a polynomial in t = 1 / (x + pole)."""
+    return math.erfc(1 / t - _POLE) * math.exp((1 / t - _POLE) ** 2) / t
 
 
 def _tail(x: Array) -> Array:
-    t, (first, *rest) = 1 / (abs(x) + _POLE), _coefficients()
+    t = 1 / (abs(x) + _POLE)
+    first, *rest = special.fitted_coefficients(_scaled, 1 / (_LARGEST + _POLE), 1 / _POLE, _DEGREE)
     return functools.reduce(lambda total, c: (total + c) * t, rest, first * t) * jnp.exp(-x * x)
 
 

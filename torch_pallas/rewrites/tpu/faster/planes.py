@@ -7,11 +7,8 @@ The rules apply where that axis ends, and look back through the operations that 
 """
 
 import functools
-import itertools
 from collections.abc import Callable
-from typing import cast
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -22,7 +19,8 @@ from torch_pallas.rewrites.rules import Table
 from torch_pallas.rewrites.tpu.arithmetic.reductions import COMBINERS
 from torch_pallas.rewrites.tpu.choices import Way
 from torch_pallas.rewrites.tpu.movement.interleaving import MOST_PLANES, interleave, origin
-from torch_pallas.rewrites.tpu.moves import narrow, part, widen
+from torch_pallas.rewrites.tpu.movement.slices import split_as_slices
+from torch_pallas.rewrites.tpu.moves import narrow, widen
 from torch_pallas.rewrites.values import Site, Tracked
 
 RULES = Table()
@@ -34,7 +32,7 @@ _DEEPEST = 10
 def _plane(value: Tracked, index: int, depth: int = _DEEPEST) -> Plane | None:
     """Return `value[..., index]`, if it can be had without the last axis."""
     if not value.shape:
-        return lambda: _array(value)
+        return lambda: value.typed_array
     (*outer, count), source = value.shape, origin(value)
     last = source.shape[-1] if source.shape else 1
     if outer and outer[-1] > 1 and last == outer[-1] * count:
@@ -42,12 +40,6 @@ def _plane(value: Tracked, index: int, depth: int = _DEEPEST) -> Plane | None:
     # One of several results does not know which it is, but the slice that stands for it does.
     site = value.maker if value.meaning and value.meaning.name == "split" else value.meaning
     return _through(site, index, depth - 1) if site is not None and depth else None
-
-
-def _array(value: Tracked) -> Array:
-    """A literal, which may be a Python number, becomes a NumPy scalar."""
-    is_traced = isinstance(value.array, jax.core.Tracer)
-    return cast(Array, value.array if is_traced else np.asarray(value.array, value.dtype)[()])
 
 
 def _through(site: Site, index: int, depth: int) -> Plane | None:
@@ -61,7 +53,7 @@ def _through(site: Site, index: int, depth: int) -> Plane | None:
     if name == "broadcast_in_dim":
         axes = tuple(params["broadcast_dimensions"])
         if len(outer) not in axes:
-            return lambda: lax.broadcast_in_dim(_array(site.first), outer, axes)
+            return lambda: lax.broadcast_in_dim(site.first.typed_array, outer, axes)
         inner = _plane(site.first, index * (site.first.shape[-1] > 1), depth)
         return inner and (lambda: lax.broadcast_in_dim(inner(), outer, axes[:-1]))
     if name == "stack" and params["axis"] == len(outer):
@@ -81,7 +73,7 @@ def _through(site: Site, index: int, depth: int) -> Plane | None:
         return None
     if 0 <= index - low < site.first.shape[-1]:
         return _plane(site.first, index - low, depth)
-    return lambda: jnp.full(outer, _array(site.inputs[1]), site.out.dtype)
+    return lambda: jnp.full(outer, site.inputs[1].typed_array, site.out.dtype)
 
 
 def _planes(site: Site) -> list[Plane]:
@@ -137,5 +129,4 @@ def _cuts(site: Site) -> bool:
 def _cut(site: Site, x: Array) -> list[Array]:
     if site.name == "unstack":
         return [plane() for plane in _planes(site)]
-    ends = np.cumsum([0, *site.params["sizes"]]).tolist()
-    return [part(x, -1, start, stop) for start, stop in itertools.pairwise(ends)]
+    return split_as_slices(site, x)

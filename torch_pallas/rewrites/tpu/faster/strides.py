@@ -20,12 +20,11 @@ from torch_pallas.ir import window
 from torch_pallas.rewrites.rules import Table
 from torch_pallas.rewrites.tpu.chip import LANES, SUBLANES
 from torch_pallas.rewrites.tpu.choices import Way
-from torch_pallas.rewrites.tpu.moves import extend, iota, narrow, part, widen
+from torch_pallas.rewrites.tpu.moves import extend, gather_lanes, iota, narrow, part, widen
 from torch_pallas.rewrites.values import Site
 
 RULES = Table()
 _WHY = "Mosaic has no strides or reversal for values"
-_ALONG_LANES = lax.GatherDimensionNumbers((), (1,), (1,), (0,), (0,))
 
 
 def _take_lanes(x: Array, count: int, source: Callable[[Array], Array]) -> Array:
@@ -34,14 +33,7 @@ def _take_lanes(x: Array, count: int, source: Callable[[Array], Array]) -> Array
     for start in range(0, count, LANES):
         known = np.clip(source(np.arange(start, min(start + LANES, count))), 0, x.shape[-1] - 1)  # type: ignore[arg-type]
         wanted = source(iota((1, LANES), 1) + start)
-        shape, tile = (len(matrix), LANES), None
-        lanes = jnp.broadcast_to(wanted & (LANES - 1), shape)[..., None]
-        for base in (np.unique(known // LANES) * LANES).tolist():
-            one = lax.gather(
-                part(matrix, 1, base, base + LANES), lanes, _ALONG_LANES, (1, 1), mode="promise_in_bounds"
-            )
-            tile = one if tile is None else jnp.where(jnp.broadcast_to(wanted, shape) >= base, one, tile)
-        tiles.append(tile)
+        tiles.append(gather_lanes(matrix, wanted, (np.unique(known // LANES) * LANES).tolist()))
     return part(jnp.concatenate(tiles, 1), 1, 0, count).reshape(*x.shape[:-1], count)
 
 

@@ -22,7 +22,7 @@ from torch_pallas.rewrites.tpu.movement.gather_indices import (
     is_separable,
     read_indexing,
 )
-from torch_pallas.rewrites.tpu.moves import extend, iota, narrow, part, widen
+from torch_pallas.rewrites.tpu.moves import extend, gather_lanes, iota, narrow, part, widen
 from torch_pallas.rewrites.values import Site
 
 RULES = Table()
@@ -65,17 +65,8 @@ def _pick(x: Array, index: Array) -> Any:
 def _by_lane_gathers(x: Array, index: Array) -> Any:
     count, rows = index.shape[-1], math.prod(index.shape[:-1])
     sources, indices = (extend(a.reshape(rows, -1), 1, 0, -a.shape[-1] % LANES) for a in (x, index))
-    numbers = lax.GatherDimensionNumbers((), (1,), (1,), (0,), (0,))
-    results = []
-    for start in range(0, count, LANES):
-        wanted = part(indices, 1, start, start + LANES)
-        lanes, result = (wanted & (LANES - 1))[..., None], None
-        for base in range(0, x.shape[-1], LANES):
-            gathered = lax.gather(
-                part(sources, 1, base, base + LANES), lanes, numbers, (1, 1), mode="promise_in_bounds"
-            )
-            result = gathered if result is None else jnp.where(wanted >= base, gathered, result)
-        results.append(result)
+    wanted = (part(indices, 1, start, start + LANES) for start in range(0, count, LANES))
+    results = [gather_lanes(sources, each, range(0, x.shape[-1], LANES)) for each in wanted]
     return part(jnp.concatenate(results, 1), 1, 0, count).reshape(index.shape)
 
 

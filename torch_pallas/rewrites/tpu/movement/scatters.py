@@ -101,21 +101,18 @@ def _one_by_one(x: Array, updates: Array, indexing: Indexing, inside: Any, combi
     return x
 
 
-def _rows_by_product(x: Array, updates: Array, indexing: Indexing, inside: Any) -> Any:
+def _as_rows(updates: Array, indexing: Indexing, inside: Any, nowhere: int) -> tuple[Any, Any]:
+    """Return the index of each updated row, and the updates as a matrix. A dropped one has the index `nowhere`."""
+    batch = [("batch", axis) for axis in range(len(indexing.batch))]
+    rows = arrange(updates, indexing.labels, [*batch, ("window", 1)], [*indexing.batch, indexing.shape[1]])
+    index = indexing.clamped(0) if inside is None else jnp.where(inside, indexing.clamped(0), nowhere)
+    return index, rows.reshape(indexing.count, -1)
+
+
+def _rows_by_product(x: Array, index: Array, rows: Array) -> Any:
     """Add whole rows of a matrix with a one-hot product. The updates must be finite."""
-    batch = [("batch", axis) for axis in range(len(indexing.batch))]
-    rows = arrange(updates, indexing.labels, [*batch, ("window", 1)], [*indexing.batch, x.shape[1]])
-    index = indexing.clamped(0) if inside is None else jnp.where(inside, indexing.clamped(0), -1)
-    shape = (x.shape[0], indexing.count)
-    hot = jnp.where(iota(shape, 0) == index.reshape(1, -1), 1.0, 0.0)
-    return x + lax.dot(hot, rows.reshape(indexing.count, -1), precision=FULL)
-
-
-def _rows_in_turn(x: Array, updates: Array, indexing: Indexing, inside: Any, combine: Combine) -> Any:
-    batch = [("batch", axis) for axis in range(len(indexing.batch))]
-    rows = arrange(updates, indexing.labels, [*batch, ("window", 1)], [*indexing.batch, x.shape[1]])
-    index = indexing.clamped(0) if inside is None else jnp.where(inside, indexing.clamped(0), len(x))
-    return update_rows(x, index.reshape(-1, 1), rows.reshape(indexing.count, -1), combine)
+    hot = jnp.where(iota((len(x), len(rows)), 0) == index.reshape(1, -1), 1.0, 0.0)
+    return x + lax.dot(hot, rows, precision=FULL)
 
 
 def _updates_rows(indexing: Indexing) -> bool:
@@ -137,12 +134,13 @@ def _scatter(site: Site, x: Array, indices: Array, updates: Array) -> Any:
     if inside is None and is_separable(indexing, runs) and all(run.step for run in runs.values()):
         result = _strided(x, updates, indexing, runs, combine)
     elif _updates_rows(indexing) and site.chip.choices.take(Way.ROW_LOADS):
-        result = _rows_in_turn(x, updates, indexing, inside, combine)
+        index, rows = _as_rows(updates, indexing, inside, len(x))
+        result = update_rows(x, index.reshape(-1, 1), rows, combine)
     elif _adds_rows(site, indexing):
         # The product would spread a NaN, and it rounds the largest floats up to infinity.
         result = lax.cond(
             jnp.all(abs(updates) < 1e38),
-            lambda: _rows_by_product(x, updates, indexing, inside),
+            lambda: _rows_by_product(x, *_as_rows(updates, indexing, inside, -1)),
             lambda: _one_by_one(x, updates, indexing, inside, combine),
         )
     else:

@@ -54,11 +54,11 @@ def _without_empty(site: Site, *args: Any) -> Any:
     if site.name in ("pad", "reduce_sum"):
         return jnp.full(site.out.shape, args[1] if site.name == "pad" else 0, site.out.dtype)
     if site.name == "split":
-        return _split(site, *args)
+        return split_as_slices(site, *args)
     raise refuse(site, "it has an array with no elements")
 
 
-def _split(site: Site, x: Array) -> list[Any]:
+def split_as_slices(site: Site, x: Array) -> list[Any]:
     ends = itertools.accumulate(map(int, site.params["sizes"]), initial=0)
     return [part(x, site.params["axis"], start, stop) for start, stop in itertools.pairwise(ends)]
 

@@ -4,17 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from jax.experimental import pallas as pl
 
 from torch_pallas._private import jaxprs, refs
 from torch_pallas._private.types import Atom, Aval, Equation, Jaxpr
 from torch_pallas.errors import UnsupportedError
-from torch_pallas.ir.emit import emit
 from torch_pallas.ir.interpret import evaluate
-from torch_pallas.ir.read import arguments, read
-from torch_pallas.ir.record import Operand, describe
+from torch_pallas.ir.record import Call, describe
 from torch_pallas.ir.regions import TRANSPARENT, Kind, kind_of, rebuild
-from torch_pallas.layouts.tidying import without_for_loops, without_pipelines
 
 
 class StandIn:
@@ -54,23 +50,16 @@ class StandIn:
         shape, dtype = self.memory(aval.shape, aval.dtype)
         return refs.Allocation(aval.update(inner_aval=aval.inner_aval.update(shape=shape, dtype=dtype)))
 
-    def kernel(self, eqn: Equation, args: Sequence[Any]) -> list[Any]:
-        """Apply a `pallas_call`, for a stand-in of the same shape."""
-        call = without_pipelines(without_for_loops(read(eqn)))
-
-        def held(operands: tuple[Operand, ...]) -> tuple[Operand, ...]:
-            return tuple(
-                o.replace(dtype=self.memory(o.shape, o.dtype)[1]) if self.is_in(o) else o for o in operands
-            )
-
+    def retyped_call(self, call: Call) -> Call:
+        """Return the call on operands and scratch of the types that stand in, which must have the same shapes."""
         body = call.jaxpr
-        changed = call.replace(
-            prefetch=held(call.prefetch),
-            inputs=held(call.inputs),
-            outputs=held(call.outputs),
-            scratch=tuple(self.allocation(var.aval) for var in body.invars[len(call.operands) :]),
+        operands = [
+            o.replace(dtype=self.memory(o.shape, o.dtype)[1]) if self.is_in(o) else o for o in call.operands
+        ]
+        scratch = tuple(self.allocation(var.aval) for var in body.invars[len(operands) :])
+        return call.with_operands(operands, scratch=scratch).with_traced(
+            lambda *given: self.replay(body, given)
         )
-        return emit(changed.with_traced(lambda *given: self.replay(body, given)), arguments(eqn, args))
 
     def refusal(self, eqn: Equation, kind: str) -> UnsupportedError:
         aval = next(atom.aval for atom in (*eqn.invars, *eqn.outvars) if self.is_in(atom.aval))
@@ -98,17 +87,14 @@ class StandIn:
         name, args = eqn.primitive.name, list(map(self._held, given, eqn.invars))
         is_inside = any(self.first_use(inner) for inner in jaxprs.subjaxprs(eqn))
         if not self._touches(eqn) and not is_inside:
-            return bind(eqn, *args) if eqn.primitive.multiple_results else bind(eqn, *args)[0]
+            return bind(eqn, *args)
         if name == "run_scoped":
-            allocated, axes = refs.allocated_by(eqn), eqn.params["collective_axes"]
+            allocated = refs.allocated_by(eqn)
             body = lambda *scoped: self.replay(eqn.params["jaxpr"], [*args, *self.viewed(scoped, allocated)])
-            return pl.run_scoped(
-                body, *(self.allocation(var.aval) for var in allocated), collective_axes=axes
-            )
+            return refs.run_scoped(eqn, body, [self.allocation(var.aval) for var in allocated])
         if name in TRANSPARENT or (kind_of(eqn) is Kind.WRAPPER and name != "run_state"):
             return rebuild(eqn, args, self.replay)
-        results = self.compute(eqn, *args)
-        return results if eqn.primitive.multiple_results else results[0]
+        return self.compute(eqn, *args)
 
 
 def bind(eqn: Equation, *args: Any, **changed: Any) -> list[Any]:
