@@ -89,7 +89,7 @@ def test_commands_run(page, line, tmp_path):
     save_files(page, tmp_path)
     expected = re.search(r"# exits (\d)", line)
     done = command(*shlex.split(line, comments=True), folder=tmp_path)
-    if "No judge spoke" in done.out and "differs" not in done.out:
+    if "was only lowered" in done.out and "differs" not in done.out:
         require_judge()
     assert done.status == (int(expected[1]) if expected else 0), f"{line}\n{done.out}\n{done.err[-2000:]}"
     if not line.startswith("check"):  # what that prints depends on the compilers that are installed

@@ -23,7 +23,7 @@ def tolerance_for(tensors: Iterable[torch.Tensor]) -> float:
 
 
 def gradient_seed(seed: int) -> int:
-    """Inputs are often drawn with the same seed, and a norm's gradient along its own input is only rounding."""
+    """Return a seed for cotangents that differs from the inputs'. A norm's VJP along its input is nearly zero."""
     return (seed + 0x9E3779B9) % 2**63
 
 
@@ -59,7 +59,7 @@ def mismatch(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> 
 
 
 def unchecked(expected: torch.Tensor) -> str | None:
-    """Say where `expected` is NaN, if anywhere. To `mismatch` NaN equals NaN, which shows nothing to be right."""
+    """Describe where `expected` is NaN, if anywhere. `mismatch` treats NaNs as equal, so it checks nothing there."""
     nans = expected.isnan()
     if not nans.any():
         return None

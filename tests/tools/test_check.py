@@ -228,7 +228,7 @@ def test_a_target_with_no_judge_fails_only_when_named(tmp_path, monkeypatch):
     assert done.status == 0 and list(done.rows) == ["cpu"] and "v5e" in done.json["skipped"]
     done = Running(check_without_compilers, ["-t", "v5e", "--json"], folder=tmp_path).wait()
     row = done.rows["v5e"]
-    assert done.status == 1 and "No judge spoke" in row["error"] and "pip install libtpu" in row["error"]
+    assert done.status == 1 and "was only lowered" in row["error"] and "pip install libtpu" in row["error"]
     assert (row["compiles"], row["judge"], row["values_match"]) == (None, None, True)
 
 

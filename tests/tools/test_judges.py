@@ -32,7 +32,7 @@ def test_a_weaker_judge_is_named_and_compile_still_raises(no_libtpu, monkeypatch
     lowered = tp.lower(doubled, (torch.ones(8, 128),))
     verdict = lowered.judge()
     assert (verdict.judge, verdict.report) == ("layout passes" if HAS_PASSES else None, None)
-    assert ("VMEM" if HAS_PASSES else "No judge spoke") in str(verdict) and "compiled" not in str(verdict)
+    assert ("VMEM" if HAS_PASSES else "was only lowered") in str(verdict) and "compiled" not in str(verdict)
     assert tp.lower(doubled, (torch.ones(8, 128),), target="v7x").judge().judge is None
     with pytest.raises(tp.MissingPackageError, match="pip install libtpu"):
         lowered.compile()

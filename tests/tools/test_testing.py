@@ -42,7 +42,7 @@ def test_a_tpu_target_says_who_judged_it(recwarn):
         tp.testing.assert_matches(scaled, torch_scaled, (X,), targets="v5e", compile=False)
         assert any("layout passes" in str(warning.message) for warning in recwarn) != HAS_LIBTPU
     else:
-        with pytest.raises(AssertionError, match="No judge spoke"):
+        with pytest.raises(AssertionError, match="was only lowered"):
             tp.testing.assert_matches(scaled, torch_scaled, (X,), targets="v5e", compile=False)
 
 

@@ -48,7 +48,7 @@ def answering(target: Target, devices: Devices = list) -> Iterator[None]:
 
 
 def target() -> Target | None:
-    """The target of the innermost `answering`."""
+    """Return the target of the innermost `answering` context, if any."""
     answers = _ANSWERS.get()
     return None if answers is None else answers.target
 

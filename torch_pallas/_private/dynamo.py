@@ -97,7 +97,7 @@ def _translator(context: Context) -> Translator:
 
 
 def _numpy_scalar(variable: VariableTracker) -> np.generic:
-    """Dynamo treats NumPy's scalars as data, but a scale such as `1 / np.sqrt(depth)` is a static."""
+    """Return a NumPy scalar's value. Dynamo treats those as data, but a scale such as `1 / np.sqrt(d)` is static."""
     node, source = variable.as_proxy().node, variable.source
     if node.meta["example_value"].ndim or (source is None and not _needs_no_input(node)):
         raise NotConstant("a NumPy value, which torch.compile treats as data")

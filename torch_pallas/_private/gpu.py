@@ -87,7 +87,7 @@ def is_mosaic_gpu_operation(eqn: Equation) -> bool:
 
 
 def bind_for_mosaic_gpu(eqn: Equation, args: Sequence[Any]) -> list[Any]:
-    """Older JAX would lower a `pallas_call` with Triton unless it is told otherwise."""
+    """Bind a `pallas_call` with Mosaic GPU named as its back end. Older JAX defaults to Triton."""
     return jaxprs.bind(eqn, *args, **({"backend": "mosaic_gpu"} if "backend" in eqn.params else {}))
 
 

@@ -6,7 +6,7 @@ from llvmlite.binding.newpassmanagers import NewPassManager
 
 
 def optimize(module: Any, builder: Any) -> None:
-    """llvmlite never frees a pass manager, which holds about 60 KB, because another base class hides this method."""
+    """Run the passes and free their manager. llvmlite would leak its 60 KB, as a base class hides `_dispose`."""
     passes = builder.getModulePassManager()
     passes.run(module, builder)
     NewPassManager._dispose(passes)

@@ -89,6 +89,6 @@ def jit_on_cpus(function: Callable[..., Any], jaxpr: Jaxpr) -> Callable[..., Any
 
 @functools.cache
 def cpus(count: int) -> list[Any]:
-    """JAX's own count is fixed once it has started, so any more come from a client of our own."""
+    """Return `count` CPU devices. JAX's own count is fixed at startup, so extra ones come from a separate client."""
     own = jax.local_devices(backend="cpu")
     return own[:count] if count <= len(own) else xla_client.make_cpu_client(num_devices=count).local_devices()

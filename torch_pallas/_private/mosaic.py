@@ -93,7 +93,7 @@ def _nested_in(eqn: Equation) -> list[Equation]:
 
 
 class _StandIn(mesh_lib.AbstractDevice):
-    """Unequal to the chip that it stands for, so that `jax.jit` does not give one's trace to the other."""
+    """The abstract TPU for a CPU or GPU trace. It differs from the real one, so that `jax.jit` caches them apart."""
 
 
 def on_chip(target: TpuTarget, devices: chips.Devices = list) -> contextlib.AbstractContextManager[None]:

@@ -30,14 +30,14 @@ def lower_for(
 
 
 def _forget(jaxpr: Any) -> None:
-    """Newer JAX caches a lowering under a weak key that the lowering holds, so its executable would stay."""
+    """Evict a jaxpr from JAX's lowering caches, whose values keep their own weak keys alive and so would leak."""
     for cache in (getattr(pjit, "_pjit_lower", None), getattr(pxla, "_dce_jaxpr", None)):
         if evict := getattr(cache, "evict_weakref", None):
             evict(jaxpr)
 
 
 def _constants_embedded() -> contextlib.AbstractContextManager[Any]:
-    """Newer JAX turns large constants into more arguments, which only its own runtime would pass."""
+    """A context in which large constants stay in the module. Newer JAX would make them extra arguments."""
     limit = getattr(config, "embedded_constants_max_bytes", None)
     return contextlib.nullcontext() if limit is None else limit(sys.maxsize)
 

@@ -43,7 +43,7 @@ def must_vary(size: torch.SymInt) -> bool:
 
 
 def has_compilations_to_spare() -> bool:
-    """Whether `torch.compile` is tracing, and has used less than half of this function's recompilations."""
+    """Whether `torch.compile` is tracing, and has used less than half of its recompile limit here."""
     current = CompileContext.current_compile_id()
     if current is None or torch.compiler.is_exporting():
         return False

@@ -39,7 +39,7 @@ def _naming_the_chip(original: Callable[[], contextlib.AbstractContextManager[No
 
 
 def _chip() -> TpuTarget | None:
-    """`mark_sharding` and the profiler come this way too, and must work on a chip that we do not know."""
+    """Return the TPU target, or None. An unknown chip only warns, as `mark_sharding` and the profiler also get here."""
     try:
         kind = torch_xla_api.tpu_kind(torch.device("xla"))
         return None if kind is None else tpu_of_kind(kind)
@@ -51,7 +51,7 @@ def _chip() -> TpuTarget | None:
 
 
 def _devices() -> list[Any]:
-    """torch_xla looks each of its devices up among JAX's, by number."""
+    """Return one JAX device for each of torch_xla's, which looks them up by number."""
     return meshes.cpus(torch_xla_api.spmd_devices() or 1)
 
 

@@ -1,4 +1,4 @@
-"""Run JAX's TPU interpreter, whose state is global, and collect what it only prints or would hang on."""
+"""Run JAX's TPU interpreter, whose state is global, and capture the races that it prints and its deadlocks."""
 
 import contextlib
 import dataclasses

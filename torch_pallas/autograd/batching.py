@@ -1,4 +1,4 @@
-"""Run a program on a batch, with one more grid axis in each kernel."""
+"""`torch.func.vmap` of a program: each `pallas_call` gets one more grid axis, which runs over the batch."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -54,7 +54,7 @@ def _kernel(eqn: Equation, *args: Any) -> list[Any]:
 
 
 def _custom(eqn: Equation, *args: Any) -> list[Any]:
-    """Keep the user's rule, which JAX batches if it is ever used, around kernels that we batch."""
+    """Batch the kernels inside a `custom_jvp` or `custom_vjp` call, and leave the user's rule for JAX to batch."""
     inner = eqn.params["call_jaxpr"]
     if not holds(inner, "pallas_call"):
         return jaxprs.bind(eqn, *args)
@@ -73,7 +73,7 @@ def _run_batch(call: Call, size: int, batch: Flags, args: Arrays) -> list[Any]:
     if size == 0:
         return [jnp.zeros((0, *operand.shape), operand.dtype) for operand in call.outputs]
     dynamic, aliased = call.dynamic_sizes, {source for source, _ in call.aliases}
-    # Each member of the batch needs its own copy of whatever the kernel writes to.
+    # Each example needs its own copy of every input that the kernel writes to.
     own = tuple(
         has or ref in aliased or analyse(call).is_written(ref) for ref, has in enumerate(batch[dynamic:])
     )
@@ -89,7 +89,7 @@ def _run_batch(call: Call, size: int, batch: Flags, args: Arrays) -> list[Any]:
 
 
 def _with_batch_axis(call: Call, size: int, own: Flags, limits: int) -> Call:
-    """Put a batch axis first in the grid. `limits` more scalar prefetch arrays give each member's grid sizes."""
+    """Put a batch axis first in the grid. `limits` new scalar prefetch arrays hold each example's grid sizes."""
     rank, scalars = len(call.grid), len(call.prefetch)
     dynamic = [axis for axis, length in enumerate(call.grid) if length is None][:limits]
 

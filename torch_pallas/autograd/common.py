@@ -1,4 +1,4 @@
-"""Small helpers that every kind of derivative uses."""
+"""Helpers that reverse mode, forward mode and batching share."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -60,7 +60,7 @@ def holds(jaxpr: Jaxpr, *names: str) -> bool:
 
 
 def vjp(function: Callable[..., Arrays], args: Arrays, moving: Flags, used: Flags) -> Callable[..., Arrays]:
-    """Return the function from the used results' cotangents, of any width, to the moving arguments' gradients."""
+    """Return the VJP from the cotangents of the `used` results, in any float dtype, to the `moving` arguments."""
     results, pullback = jax.vjp(
         lambda *some: pick(used, function(*merge(moving, some, args))), *pick(moving, args)
     )
@@ -68,7 +68,7 @@ def vjp(function: Callable[..., Arrays], args: Arrays, moving: Flags, used: Flag
 
 
 def repeat(count: Any, step: Callable[[Any, T], T], carry: T, unroll: bool = False) -> T:
-    """Like `fori_loop` from zero, with an index that is 32 bits wide even where 64-bit types are on."""
+    """`fori_loop` from zero, with an int32 index even under `jax_enable_x64`."""
     if not isinstance(count, int):
         return lax.fori_loop(np.int32(0), count, step, carry)
     advance = lambda state, _: ((state[0] + 1, step(*state)), None)
@@ -94,7 +94,7 @@ def inlined(jaxpr: Jaxpr, chosen: Callable[[Equation], bool]) -> Callable[..., l
 
 
 def pruned(program: Program, function: Callable[..., Arrays], avals: Arrays) -> Program:
-    """Return a program of the same kernel that computes `function`, with no dead code."""
+    """Trace `function` as a program of the same kernel, and remove its dead code."""
     traced = program.retrace(function, avals)
     return traced.replace(jaxpr=derivatives.without_dead_code(traced.jaxpr), rewrites=(), donated=())
 

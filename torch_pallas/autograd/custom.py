@@ -1,4 +1,4 @@
-"""Give a function a reverse rule of ours, by way of `jax.custom_vjp`."""
+"""Attach one of our VJP rules to a function, with `jax.custom_vjp`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,9 +13,9 @@ from torch_pallas.autograd.common import Arrays, Flags, is_inexact, present
 from torch_pallas.ir.regions import CUSTOM_CALLS
 
 # From the arguments to the results, and to a function from the results' cotangents to the arguments' gradients.
-# That function holds every array that it needs as an argument.
+# That function is a `Partial`, so that JAX sees its residuals.
 VjpRule = Callable[[Arrays], tuple[Arrays, Partial]]
-Forward = Callable[[Arrays, Flags], tuple[Arrays, Partial]]  # the same, given which arguments move
+Forward = Callable[[Arrays, Flags], tuple[Arrays, Partial]]  # the same, given which arguments need gradients
 
 
 def with_rule(function: Callable[..., Arrays], forward: Forward, args: Arrays) -> list[Any]:
@@ -42,7 +42,7 @@ def with_rule(function: Callable[..., Arrays], forward: Forward, args: Arrays) -
 
 
 def is_ours(eqn: Equation) -> bool:
-    """Whether `eqn` is a call with a rule of ours that nothing differentiated."""
+    """Whether `eqn` is a call that still has one of our rules attached, and can be inlined."""
     return (
         eqn.primitive.name in CUSTOM_CALLS
         and jaxprs.opened(eqn.params["call_jaxpr"]).debug_info.func_name == "torch_pallas_rule"

@@ -1,4 +1,4 @@
-"""The tangents of a program's outputs."""
+"""Forward mode (JVP) for a program."""
 
 import functools
 from collections.abc import Callable
@@ -43,7 +43,7 @@ def pushforward(program: Program, moving: Flags) -> Program:
     notes: list[Rewrite] = []
 
     def by_transposing(eqn: Equation, args: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
-        """The pullback is linear in the cotangents, so its own pullback is the pushforward."""
+        """Get the JVP as the VJP of the VJP, which is linear in the cotangents."""
         alone = program.retrace(functools.partial(jaxprs.bind, eqn), [atom.aval for atom in eqn.invars])
         given, results = present(tangents), tuple(map(is_inexact, alone.out_avals))
         once = pullback(alone, given, results)

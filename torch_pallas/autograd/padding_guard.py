@@ -24,7 +24,7 @@ def guarded(pullback: Callable[..., Arrays], cotangents: Arrays) -> list[Any]:
     residuals = {*inner.constvars, *(var for eqn in inner.eqns for var in eqn.outvars)} - dependents(jaxpr)
 
     def sides(eqn: Equation) -> list[int]:
-        """The operands that may be a cotangent while the other one may be a residual."""
+        """Return the positions of the operands that depend on a cotangent. The other may be a residual with NaNs."""
         literal = any(map(jaxprs.is_literal, eqn.invars))
         if literal or not is_inexact(eqn.outvars[0].aval):
             return []
@@ -45,7 +45,7 @@ def guarded(pullback: Callable[..., Arrays], cotangents: Arrays) -> list[Any]:
         return jaxprs.bind(eqn, *operands)[0]
 
     def mixing(filler: int, eqn: Equation, *args: Any) -> Any:
-        """Any element may meet any other here, so `filler` stands in for all that is not finite."""
+        """A convolution or a solve mixes all elements, so replace every non-finite residual with `filler`."""
         operands = list(args)
         for other in (1 - side for side in sides(eqn)):
             operands[other] = jnp.where(jnp.isfinite(args[other]), args[other], filler)
@@ -71,7 +71,7 @@ def dependents(jaxpr: Jaxpr, first: int = 0) -> set[Var]:
 
 
 def _without_idle_rows(eqn: Equation, side: int, cotangent: Any, other: Any) -> Any:
-    """Clear what is not finite in `other`, wherever a dot multiplies it by nothing but zeros."""
+    """Zero the non-finite elements of `other` that the matmul multiplies only by zero cotangents."""
     contracted, batch = eqn.params["dimension_numbers"]
     pairs = sorted(zip([*contracted[side], *batch[side]], [*contracted[1 - side], *batch[1 - side]]))
     free = tuple(dim for dim in range(cotangent.ndim) if dim not in dict(pairs))

@@ -1,4 +1,4 @@
-"""The reference gradient: differentiate a kernel's sequential meaning as plain JAX."""
+"""The reference gradient: JAX's own autodiff of the executor's plain JAX version of a kernel."""
 
 from typing import Any
 
@@ -50,7 +50,7 @@ def reference_rule(program: Program, moving: Flags) -> VjpRule:
 
 
 def fallback_note(program: Program, why: str) -> Rewrite:
-    """List why no kernel is derived. Raise where the reference gradient cannot stand in."""
+    """Return the note that says why the reference gradient is used. Raise if it would be wrong."""
     with differentiating(program):
         if holds(program.jaxpr, "prng_random_bits"):
             raise KernelError(f"{why}, and plain XLA would not draw the random numbers that the chip drew")

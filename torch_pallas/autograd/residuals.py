@@ -1,4 +1,4 @@
-"""Cut a linearized program into the part that runs forward and the part that is linear in the tangents."""
+"""Split a linearized program into the forward, the part that is linear in the tangents, and the residuals between."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from torch_pallas._private.types import Equation, Jaxpr, Var
 from torch_pallas.autograd.common import Arrays
 from torch_pallas.ir.interpret import evaluate
 
-# The backward does these again, so that no residual is only another view of something that is kept anyway.
+# The backward recomputes these, so that no residual is only a reshape or a cast of an array that is saved anyway.
 _REDONE = {
     *("reshape", "squeeze", "transpose", "broadcast_in_dim", "convert_element_type", "copy", "iota"),
     *("pad", "concatenate", "stop_gradient", "random_wrap", "pvary"),
@@ -30,7 +30,7 @@ class Cut:
     outputs: int
     early: list[Equation]
     late: list[Equation]
-    crossing: list[Var]  # what the late equations take from the early ones, or from the inputs
+    crossing: list[Var]  # the residuals: what `late` uses from `early` or from the inputs
 
     @staticmethod
     def of(jaxpr: Jaxpr, inputs: int, outputs: int) -> "Cut":

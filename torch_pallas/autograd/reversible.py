@@ -1,4 +1,4 @@
-"""Turn a program into a function that JAX's reverse mode can go through."""
+"""Evaluate a program with a VJP rule attached to each kernel, so that JAX's reverse mode can differentiate it."""
 
 import functools
 from dataclasses import dataclass, field
@@ -43,7 +43,7 @@ _UNCHECKED: Rules = {
 
 @dataclass
 class Reversible:
-    """Evaluates jaxprs with a reverse rule on each kernel, and lists those that got the reference gradient."""
+    """Evaluates jaxprs with those rules. `notes` lists the kernels that fell back to the reference gradient."""
 
     reference: bool = False  # give every kernel the reference gradient, whatever rule the user put around it
     form: Form = field(default_factory=Form)
@@ -55,7 +55,7 @@ class Reversible:
         return with_rule(program, functools.partial(self._on_cores, program), args)
 
     def _on_cores(self, program: Program, args: Arrays, moving: Flags) -> tuple[Arrays, Partial]:
-        """The results come from the user's kernels, which may use several cores."""
+        """Run the user's `core_map` kernels forward, and differentiate the equivalent `pallas_call`s."""
         if self.reference:
             return reference_rule(program, moving)(args)
         try:
@@ -141,7 +141,7 @@ class Reversible:
 
 
 def _for_all(pullback: Any, moving: Flags, results: Arrays) -> Partial:
-    """Adapt JAX's function from the floating results' cotangents to the moving arguments' gradients."""
+    """Adapt JAX's pullback to take a cotangent or None for every result, and give one for every argument."""
 
     def adapted(pullback: Any, cotangents: Arrays) -> list[Any]:
         pairs = pick(map(is_inexact, results), zip(results, cotangents))

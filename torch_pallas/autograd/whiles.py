@@ -1,4 +1,4 @@
-"""Reverse mode for a `while` loop of plain JAX, whose trip count only the data tells."""
+"""Reverse mode for a `while` loop outside kernels, which JAX cannot differentiate."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch_pallas.autograd.custom import with_rule
 from torch_pallas.ir.interpret import Rules, evaluate
 from torch_pallas.ir.regions import Loop, is_batched_while, rebuild
 
-# Iterations whose residuals are held at once. The loop is run again up to the start of each such stretch.
+# The iterations whose residuals are held at once. The loop is recomputed up to the start of each such chunk.
 _STRETCH = 16
 
 

@@ -1,4 +1,4 @@
-"""What is wrong with the installed packages. `doctor` lists it all, and a first call warns of its own share."""
+"""Problems with the installed packages. `doctor` lists all, and a first call warns of those for its target."""
 
 import functools
 import warnings

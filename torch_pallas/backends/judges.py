@@ -1,4 +1,4 @@
-"""Put a lowered program before the best judge that this machine has, and say which that was."""
+"""Check a lowered program with the best judge that is installed: the target's compiler, or Mosaic's layout passes."""
 
 from dataclasses import dataclass, field
 
@@ -32,7 +32,7 @@ class Verdict:
 
 
 def best_for(target: Target) -> Verdict:
-    """Return what acceptance would amount to on this machine, from the installed packages alone."""
+    """Return the verdict that an accepted program would get on this machine, without compiling anything."""
     missing = family_of(target).unavailable(target)
     if missing is None:
         return Verdict(target.name, _COMPILERS[target.family])
@@ -59,4 +59,4 @@ def judge(module: Module, target: Target) -> Verdict:
 
 
 def _unjudged(target: Target, why: str) -> Verdict:
-    return Verdict(target.name, None, f"No judge spoke. {why}")
+    return Verdict(target.name, None, f"The kernel was only lowered. {why}")

@@ -72,12 +72,12 @@ def _on_lists(program: Program) -> Any:
 
 
 def _donor(tensor: torch.Tensor, operands: Sequence[torch.Tensor]) -> torch.Tensor:
-    """Donation ends a tensor's memory, so it must be all that tensor's own, and no other operand's."""
+    """Return a tensor that is safe to donate: a copy, if it is a view or shares memory with another operand."""
     sharers = sum(torch_state.root_of(other) is tensor for other in operands)
     return tensor if sharers == 1 else tensor.clone()
 
 
 def _public(module: str) -> Any:
-    """Importing torch_tpu is what puts its public modules under `torch`."""
+    """Import one of TorchTPU's modules, which exist under `torch` only once `torch_tpu` is imported."""
     importlib.import_module("torch_tpu")
     return importlib.import_module(module)

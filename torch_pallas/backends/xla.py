@@ -102,7 +102,7 @@ def _warning_once(program: Program, run: Runner) -> Runner:
 
 
 def _refuse_narrowed_types(program: Program) -> None:
-    """torch_xla would accept the computation, and abort at the next sync since its types are not the graph's."""
+    """Raise if torch_xla narrows one of the program's dtypes. It would otherwise abort at the next sync."""
     for aval in (*program.in_avals, *program.out_avals):
         if switch := torch_xla_api.switch_that_narrows(TO_TORCH[aval.dtype]):
             narrow = "int32" if "LONG" in switch else "bfloat16"
@@ -115,7 +115,7 @@ def _refuse_narrowed_types(program: Program) -> None:
 
 
 def _without_lapack(program: Program) -> Program:
-    """JAX leaves these to LAPACK, which torch_xla's CPU device lacks. They get the rewrites of a GPU."""
+    """Decompose the operations that JAX lowers to LAPACK, which torch_xla's CPU device lacks."""
     names = jaxprs.primitives_in(program.jaxpr) & {"triangular_solve", "cholesky", "lu"}
     if not names:
         return program
@@ -132,7 +132,7 @@ def _without_lapack(program: Program) -> Program:
 
 
 def _refuse_host_routines(module: Module) -> None:
-    """torch_xla would accept these, and then fail at the next sync with all else in the graph."""
+    """Raise for jaxlib's CPU custom calls, which would make torch_xla fail at the next sync."""
     for name, _ in stablehlo.custom_calls(module.lowered.compiler_ir()):
         if re.search(r"^(lapack|blas|cpu)_|_ffi$", name):
             raise UnsupportedError(

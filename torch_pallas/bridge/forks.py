@@ -1,4 +1,4 @@
-"""A forked process has XLA's thread pools without their threads, and would wait on them for ever."""
+"""Detect a fork. The child has XLA's thread pools without their threads, and would hang."""
 
 from torch_pallas import environment
 from torch_pallas._private import offline
@@ -17,7 +17,7 @@ environment.after_fork(_note_fork)
 
 
 def check_xla_can_run(name: str, doing: str) -> None:
-    """Tracing and lowering run small computations on the CPU too."""
+    """Raise in a forked child. Even tracing and lowering run small XLA computations on the CPU."""
     if _has_lost_threads:
         raise KernelError(
             f"{name} cannot {doing} here, where it would hang: this process was forked after JAX had started.",

@@ -163,7 +163,7 @@ class Plan:
 
     @property
     def follows_operands(self) -> bool:
-        """Whether its operands start with the call's own tensors, so that it can be made again for others."""
+        """Whether the plan's operands start with the call's tensors, so that it can be rebuilt for other sizes."""
         return self.is_pullback or self.steps in ((), (("in_place",),))
 
     @property
@@ -241,7 +241,7 @@ class Plan:
 
     @property
     def runner(self) -> Runner:
-        """Computes the program on the signature's device."""
+        """The function that runs the program on the signature's device."""
         if self._is_on_cpu:
             forks.check_xla_can_run(self.traced.program.name, "run on CPU tensors")
         return self.part("runner", self._load)

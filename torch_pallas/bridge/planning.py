@@ -28,7 +28,7 @@ _PLANS: Memo[Plan] = Memo(CAPACITY)
 
 @dataclass
 class _History:
-    """How many new signatures in a row each static has differed in."""
+    """For each static argument, how many consecutive retraces it has changed in."""
 
     last: dict[str, Hashable] = field(default_factory=dict)
     shapes: Hashable = None

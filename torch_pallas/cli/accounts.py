@@ -1,4 +1,4 @@
-"""Work out one thing about a kernel for each target, in a supervised process."""
+"""Run one analysis of a kernel for each target, in a supervised process."""
 
 import argparse
 import functools
@@ -82,7 +82,7 @@ class Accounts(Generic[T]):
 def accounts_of(
     options: argparse.Namespace, targets: list[str], work: Work[T], *, fresh: bool = False
 ) -> Accounts[T]:
-    """After an abort or a hang, a new process takes up the targets that are left."""
+    """Run `work` for each target. After an abort or a hang, a new process continues with the remaining targets."""
     accounts: list[Account[T]] = []
     notes: dict[str, None] = {}
     with Progress(len(targets)) as progress:

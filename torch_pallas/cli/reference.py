@@ -70,7 +70,7 @@ def reference_for(call: Invocation, plan: Plan, seed: int, tolerance: float | No
 
 
 def refuse_if_meaningless(reference: Reference, program: Program, allow_unwritten: bool) -> None:
-    """NaN equals NaN in a comparison, so such results would pass whatever a target did."""
+    """Raise if the reference is uninitialised or all NaN, since any target would then match it."""
     if reference.unwritten and not allow_unwritten:
         raise KernelError(
             f"The results of {program.name} depend on memory that it never wrote, which is arbitrary on a chip.",

@@ -1,4 +1,4 @@
-"""What the user asked about: how it can be wrong, and for which targets."""
+"""The targets that a command line names, and the error for an invalid command line."""
 
 from collections.abc import Sequence
 

@@ -49,7 +49,7 @@ class Row:
         return self.judge is not None or self.caveat is not None
 
     def fail(self, error: str, was_stopped: bool = False) -> None:
-        """A process that was stopped from outside has said nothing about the kernel."""
+        """Record an error. A process that was killed from outside does not count as a failed compilation."""
         self.error = error
         if not self.is_past_judging and not was_stopped:
             self.compiles = False

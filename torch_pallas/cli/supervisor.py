@@ -35,7 +35,7 @@ _GRACE = 1.0  # so that a compiler's own timeout, whose error says more, comes f
 
 @dataclass(frozen=True)
 class Stage:
-    """The work is starting something, which gets the whole timeout."""
+    """A message that the work is starting a new stage, which gets the whole timeout."""
 
     doing: str
     is_import: bool = False
@@ -48,7 +48,7 @@ class Note:
 
 
 class Died(Exception):
-    """The work aborted, hung or was killed. To be killed says nothing about the kernel."""
+    """The work aborted, hung or was killed. A kill is no evidence against the kernel."""
 
     def __init__(self, message: str, was_killed: bool = False) -> None:
         super().__init__(message)

@@ -1,4 +1,4 @@
-"""A kernel's sequential meaning as plain JAX, in time linear in the data."""
+"""The reference executor: runs a kernel's steps in order, as plain JAX, in time linear in the data."""
 
 from torch_pallas.executor.checks import has_status, status_error
 from torch_pallas.executor.run import execute, run_program

@@ -110,7 +110,7 @@ def _count(machine: Machine, semaphore: Any, transforms: Any, change: Any) -> No
 
 
 def _copy(machine: Machine, eqn: Equation, *args: Any) -> None:
-    """A copy is done as soon as it starts, so waiting for it changes only its semaphore."""
+    """A DMA completes when it starts, so a wait only updates its semaphore."""
     copy, starts = refs.decode_copy(eqn, args), eqn.primitive.name == "dma_start"
     if copy.device is not None and not _is_alone(machine):
         raise _remote("copies to another device")

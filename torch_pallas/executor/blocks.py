@@ -15,7 +15,7 @@ from torch_pallas.ir.window import Span
 
 
 def pitch(dim: Any) -> int:
-    """How many elements one unit of the index map's result stands for."""
+    """The number of elements by which the block moves when the index map's result goes up by 1."""
     return dim.block_size if isinstance(dim, pl.Blocked) else 1
 
 
@@ -44,7 +44,7 @@ def mapped(call: Call, ref: int, machine: Machine, scalars: Sequence[Any]) -> tu
 
 
 def rereads_padding(call: Call, ref: int, outer: Iterable[int]) -> bool:
-    """Whether what a step leaves in a block's padding may be read after the block has been put back.
+    """Whether a later step may read what an earlier one stored in a block's padding.
 
     The block is taken from its array inside the loops over the `outer` axes.
     """

@@ -22,7 +22,7 @@ from torch_pallas.ir.record import Call, Operand, describe, is_tiled
 
 
 def checked_operands(program: Program) -> list[tuple[Call, int]]:
-    """Return each call and ref whose blocks cannot be placed before it runs. A status of n means the nth."""
+    """Return each call and ref whose block indices depend on data. A status of n refers to the nth."""
     return [(call, ref) for call in program.calls for ref in checked_refs(call)]
 
 
@@ -41,7 +41,7 @@ def has_status(program: Program) -> bool:
 
 
 def blank_status(program: Program) -> Cell:
-    """A status is the code of the first fault, or zero, and then its grid step. -1 fills that up."""
+    """Return the status for no fault. A status holds the first fault's code and its grid step, padded with -1."""
     return Cell(jnp.zeros(1 + max((len(call.grid) for call in program.calls), default=0), np.int32))
 
 
@@ -52,7 +52,7 @@ def _raise_status(status: Cell, fails: Any, code: int, step: Sequence[Index]) ->
 
 
 def status_error(program: Program) -> Callable[[int, Sequence[int]], KernelError]:
-    """Return what makes the error for a code and a step. `program` is the one with the kernels."""
+    """Return a function from a fault's code and step to its error. `program` still has its `pallas_call`s."""
     operands, assertions = checked_operands(program), _assertions(program)
 
     def error(code: int, numbers: Sequence[int]) -> KernelError:

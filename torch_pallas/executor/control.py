@@ -41,7 +41,7 @@ def repeat(count: Index, cells: Sequence[Cell], step: Callable[[Index], None]) -
 
 
 def _ruled_inside(machine: Machine, eqn: Equation) -> set[str]:
-    """The primitives in the jaxprs of `eqn` that cannot simply be applied again."""
+    """The primitives nested in `eqn` that need one of the executor's rules, and so cannot just be bound again."""
     return {
         nested.primitive.name
         for nested in regions.nested(eqn)

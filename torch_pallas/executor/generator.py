@@ -20,7 +20,7 @@ from torch_pallas.ir.regions import Replay
 
 
 class _StateInRef:
-    """The generator's state where the kernel keeps its refs, in place of a `Cell`."""
+    """Holds the generator's state in a ref of the kernel, in place of a `Cell`."""
 
     def __init__(self, ref: Any) -> None:
         self._ref = ref
@@ -94,7 +94,7 @@ def _fold_in(machine: Machine, eqn: Equation, key: Any, data: Any) -> Any:
 
 
 def _round_at_random(machine: Machine, eqn: Equation, x: Any, bits: Any) -> Any:
-    """Pick one of the two neighbours of `x` in the narrow type, the nearer the likelier."""
+    """Stochastic rounding: pick one of the two neighbours of `x` in the narrow type, weighted by closeness."""
     dtype = eqn.params["target_dtype"]
     info, size = jnp.finfo(dtype), jnp.abs(x)
     step = jnp.ldexp(jnp.ones_like(x), jnp.maximum(jnp.frexp(size)[1] - 1, info.minexp) - info.nmant)

@@ -22,7 +22,7 @@ def index(value: Any) -> Index:
 
 
 def typed(value: Index) -> Any:
-    """A Python int would become 64 bits wide where those types are on."""
+    """Give an index the dtype int32. A Python int would become int64 under `jax_enable_x64`."""
     return np.int32(value) if isinstance(value, int) else value
 
 
@@ -59,7 +59,7 @@ def wrap(value: Index, size: int) -> Index:
 
 
 class Traced:
-    """The arithmetic of a window whose indices are these."""
+    """A window's arithmetic for indices that are Python integers or tracers."""
 
     def index(self, operand: Any) -> Index:
         return index(operand)

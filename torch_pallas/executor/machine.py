@@ -20,7 +20,7 @@ STATUS, WATCH = "status", "watch"
 
 @dataclass(frozen=True)
 class Machine:
-    """Each ref is a `Cell`. A rule is `rule(machine, eqn, *args)`, and may return `NotImplemented`."""
+    """The interpreter's state. A ref is a `Cell`, and `rule(machine, eqn, *args)` may return `NotImplemented`."""
 
     rules: Mapping[str, Callable[..., Any]]
     mode: Mode
@@ -34,7 +34,7 @@ class Machine:
     to_be_written: Collection[Cell] = ()  # by this or a later equation of the running jaxpr
 
     def run(self, jaxpr: Jaxpr, args: Sequence[Any], *, inline: bool = False) -> list[Any]:
-        """An `inline` jaxpr is not the body of a branch or a loop, so it may change any cell."""
+        """Evaluate `jaxpr`. It may change any cell if it is `inline`, that is, not the body of a branch or a loop."""
         inner = jaxprs.opened(jaxpr)
         env, read = environment(jaxpr, args)
         eqns, needed = inner.eqns, jaxprs.used_by(inner.eqns, inner.outvars)

@@ -1,4 +1,4 @@
-"""A program that can be run again and again to find where a NaN in its results came from.
+"""Instrument a program so that repeated runs find the operation that produced a NaN in its results.
 
 Kernels make NaNs that they then drop, so the first NaN of a run may be innocent. This program counts the operations
 that it runs, and its `Controls` replace chosen NaNs with 1. One that reaches a result is found by bisection.
@@ -42,7 +42,7 @@ _PASSING = frozenset(
 
 
 class Controls(NamedTuple):
-    """Times count the operations on floats, from 1."""
+    """Inputs that choose what a run records. A time is the number of a float operation, counting from 1."""
 
     blank: float = np.nan  # what padding and unwritten memory hold
     last_birth: int = NEVER  # later births are undone

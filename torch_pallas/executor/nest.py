@@ -18,7 +18,7 @@ from torch_pallas.ir.record import Call
 
 
 class Nest:
-    """`arrays` has a cell for each operand. Aliased operands may have the same one."""
+    """The loop nest of one call. `arrays` has a cell for each operand, and aliased operands may share one."""
 
     def __init__(self, call: Call, machine: Machine, arrays: Sequence[Cell]) -> None:
         self.call, self.machine, self.arrays = call, machine, arrays

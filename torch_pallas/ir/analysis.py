@@ -46,7 +46,7 @@ def analyse(call: Call) -> "Analysis":
 
 
 class Analysis:
-    """Refs are numbered as the body's parameters are: scalar prefetch, inputs, outputs, scratch."""
+    """Facts about a call's refs, which are numbered in the body's order: scalar prefetch, inputs, outputs, scratch."""
 
     def __init__(self, call: Call) -> None:
         self._call = call
@@ -70,7 +70,7 @@ class Analysis:
 
     @functools.cached_property
     def placements(self) -> list[Placement]:
-        """One for each ref. Scalar prefetch and scratch refs stay where they are."""
+        """The placement of each ref. Scalar prefetch and scratch refs never move."""
         call, still = self._call, Placement((), (), (), False)
         return [
             self._placement(ref) if ref in call.blocked else still for ref in range(len(call.jaxpr.invars))
@@ -129,7 +129,7 @@ class Analysis:
         return bool(self.moving_axes - self.separating_axes(ref)) if met is None else met.repeats
 
     def revisited_out_of_sequence(self, ref: int) -> bool | None:
-        """Whether a step gets a block that an earlier step left behind. None where data decides."""
+        """Whether the grid returns to a block after moving off it. None if data decides."""
         if (met := self.visits(ref)) is not None:
             return not met.in_sequence
         used = self.placements[ref].all_axes & self.moving_axes

@@ -1,4 +1,4 @@
-"""Which equations use or may change a ref, at any step, and what else ties the order of a body's steps."""
+"""Side effects: which equations read or write a ref, and which others fix the order of a body's steps."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -60,7 +60,7 @@ def is_remote(eqn: Equation) -> bool:
 
 
 def has_ordered_effects(call: Call) -> bool:
-    """Whether the body does something whose order the analysis of refs does not see."""
+    """Whether the body has an ordered effect other than a load or a store, such as a DMA or a print."""
     return any(map(is_ordered, jaxprs.primitives_in(call.jaxpr)))
 
 
@@ -76,7 +76,7 @@ def talks_to_others(call: Call) -> bool:
 def needed(
     eqns: Sequence[Equation], results: Iterable[Atom], acts: Callable[[Equation], bool]
 ) -> list[Equation]:
-    """Return the equations that act, and those that they or `results` rest on."""
+    """Return the equations that have effects, and those that they or `results` depend on."""
     used, kept = set(jaxprs.variables(results)), []
     for eqn in reversed(eqns):
         if acts(eqn) or not used.isdisjoint(eqn.outvars):

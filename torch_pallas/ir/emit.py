@@ -24,7 +24,7 @@ def emit(call: Call, args: Sequence[Any], *, interpret: Any = False) -> list[Any
 
 
 def apply(call: Call, args: Sequence[Any], handler: Handler) -> list[Any]:
-    """Run the code that repairs put around `call`, with `handler` standing for the kernel itself."""
+    """Run `call.before`, then `handler` in place of the kernel, then `call.after`."""
     if call.before is not None:
         args = call.before(*(jnp.asarray(x) if isinstance(x, int | float | complex) else x for x in args))
     results = handler(call, args)

@@ -40,7 +40,7 @@ class Fingerprint:
 
     @property
     def unique(self) -> str:
-        """The digest, made unlike any other where it is not complete."""
+        """The digest if it covers the whole program, and otherwise a string that equals no other."""
         return self.digest if self.complete else f"{self.digest}-{uuid.uuid4().hex}"
 
 

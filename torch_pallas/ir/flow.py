@@ -26,7 +26,7 @@ class Dependence(Domain[Labels]):
         return facts[atom]
 
     def decides(self, visit: Visit[Labels], condition: Labels) -> Labels:
-        """Told what a branch or a `while` turns on. Returns what that adds to each result."""
+        """Called with the labels of a `cond`'s or `while`'s predicate. Returns the labels to add to each result."""
         return condition
 
     def transfer(self, visit: Visit[Labels]) -> Sequence[Labels]:
@@ -62,7 +62,7 @@ class Dependence(Domain[Labels]):
 
 
 class _Flow(Dependence):
-    """A ref has the labels of all that is ever stored to it."""
+    """A ref's labels are the union of those of every value that is stored to it."""
 
     def __init__(self, transfer: Transfer) -> None:
         self._transfer = transfer

@@ -41,7 +41,7 @@ def rules_where(jaxpr: Jaxpr, applies: Callable[[Equation], object], rule: Overr
 
 
 def environment(jaxpr: Jaxpr, args: Sequence[Any]) -> tuple[dict[Var, Any], Callable[[Atom], Any]]:
-    """Bind `args`, with or without the constants before them. Return the table, and what reads an atom of it."""
+    """Bind the jaxpr's variables to `args`, which may start with its constants. Also return a reader of atoms."""
     variables = jaxprs.parameters(jaxpr)
     values = list(args) if len(args) == len(variables) else [*jaxprs.constants(jaxpr), *args]
     env = dict(zip(variables, values, strict=True))

@@ -1,4 +1,4 @@
-"""The equations of a body whose results nothing needs. Rewrites leave some behind, and every compiler drops them."""
+"""Dead code analysis of a body. Rewrites leave unused equations behind, which every compiler drops."""
 
 from torch_pallas._private import jaxprs, refs
 from torch_pallas._private.types import Equation, Jaxpr
@@ -25,7 +25,7 @@ def _live(jaxpr: Jaxpr) -> set[int]:
 
 
 def dead_equations(body: Jaxpr) -> set[int]:
-    """Return their ids. Every result of a branch or a loop counts as needed, if one is."""
+    """Return the ids of the dead equations. If one result of a branch or a loop is live, all count as live."""
     return {*map(id, jaxprs.equations(body))} - _live(body)
 
 

@@ -1,4 +1,4 @@
-"""An array's memory space is a hint to XLA on a TPU. JAX's derivatives, its interpreter and a GPU take none."""
+"""Remove memory space constraints. They are hints to XLA on a TPU, which autodiff, the interpreter and GPUs reject."""
 
 from torch_pallas._private import jaxprs
 from torch_pallas.ir.interpret import INLINE, Rules
@@ -8,7 +8,7 @@ RULES: Rules = {"with_memory_space_constraint": lambda *parts: parts[-1]}
 
 
 def without_memory_constraints(program: Program) -> Program:
-    """This inlines every call, so differentiate first."""
+    """Remove the constraints. This inlines every call and so loses custom VJPs: differentiate first."""
     if jaxprs.primitives_in(program.jaxpr).isdisjoint(RULES):
         return program
     return program.replaying({**INLINE, **RULES})

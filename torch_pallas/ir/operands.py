@@ -1,4 +1,4 @@
-"""Change how operands reach a call while its body goes on seeing the refs that it was written for."""
+"""Change a call's operands and blocks, while its body still sees refs of the original shapes."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -46,7 +46,7 @@ def step_of(call: Call, refs: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def padding(shape: Sequence[int], padded: Sequence[int], low: Sequence[int] = ()) -> Relayout | None:
-    """Pad as Pallas's interpreter does, with NaN, so that a kernel that uses the padding shows it."""
+    """Pad with NaN, as Pallas's interpreter does, so that any use of the padding shows in the results."""
     low = tuple(low) or (0,) * len(shape)
     if tuple(shape) == tuple(padded):
         return None
@@ -61,7 +61,7 @@ def padding(shape: Sequence[int], padded: Sequence[int], low: Sequence[int] = ()
 
 @once_per_call
 def inlined_body(call: Call) -> OpenJaxpr:
-    """Return the body with the functions that it calls inlined, so that each equation stands in one place."""
+    """Return the body with its function calls inlined, so that no equation is shared between call sites."""
     return call.replaying(INLINE).jaxpr
 
 
@@ -138,7 +138,7 @@ def without_inputs(call: Call, candidates: Sequence[int]) -> Call:
 
 
 def without_input_fusion(params: Any) -> Any:
-    """Drop the hint that has one entry for each input."""
+    """Drop `allow_input_fusion`, which has one entry for each input and so is wrong once the inputs change."""
     return params.replace(allow_input_fusion=None) if getattr(params, "allow_input_fusion", None) else params
 
 
@@ -166,7 +166,7 @@ def change_operands(call: Call, changes: Mapping[int, Change], rules: Rules | No
 
 
 def _keeping_aliases(call: Call, changes: dict[int, Change]) -> tuple[Call, dict[int, Change]]:
-    """Where the two sides of an alias are laid out differently, give the output a donor laid out its way."""
+    """If an aliased input and output now differ in layout, alias the output to a copy in its own layout."""
 
     def key(ref: int) -> Hashable:
         relayout = changes[ref].relayout if ref in changes else None

@@ -47,7 +47,7 @@ def run_passes(passes: Sequence[Pass[C]], call: Call, context: C) -> Call:
 
 
 def until_stable(name: str, passes: Sequence[Pass[C]]) -> Pass[C]:
-    """Repeat `passes` for as long as the last of them, which makes work for the others, changes the call."""
+    """Repeat `passes` until the last one, which may create work for the others, leaves the call unchanged."""
 
     def run(call: Call, context: C) -> Call:
         for _ in range(_MOST_ROUNDS):
@@ -89,7 +89,7 @@ def verify(name: str, after: Call) -> None:
 
 
 def _misfits(call: Call) -> list[str]:
-    """Trace the code around the call on the user's arguments. Return where it does not meet the kernel."""
+    """Trace `before` and `after` on the user's arguments, and return where their types differ from the kernel's."""
     if call.interface is None:
         return []
     (arguments, results), faults = call.interface, []

@@ -75,7 +75,7 @@ def space_of(allocation: Any) -> str:
 
 
 def is_tiled(dim: BlockDim) -> bool:
-    """Whether blocks are numbered along this dimension, so that two of them are the same or lie apart."""
+    """Whether the index map gives a block index here, so that two blocks are either equal or disjoint."""
     return isinstance(dim, pl.Blocked | pl.Squeezed)
 
 
@@ -239,7 +239,7 @@ class Call:
         return self if rewrite in self.rewrites else self._keeping_trace(rewrites=(*self.rewrites, rewrite))
 
     def guarding(self, what: str, why: str, location: Location | None = None, **more: Any) -> "Call":
-        """List a repair that only keeps the kernel safe, and is no reason to look for a faster form of it."""
+        """List a repair that only adds a safety check. Unlike other repairs, it starts no search for a faster form."""
         noted = self.noting(what, why, location, **more)
         return noted._keeping_trace(guards=self.guards.union(noted.rewrites[len(self.rewrites) :]))
 

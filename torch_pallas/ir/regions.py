@@ -1,4 +1,4 @@
-"""The primitives that hold jaxprs: how their operands and results meet those inside, and how to rebuild them.
+"""Primitives with nested jaxprs: how their operands and results map to the inner variables, and how to rebuild them.
 
     c, d = scan[jaxpr={lambda k, x, row: x + k * row, x}] a b rows     Region(fixed={k: a}, rows={row: rows},
                                                                               carries=[Carry(x, start=b, ...)])
@@ -32,7 +32,7 @@ class Carry(NamedTuple):
 
 @dataclass(frozen=True)
 class Region:
-    """A nested jaxpr. Its parameters that stand for no operand are refs that it is given, or an index."""
+    """A nested jaxpr. A parameter that has no operand is an allocated ref or a loop index."""
 
     jaxpr: Jaxpr
     fixed: Mapping[Var, Atom]  # the parameters that are one operand throughout
@@ -61,7 +61,7 @@ class Loop:
 
     @property
     def length(self) -> int | None:
-        """None for a `while`."""
+        """The trip count of a `scan`. None for a `while`."""
         return self.eqn.params.get("length")
 
     @property
@@ -73,7 +73,7 @@ class Loop:
         return len(self.split(self.eqn.invars).carry)
 
     def split(self, args: Sequence[T]) -> LoopOperands[T]:
-        """Sort one value for each operand by its role."""
+        """Split a list with one value for each operand into the constants, the carry and the scanned arrays."""
         params = self.eqn.params
         if self.length is None:
             tests, carry = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
@@ -102,7 +102,7 @@ class Loop:
 
     @property
     def counters(self) -> list[int]:
-        """The positions of the carried values that go up by 1 each turn, as that of a `fori_loop` does."""
+        """The positions of the carries that go up by 1 in each iteration, like the index of a `fori_loop`."""
         pairs = enumerate(zip(self.body.carries, self.body.results))
         return [n for n, (carry, result) in pairs if _is_increment(self.body.jaxpr, carry.var, result)]
 
@@ -197,7 +197,7 @@ def _stateful(eqn: Equation) -> list[Region]:
 
 
 def _solver(eqn: Equation) -> list[Region]:
-    """Of a linear solve's four functions, only derivatives use the other three."""
+    """A `custom_linear_solve` runs one of its four functions. The other three are only for derivatives."""
     counts = eqn.params["const_lengths"]
     constants = eqn.invars[counts.matvec + counts.vecmat :][: counts.solve]
     return [_once(eqn.params["jaxprs"].solve, [*constants, *eqn.invars[sum(counts) :]])]

@@ -1,4 +1,4 @@
-"""Replay a jaxpr with each value of a type that the target lacks held in types that it has."""
+"""Emulate a dtype that the target lacks, by replaying a jaxpr with each such value held in supported dtypes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +14,7 @@ from torch_pallas.ir.regions import TRANSPARENT, Kind, kind_of, rebuild
 
 
 class StandIn:
-    """What stands for a value may be any pytree, since loops and branches carry those."""
+    """How to emulate a dtype. A value may be represented by any pytree of arrays."""
 
     def __init__(self, target: str) -> None:
         self.target = target
@@ -30,11 +30,11 @@ class StandIn:
         raise NotImplementedError
 
     def view(self, ref: Any) -> Any:
-        """Return what stands for a ref, given the one that holds it."""
+        """Wrap the ref that stores the representation, so that it is used as a ref of the emulated dtype."""
         return ref
 
     def compute(self, eqn: Equation, *args: Any) -> list[Any]:
-        """Apply an operation that takes or gives the type."""
+        """Apply an operation that has an operand or a result of the emulated dtype."""
         raise NotImplementedError
 
     def is_in(self, typed: object) -> bool:
@@ -51,7 +51,7 @@ class StandIn:
         return refs.Allocation(aval.update(inner_aval=aval.inner_aval.update(shape=shape, dtype=dtype)))
 
     def retyped_call(self, call: Call) -> Call:
-        """Return the call on operands and scratch of the types that stand in, which must have the same shapes."""
+        """Return the call with its operands and scratch in the storage dtypes. Shapes must not change."""
         body = call.jaxpr
         operands = [
             o.replace(dtype=self.memory(o.shape, o.dtype)[1]) if self.is_in(o) else o for o in call.operands

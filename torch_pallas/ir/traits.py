@@ -1,4 +1,4 @@
-"""What kind of operation each primitive is. Every pass that sorts primitives asks here."""
+"""Classes of primitives, such as element-wise operations and reductions, for every pass to share."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -90,7 +90,7 @@ def identity_of(combine: str, dtype: np.dtype) -> np.ndarray:
 
 
 def for_sums(dtype: np.dtype) -> np.dtype:
-    """Return the type in which terms may be added in another order than the kernel's."""
+    """Return the accumulator dtype in which a sum may be reordered."""
     return np.dtype(np.float32) if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else dtype
 
 

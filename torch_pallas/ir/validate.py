@@ -1,4 +1,4 @@
-"""Mistakes in index maps that Pallas lets through: they are clamped on a CPU and corrupt memory on a chip."""
+"""Check index maps for out-of-range blocks, which Pallas clamps on a CPU and which corrupt memory on a chip."""
 
 import math
 import warnings
@@ -29,7 +29,7 @@ def check_index_maps(program: Program) -> None:
 
 
 def strays(call: Call) -> Iterator[tuple[int, int, PerStep, PerStep]]:
-    """Yield each ref and dimension whose known index leaves its range, the index, and the steps at which it does."""
+    """Yield the ref, the dimension, the index and the steps, for each known block index that is out of range."""
     for ref in call.blocked if 0 not in call.grid else ():
         operand = call.operands[ref]
         for dim, index in enumerate(
@@ -40,7 +40,7 @@ def strays(call: Call) -> Iterator[tuple[int, int, PerStep, PerStep]]:
 
 
 def with_idle_blocks_in_range(call: Call) -> Call:
-    """A step that does not use a block may name one that does not exist, and a chip would still copy it."""
+    """Clamp the block index at steps that do not use the block, since a chip copies it all the same."""
 
     def clamped(operand: Operand, dim: int) -> Operand:
         def index_map(*step: Any) -> tuple[Any, ...]:

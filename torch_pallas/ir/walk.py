@@ -1,4 +1,4 @@
-"""One traversal of a jaxpr, in the order in which it runs. An analysis is a `Domain` of facts about values.
+"""Abstract interpretation of a jaxpr, in execution order. An analysis is a `Domain` of facts about values.
 
     class Parity(Domain[bool | None]):                     # is an integer odd?
         def unknown(self, var): return None
@@ -24,17 +24,17 @@ T = TypeVar("T")
 
 
 class Domain(Generic[T]):
-    """Each method that takes a `Visit` returns one fact for each result of its equation."""
+    """An abstract domain. Each method that takes a `Visit` returns one fact for each result of the equation."""
 
     def unknown(self, var: Atom) -> T:
-        """What holds of any value of this type."""
+        """Return the fact that holds for any value of this type."""
         raise NotImplementedError
 
     def literal(self, atom: Literal) -> T:
         return self.unknown(atom)
 
     def transfer(self, visit: "Visit[T]") -> Sequence[T]:
-        """An operation that holds no jaxpr."""
+        """The transfer function for an operation that has no nested jaxpr."""
         return self.unknowns(visit)
 
     def branch(self, visit: "Visit[T]", branches: Sequence[Region]) -> Sequence[T]:
@@ -47,11 +47,11 @@ class Domain(Generic[T]):
         return self._once(visit)
 
     def other(self, visit: "Visit[T]") -> Sequence[T]:
-        """Any other construct, such as a kernel or a pipeline. By default it is one opaque operation."""
+        """The transfer function for other constructs, such as a kernel or a pipeline. By default it is `transfer`."""
         return self.transfer(visit)
 
     def entered(self, visit: "Visit[T]", region: Region, facts: Mapping[Var, T]) -> None:
-        """See the facts of a region that has just been walked."""
+        """Called with the facts of each region after it has been walked."""
 
     def unknowns(self, visit: "Visit[T]") -> list[T]:
         return [self.unknown(var) for var in visit.eqn.outvars]
@@ -64,7 +64,7 @@ class Domain(Generic[T]):
 
 @dataclass
 class Facts(Generic[T]):
-    """What a domain says of the variables of one jaxpr."""
+    """The facts of the variables of one jaxpr."""
 
     jaxpr: OpenJaxpr
     domain: Domain[T]
@@ -72,7 +72,7 @@ class Facts(Generic[T]):
     origins: Mapping[Var, Var] = field(default_factory=dict)
 
     def __getitem__(self, atom: Atom | int) -> T:
-        """Indexers hold plain integers too."""
+        """Return the fact of a variable, a literal, or a plain integer from an indexer."""
         if isinstance(atom, int | np.integer | np.ndarray):
             return self.domain.literal(jaxprs.literal(atom))
         if jaxprs.is_literal(atom):
@@ -80,7 +80,7 @@ class Facts(Generic[T]):
         return self.known[atom] if atom in self.known else self.domain.unknown(atom)
 
     def origin(self, ref: Var) -> Var:
-        """The variable under which a ref came to be: a parameter of the walked jaxpr, or one that was allocated."""
+        """The variable that first defines a ref: a parameter of the outermost jaxpr, or an allocation."""
         return self.origins.get(ref, ref)
 
     @property

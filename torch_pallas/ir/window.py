@@ -1,4 +1,4 @@
-"""The part of a ref that a chain of views reaches, whatever its indices are made of.
+"""The window of a ref that a chain of `.at[...]` views selects, generic in the type of its indices.
 
     x.at[2:6][-1, pl.ds(i, 4)]  on f32[8, 16]     Window(Span(start=5, size=1, squeezed), Span(start=i, size=4))
 
@@ -50,7 +50,7 @@ class Span(Generic[I]):
 
     @property
     def reach(self) -> int:
-        """From its first element to its last."""
+        """The number of elements from the first to the last, including those that a stride skips."""
         return max((self.size - 1) * self.stride + 1, 0)
 
     def narrow(self, part: Any, math: Arithmetic[I], masked: bool = False) -> "Span[I]":

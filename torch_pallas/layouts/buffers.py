@@ -19,7 +19,7 @@ from torch_pallas.ir.record import Call
 
 
 def may_stay_unwritten(call: Call, ref: int) -> bool:
-    """Whether an output must be filled first, or it would show what torch's allocator last held there."""
+    """Whether an output needs initialising, because the kernel may leave some of it unwritten."""
     is_read_first = analyse(call).usages[ref].reads_old.any()
     return not fills_all(call, ref) and (is_read_first or not is_surely_filled(call, ref))
 
@@ -35,7 +35,7 @@ def fills_all(call: Call, ref: int) -> bool:
 
 
 def merge_aliases(call: Call, *, in_place: bool) -> tuple[Call, list[int]]:
-    """Point the body at the output wherever an aliased input can use that instead.
+    """Replace the body's uses of an aliased input with uses of its output, where that gives the same values.
 
     Also return the inputs that have blocks of their own but must see what the output's steps write.
     Without `in_place`, an alias that would only cost a copy is dropped.

@@ -1,4 +1,4 @@
-"""Start as zeros the memory that a kernel may leave unwritten, so that no result shows what was there before."""
+"""Zero the memory that a kernel may leave unwritten, so that no stale data reaches a result."""
 
 from typing import Any
 

@@ -39,7 +39,7 @@ def _product(a: Parts, b: Parts, times: Callable[[Array, Array], Array] = jnp.mu
 
 
 def _quotient(a: Parts, b: Parts) -> Parts:
-    """The divisor is scaled first, so that its square neither overflows nor vanishes."""
+    """Complex division. The divisor is scaled first, so that its square neither overflows nor underflows."""
     scale = jnp.maximum(abs(b.real), abs(b.imag))
     unit = Parts(b.real / scale, -b.imag / scale)
     size = (unit.real * unit.real + unit.imag * unit.imag) * scale

@@ -32,7 +32,7 @@ from torch_pallas.ir.sparsecore.lockstep import on_one_core
 
 
 class NoGrid(UnsupportedError):
-    """No `pallas_call` means the same. The summary says why."""
+    """The mesh of cores has no equivalent `pallas_call`. The summary says why."""
 
 
 def has_outer_refs(jaxpr: Jaxpr, *, under_rules: bool = False) -> bool:
@@ -67,7 +67,7 @@ def as_pallas_calls(program: Program, *, for_tpu: bool = False, sparse: bool = F
 
 
 def on_grids_if_possible(program: Program, *, for_tpu: bool = False, sparse: bool = False) -> Program:
-    """A mesh that cannot be a grid is left to JAX's own rules, which raise where there is none."""
+    """Turn each mesh of cores into a grid where possible, and leave the others to JAX's own lowering."""
     with contextlib.suppress(NoGrid):
         if has_outer_refs(program.jaxpr, under_rules=for_tpu):
             return as_pallas_calls(program, for_tpu=for_tpu, sparse=sparse)

@@ -1,4 +1,4 @@
-"""A pointer off a TPU has one type, so the bitcast of a ref is applied to the value that is loaded or stored."""
+"""Apply the bitcast of a ref to the loaded or stored value, since pointers on a CPU or a GPU have one dtype."""
 
 import itertools
 from typing import Any

@@ -1,4 +1,4 @@
-"""Bring a call into the form that the analysis and every back end understand best."""
+"""Canonicalise a call, so that the analyses and the back ends have fewer cases to handle."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -174,7 +174,7 @@ _PIPELINES: Rules = {"emit_pipeline": _pipeline, "pipeline_body": _pipeline_body
 
 
 def without_pipelines(call: Call) -> Call:
-    """Write each `emit_pipeline` as the loops and copies that it is from the start in older JAX."""
+    """Expand each `emit_pipeline` into loops and DMAs, as older JAX does while tracing."""
     return call if jaxprs.primitives_in(call.jaxpr).isdisjoint(_PIPELINES) else call.replaying(_PIPELINES)
 
 

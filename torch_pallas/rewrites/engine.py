@@ -1,4 +1,4 @@
-"""Apply a table of rules to a kernel's body. What a rule writes goes through the table in its turn."""
+"""Apply a table of rewrite rules to a kernel's body. The operations that a rule emits are rewritten too."""
 
 import dataclasses
 import itertools

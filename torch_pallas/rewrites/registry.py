@@ -88,12 +88,12 @@ def rewrite_for_tpu(call: Call, target: TpuTarget, choices: Choices | None = Non
 
 @dataclass(frozen=True)
 class _OwnCode:
-    """A GPU or a CPU, whose code we write ourselves."""
+    """Describes a GPU or a CPU to the rules. We generate the code for those ourselves."""
 
     target: Target
 
     def lacks(self, eqn: Equation) -> bool:
-        """A rule is asked for only where the code generator has none."""
+        """Always true, since a decomposition is requested only for operations that the code generator lacks."""
         return True
 
 

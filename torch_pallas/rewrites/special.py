@@ -58,7 +58,7 @@ def _bits(x: Any) -> Any:
 
 
 def with_sign(magnitude: Any, source: Any) -> Any:
-    """Give a float32 that is not negative the sign of `source`, which may be a zero."""
+    """`copysign` for a float32 that is not negative. `source` may be a signed zero."""
     return lax.bitcast_convert_type(_bits(magnitude) | (_bits(source) & _SIGN), jnp.float32)
 
 

@@ -145,7 +145,7 @@ def read_body(
 
 
 def fact(compute: Callable[[Tracked], T]) -> Callable[[Tracked], T]:
-    """Cache a property that a value derives from its operands, without recursing down a long chain."""
+    """Memoise a property that a value derives from its operands, with no deep recursion on long chains."""
 
     @functools.wraps(compute)
     def cached(value: Tracked) -> T:

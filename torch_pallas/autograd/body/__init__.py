@@ -1,1 +1,1 @@
-"""A small form of a kernel's body that is easy to differentiate, and the passes over it."""
+"""A small SSA form of a kernel's body that is easy to differentiate, and the passes over it."""

@@ -1,4 +1,4 @@
-"""Read the equations that access refs."""
+"""Translate loads, stores, atomics and DMAs on refs into the SSA form."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -29,7 +29,7 @@ from torch_pallas.ir import window
 
 @dataclass(frozen=True)
 class _Values:
-    """The arithmetic of a window whose indices are a builder's values."""
+    """Index arithmetic for `ir.window`, on SSA values."""
 
     b: Builder
 
@@ -45,7 +45,7 @@ class _Values:
         return self.b.affine(start, stride, index)
 
     def from_end(self, index: SsaValue, outer: Span[SsaValue]) -> SsaValue:
-        """The end of a whole dimension is the ref's own, from which the access that we write will count."""
+        """Wrap a negative index. On a whole dimension it stays negative, since the emitted access wraps it."""
         if outer.count:
             raise Underivable("it indexes a slice of dynamic size")
         if outer.is_whole:
@@ -78,7 +78,7 @@ def _window(b: Builder, ref: Ref, indexers: Sequence[Any], masked: bool) -> Wind
 
 
 def _limited(part: Window, other: Window) -> Window:
-    """Cut the bounds of sizes that data decides down to those of the other side of a copy."""
+    """Limit each dynamic slice size of `part` to the size of the other end of the DMA."""
     spans = (index for index in other if isinstance(index, Span))
     pairs = [(index, next(spans) if isinstance(index, Span) else None) for index in part]
     return tuple(
@@ -97,7 +97,7 @@ def _spread(b: Builder, value: SsaValue, shape: tuple[int, ...]) -> SsaValue:
 def _reached(
     b: Builder, ref: Ref, transforms: Sequence[Any], *, writing: bool, masked: bool = False
 ) -> Iterator[tuple[Ref, Window]]:
-    """Give the ref and the window that a view stands for. One in another shape or type is a temporary."""
+    """Yield the ref and the window that a view stands for. A reshaped or bitcast view is copied to a temporary."""
     transforms = [transform for transform in transforms if kernels.transform_kind(transform) != "hint"]
     cut = next((n for n, step in enumerate(transforms) if not isinstance(step, refs.Indexer)), None)
     part = _window(b, ref, transforms[:cut], masked and cut is None)
@@ -142,7 +142,7 @@ def access(b: Builder, eqn: Equation, *args: Any) -> list[SsaValue]:
 
 
 def copy(b: Builder, eqn: Equation, *args: Any) -> list[SsaValue]:
-    """A local DMA means a load and a store, done when it starts."""
+    """Translate a local DMA into a load and a store, which complete at the `dma_start`."""
     decoded = refs.decode_copy(eqn, args)
     if decoded.device is not None:
         raise Underivable("it copies to another device")
@@ -159,7 +159,7 @@ def copy(b: Builder, eqn: Equation, *args: Any) -> list[SsaValue]:
 
 
 def signal(b: Builder, eqn: Equation, *args: Any) -> list[SsaValue]:
-    """A core's signal to itself only orders what is read as if it were done at once."""
+    """Drop a core's signal to itself. It only orders DMAs, and those are translated as synchronous."""
     if any(whom is not None for whom in kernels.semaphore_arguments(eqn, args)[3:]):
         raise Underivable("it signals another core or device")
     return []

@@ -1,4 +1,4 @@
-"""Append operations to a block."""
+"""Build blocks of the SSA form, from single operations or from traced JAX functions."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,7 +27,7 @@ Names = dict[SsaValue, SsaValue]
 
 
 class Builder:
-    """`source` is the user's equation that the next operations stand for."""
+    """Appends to `ops`. `source` is the user's equation whose source line the next operations get."""
 
     def __init__(
         self, read: Callable[["Builder", Jaxpr, Sequence[Any]], list[Any]], source: Equation | None = None
@@ -74,7 +74,7 @@ class Builder:
         return scaled if start.literal == 0 else self.value(lambda s, i: s + i, start, scaled)
 
     def copy(self, op: Op, names: Names) -> None:
-        """Append `op`, which has no blocks, on renamed operands. Its results get new names."""
+        """Append a copy of `op` with its operands renamed by `names`, and add its new results to `names`."""
         outs = [SsaValue.like(out) for out in op.outs]
         self.ops.append(op.renamed(names).replace(outs=outs))
         names.update(zip(op.outs, outs))
@@ -141,7 +141,7 @@ class Builder:
         return outs
 
     def literal(self, value: Any, aval: Any) -> SsaValue:
-        """Return a constant of a jaxpr. A kernel cannot hold an array of them, unless all are equal."""
+        """Return the value of a jaxpr's constant. A kernel cannot capture an array, so all elements must be equal."""
         array = np.asarray(value, aval.dtype)
         if not array.shape:
             return constant(array, array.dtype)

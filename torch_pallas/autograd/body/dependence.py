@@ -1,4 +1,4 @@
-"""Which values and refs of a body are computed from which, regardless of the order of operations."""
+"""Activity analysis and dead code elimination, on a dataflow graph that ignores the order of operations."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -49,12 +49,12 @@ def _smooth(ops: Sequence[Op], fixed: Iterable[SsaValue] = ()) -> list[tuple[Ssa
 
 
 def varied(ops: Sequence[Op], sources: Iterable[SsaValue]) -> set[SsaValue]:
-    """The values and refs that have a derivative with respect to `sources`."""
+    """Return the values and refs that have a derivative with respect to `sources`."""
     return _reach(_smooth(ops), sources)
 
 
 def from_tables(ops: Sequence[Op]) -> set[SsaValue]:
-    """The values that are computed from an array that was loaded."""
+    """Return the values that are computed from a loaded array. Used as indices, they may repeat."""
     loaded = (op.outs[0] for op in walk(ops) if op.kind == "load" and op.outs[0].shape)
     return _reach(_edges(ops), loaded)
 
@@ -65,13 +65,13 @@ def active(
     results: Iterable[SsaValue],
     fixed: Iterable[SsaValue] = (),
 ) -> set[SsaValue]:
-    """The values and refs through which a gradient passes from `results` to `sources`. None passes `fixed`."""
+    """Return the values and refs on a differentiable path from `sources` to `results` that avoids `fixed`."""
     edges = _smooth(ops, fixed)
     return _reach(edges, sources) & _reach(((b, a) for a, b in edges), results)
 
 
 def prune(ops: Sequence[Op], roots: Iterable[SsaValue]) -> list[Op]:
-    """Drop whatever neither `roots` nor a side effect needs. The values that stay keep their identity."""
+    """Remove the operations that neither `roots` nor a side effect needs. The remaining values are the same objects."""
     around = [op for op in walk(ops) if any(inner.kind == "effect" for inner in walk([op]))]
     live = _reach(((b, a) for a, b in _edges(ops)), [*roots, *(v for op in around for v in _deciding(op))])
 

@@ -1,4 +1,4 @@
-"""Read a jaxpr into a body."""
+"""Translate a jaxpr into the SSA form."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from torch_pallas.autograd.common import holds
 from torch_pallas.ir.regions import CALLS, CUSTOM_CALLS, callee
 
 _GRID = ("program_id", "num_programs")
-# They only order local DMAs, which are read as if they were done at once.
+# These only order local DMAs, which are translated as synchronous.
 _IGNORED = ("dma_wait", "semaphore_wait", "delay")
 
 

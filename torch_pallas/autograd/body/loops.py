@@ -1,4 +1,4 @@
-"""Read `scan` and `while` as counted loops."""
+"""Translate `scan` and `while` into loops whose trip count is known before they start."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -31,7 +31,7 @@ def _counted(
     counters: Sequence[int],
     body: Callable[..., list[SsaValue]],
 ) -> list[SsaValue]:
-    """Run `body(iteration, carry)`. Counters are worked out from the iteration, so nothing need save them."""
+    """Run `body(iteration, carry)`. Counters are recomputed from the iteration, so the backward need not save them."""
     others = [n not in counters for n in range(len(start))]
 
     def full(iteration: SsaValue, rest: Sequence[SsaValue]) -> list[SsaValue]:
@@ -81,7 +81,7 @@ def while_(b: Builder, eqn: Equation, *args: Any) -> list[SsaValue]:
 
 
 def _count_first(b: Builder, start: Sequence[SsaValue], goes_on: Callable[..., list[SsaValue]]) -> SsaValue:
-    """Run as much of a loop as decides its trip count, on copies of the refs that this changes."""
+    """Find a `while` loop's trip count by running the part that decides it, on copies of the refs that it writes."""
     count = SsaValue((), np.dtype(np.int32))
     op = Op(
         "count", start, [count], [b.block([SsaValue.like(value) for value in start], goes_on)], eqn=b.source

@@ -1,4 +1,4 @@
-"""The form of a body: first-order operations, accesses to refs, branches and counted loops.
+"""The SSA form of a body: primitive operations, loads and stores, branches and counted loops.
 
 Unlike in a jaxpr, a nested block uses the values and refs around it directly.
 """
@@ -39,11 +39,11 @@ class SsaValue:
 @dataclass(eq=False)
 class Ref(SsaValue):
     space: Any = None
-    staged: bool = False  # only a DMA can reach it
+    staged: bool = False  # it is in HBM, so each access is a DMA through a buffer
 
 
 class Phantom(Ref):
-    """A ref that reads as zeros whatever is added to it. It is there for the gradients that pass through it."""
+    """A ref that always reads as zeros. It exists only to carry a gradient from its writes to its reads."""
 
 
 def constant(number: Any, dtype: Any = np.int32) -> SsaValue:
@@ -162,7 +162,7 @@ def refs_in(ops: Sequence[Op], *kinds: str) -> list[Ref]:
 
 
 def free_values(op: Op) -> list[SsaValue]:
-    """The values that the blocks of `op` take from around it."""
+    """Return the values that the blocks of `op` use and do not define."""
     blocks = [block for inner in walk([op]) for block in inner.blocks]
     bound = {v for block in blocks for v in (*block.params, *(out for o in block.ops for out in o.outs))}
     used = (v for block in blocks for v in (*(x for o in block.ops for x in o.operands), *block.results))

@@ -1,4 +1,4 @@
-"""Put a body into the form whose derivative does least work."""
+"""Rewrites of a body that make its backward cheaper."""
 
 import functools
 from collections import Counter
@@ -28,8 +28,8 @@ _FEW_SLICES = 8
 
 
 def with_sums(ops: Sequence[Op]) -> list[Op]:
-    """Turn `ref[i] = ref[i] + x` into an addition, whose derivative leaves the ref's cotangent as it is."""
-    fresh: dict[SsaValue, Op] = {}  # the loads whose refs still hold what they gave
+    """Turn `ref[i] = ref[i] + x` into an `add`, whose backward reads the ref's cotangent and does not change it."""
+    fresh: dict[SsaValue, Op] = {}  # the loads whose refs have not been written since
     sums: dict[SsaValue, Op] = {}
     result = []
     for op in ops:
@@ -66,7 +66,7 @@ def without_idle_stores(ops: Sequence[Op]) -> list[Op]:
 
 
 def with_state_read_again(ops: Sequence[Op], carried: Collection[Ref]) -> list[Op]:
-    """Let a branch load what the step has just stored. An epilogue then needs no value of the other steps."""
+    """Make a branch load a value that was just stored to a carried ref, so an epilogue need not recompute it."""
     stored: dict[Ref, SsaValue] = {}
     b = builder()
 
@@ -89,7 +89,7 @@ def with_state_read_again(ops: Sequence[Op], carried: Collection[Ref]) -> list[O
 
 
 def narrowest(ops: Sequence[Op], value: SsaValue) -> np.dtype:
-    """The type to which every use of `value` rounds it, or else its own."""
+    """Return bfloat16 if every use of a float32 `value` casts it to that, and otherwise the value's own dtype."""
     users = [op for op in walk(ops) if value in (*op.operands, *(v for i in op.blocks for v in i.results))]
     dtypes = {op.outs[0].dtype if op.primitive == "convert_element_type" else value.dtype for op in users}
     return (
@@ -100,7 +100,7 @@ def narrowest(ops: Sequence[Op], value: SsaValue) -> np.dtype:
 
 
 def without_round_trips(ops: Sequence[Op]) -> Sequence[Op]:
-    """Use a float itself where it is widened and then rounded to its own type again."""
+    """Remove casts from bfloat16 to float32 and straight back."""
     casts = {op.outs[0]: op.ins[0] for op in walk(ops) if op.primitive == "convert_element_type"}
     widened = {new: old for new, old in casts.items() if (old.dtype, new.dtype) == (jnp.bfloat16, np.float32)}
     names = {new: widened[old] for new, old in casts.items() if old in widened and new.dtype == jnp.bfloat16}
@@ -108,7 +108,7 @@ def without_round_trips(ops: Sequence[Op]) -> Sequence[Op]:
 
 
 def sunk(ops: Sequence[Op], results: Collection[SsaValue] = ()) -> list[Op]:
-    """Move into a branch the work that only that branch needs."""
+    """Move each operation that only one branch uses into that branch."""
     users: dict[SsaValue, set[Block | None]] = {value: {None} for value in results}
     moved: dict[Block, list[Op]] = {}
     spoiled: dict[Block, set[Ref]] = {}  # the refs written between here and each later branch
@@ -135,7 +135,7 @@ def sunk(ops: Sequence[Op], results: Collection[SsaValue] = ()) -> list[Op]:
 
 
 def with_direct_slices(ops: Sequence[Op], read_only: Collection[SsaValue]) -> list[Op]:
-    """Take repeated slices from refs and not from values, so that a slice's gradient is no bigger than it is."""
+    """Turn repeated slices of a value into loads from a ref, so that no slice's gradient is padded to full size."""
     everything = list(walk(ops))
     loaded = {op.outs[0]: op.ref for op in everything if op.kind == "load" and op.is_whole}
     sources = {value: ref for value, ref in loaded.items() if ref in read_only and not ref.staged}
@@ -175,13 +175,13 @@ def with_direct_slices(ops: Sequence[Op], read_only: Collection[SsaValue]) -> li
 
 
 def _sliced_in_loop(op: Op) -> list[SsaValue]:
-    """The values from outside a loop that it takes dynamic slices of."""
+    """Return the values from outside a loop of which it takes dynamic slices."""
     sliced = {inner.ins[0] for inner in walk([op]) if inner.primitive == "dynamic_slice"}
     return [v for v in free_values(op) if v in sliced and v.dtype != bool] if op.kind == "loop" else []
 
 
 def _window(b: Builder, op: Op) -> Window:
-    """What a `slice` or a `dynamic_slice` takes. The latter moves a window that sticks out."""
+    """Return the window that a `slice` or a `dynamic_slice` reads. A `dynamic_slice` clamps its start."""
     if op.primitive == "slice":
         starts, shape = map(constant, op.eqn.params["start_indices"]), op.outs[0].shape
         return tuple(map(Span, starts, shape, op.eqn.params["strides"] or [1] * len(shape)))

@@ -1,13 +1,14 @@
-"""How each value of a body changes when a running maximum is raised by any amount `c` in each of its rows.
+"""How each value changes if a running maximum is shifted by an arbitrary amount `c` in each row.
 
-Every version of the maximum has an amount of its own:
+An online softmax gives the same result for any shift, and `derived/maxima.py` proves that with these rules. Each
+update makes a new version of the maximum, with a shift of its own:
 
     new = max(old, x.max(1))        old + c0 and new + c1
     fade = exp(old - new)           times exp(c0 - c1)
     mass * fade                     times exp(-c1), if `mass` was times exp(-c0)
 
-Rates are exact fractions, so nothing cancels by being small. A value behind `stop_gradient` changes with the maximum
-while its derivative does not, so it cancels only against others that are detached too.
+Rates are exact fractions, so no term cancels by rounding. A value behind `stop_gradient` changes with the maximum
+while its derivative does not, so it cancels only against other detached values.
 """
 
 import math
@@ -23,17 +24,17 @@ from torch_pallas.autograd.body.nodes import Op
 
 
 class NoLaw(Exception):
-    """A value changes with the maximum in some other way."""
+    """A value depends on the maximum in a way that no `Law` describes."""
 
 
 @dataclass(frozen=True)
 class Law:
-    """The value gains `sum(rate * c)`, or if it `scales`, is multiplied by the exponential of that."""
+    """How a value follows the shifts: it gains `sum(rate * c)`, or if it `scales`, is multiplied by `exp` of that."""
 
     scales: bool
     rates: Mapping[Hashable, Fraction]  # for each version of the maximum
     dims: tuple[int, ...]  # of the value, along which the maximum's rows lie
-    bare: bool = False  # it is made of those versions and nothing else
+    bare: bool = False  # it depends on those versions and on nothing else
     detached: bool | None = (
         False  # no gradient flows from it to the maximum. None for the constant that it starts at
     )
@@ -46,7 +47,7 @@ class Law:
 
     @property
     def is_one_once_settled(self) -> bool:
-        """Whether the value is 1 where all versions are equal."""
+        """Whether the value is 1 when all versions are equal, as the rescaling factor `exp(old - new)` is."""
         return self.bare and self.scales and not sum(self.rates.values())
 
     def times(self, factor: Fraction | int) -> "Law":
@@ -68,7 +69,7 @@ def _detached(laws: Sequence[Law]) -> bool | None:
 
 
 def joined(a: Fact, b: Fact) -> Fact:
-    """What holds of a value that may be either."""
+    """Return the fact for a value that may be `a` or `b`, as after a select or a branch."""
     if isinstance(b, Law):
         a, b = b, a
     if not isinstance(a, Law):
@@ -81,7 +82,7 @@ def joined(a: Fact, b: Fact) -> Fact:
 
 
 def _combined(scales: bool, a: Fact, b: Fact, sign: int) -> Fact:
-    """Add the rates: of a sum where the operands shift, and of a product where they scale."""
+    """Add the rates of two operands: for a sum of shifted values, or for a product of scaled ones."""
     laws = [fact.times(n) for fact, n in ((a, 1), (b, sign)) if isinstance(fact, Law)]
     if any((law.scales, law.dims) != (scales, laws[0].dims) for law in laws):
         raise NoLaw
@@ -140,7 +141,7 @@ def _selected(op: Op, which: Fact, first: Fact, *others: Fact) -> Fact:
 
 
 def moved(law: Law, old: Sequence[int], new: Sequence[int], places: Mapping[int, int]) -> Law:
-    """The law of a value of shape `new`, which has the dimensions of `old` at `places` and all their rows."""
+    """Return the law after a change of shape from `old` to `new`. `places` maps old dimensions to new ones."""
     if any(dim not in places or new[places[dim]] != old[dim] for dim in law.dims):
         raise NoLaw
     return replace(law, dims=tuple(places[dim] for dim in law.dims))
@@ -211,7 +212,7 @@ _ON_NUMBERS: dict[str | None, Callable[..., float | None]] = {
 
 
 def fact_of(op: Op, operands: Sequence[Fact]) -> Fact:
-    """What holds of the results of a first-order operation, or raise `NoLaw`."""
+    """Return the fact for the results of a primitive operation, or raise `NoLaw`."""
     if any(isinstance(fact, Law) for fact in operands):
         if op.primitive not in _RULES:
             raise NoLaw

@@ -1,4 +1,4 @@
-"""Remove repeated work and needless trips through refs."""
+"""Constant folding, common subexpression elimination, store-to-load forwarding and dead store elimination."""
 
 import dataclasses
 from collections.abc import Collection, Hashable, Iterable, Sequence
@@ -14,12 +14,12 @@ from torch_pallas.ir.analyses.scalars import fold
 
 
 def identity(value: SsaValue) -> Hashable:
-    """Equal for two values that are sure to be equal."""
+    """Return a key that two values share only if they are equal."""
     return value if value.literal is None else (value.dtype, value.literal.tobytes())
 
 
 def place(op: Op) -> Hashable:
-    """Equal for two accesses that are sure to touch the same elements of a ref."""
+    """Return a key that two accesses share only if they touch the same elements of a ref."""
     window = (
         (identity(i.start), i.size, i.stride) if isinstance(i, Span) else identity(i) for i in op.window
     )
@@ -34,10 +34,9 @@ def simplify(
     local: Collection[SsaValue] = (),
     names: Names | None = None,
 ) -> list[Op]:
-    """Return simpler operations that leave the same in `roots`, on operands renamed by `names`.
+    """Return simpler operations that compute the same `roots`, with operands renamed by `names`.
 
-    A stored value is passed straight on to later loads: never for an opaque ref, and for a local one only
-    within one block.
+    Stores are forwarded to later loads, except for `opaque` refs. For `local` refs that stops at the end of a block.
     """
     roots, b = list(roots), builder()
     _Scope(b, dict(names or {}), opaque, local).run(prune(ops, roots))

@@ -1,4 +1,4 @@
-"""At which steps of the grid each operation of a body runs, and with what scalars."""
+"""For each operation of a body, the grid steps at which it may run, and the values of its integer scalars there."""
 
 import math
 from collections.abc import Sequence
@@ -13,12 +13,12 @@ _MOST_ITERATIONS = 2**20  # over the whole grid; the index of a longer loop is t
 
 @dataclass
 class Steps:
-    """Inside a loop, values have one more leading axis, for its iterations."""
+    """Inside a loop, each `PerStep` has one more leading axis, for the iterations."""
 
     known: dict[SsaValue, Known] = field(default_factory=dict)
     may_run: dict[Op, PerStep] = field(default_factory=dict)
-    unsure: set[Op] = field(default_factory=set)  # the data decides whether these run
-    repeated: set[Op] = field(default_factory=set)  # they are in a loop whose iterations are not told apart
+    unsure: set[Op] = field(default_factory=set)  # whether these run depends on data
+    repeated: set[Op] = field(default_factory=set)  # these are in a loop whose iterations are not tracked
 
     @staticmethod
     def of(ops: Sequence[Op], ids: Sequence[SsaValue], grid: Sequence[int]) -> "Steps":

@@ -1,4 +1,4 @@
-"""Trace a body, inside a `pallas_call`."""
+"""Trace the SSA form back into a jaxpr, as the body of a `pallas_call`."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -25,11 +25,11 @@ class Env(dict[SsaValue, Any]):
 
 
 class _Platforms(tuple[Sequence[str] | None, ...]):
-    """Stands for the index of a branch on the platform, which only lowering may decide. None is the default."""
+    """The index of a `lax.platform_dependent` branch, which is not known until lowering. None is the default."""
 
 
 def allocation(ref: Ref) -> Any:
-    """What asks `pallas_call` or `run_scoped` for `ref`."""
+    """Return the scratch shape that allocates `ref` in `pallas_call` or `run_scoped`."""
     smem = "smem" in str(ref.space).lower()
     return (pltpu.SMEM if smem else pltpu.VMEM)(ref.shape, ref.dtype)
 
@@ -63,14 +63,14 @@ def _size(span: Span, env: Env) -> Any:
 
 
 def _masked(op: Op, env: Env) -> Any:
-    """The view that a masked access takes. Indexing would refuse a slice that is known to stick out."""
+    """Return the view for a masked access. Plain indexing would refuse a static slice that runs past the ref."""
     if op.gathers:
         return env[op.ref].at[_index(op, env)]
     return refs.view(env[op.ref], [refs.Indexer(_index(op, env), op.ref.shape, ())])
 
 
 def _staged(op: Op, env: Env) -> list[Any]:
-    """Access what only a DMA can reach, through a buffer."""
+    """Load or store a window of a ref in HBM, by DMA through a VMEM buffer."""
     view = env[op.ref].at[_index(op, env)]
 
     def through(buffer: Any, done: Any) -> list[Any]:
@@ -151,7 +151,7 @@ def _first_order(op: Op, env: Env) -> list[Any]:
     if op.primitive == "platform_index":
         return [_Platforms(op.eqn.params["platforms"])]
     args = [env[value] for value in op.ins]
-    # The only call among these is a draw from its seed, whose parts must stay in order.
+    # The only call here is a seed and its random draws, from `draws.py`. It is inlined to keep their order.
     return (
         evaluate(callee(op.eqn), args) if op.primitive in CALLS - CUSTOM_CALLS else jaxprs.bind(op.eqn, *args)
     )

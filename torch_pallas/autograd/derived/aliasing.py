@@ -1,4 +1,4 @@
-"""Make one ref of an aliased pair that is one array, so that a gradient follows what passes between the two."""
+"""Merge an aliased input and its output into one ref, so that gradients flow between the two."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch_pallas.ir.record import Call
 
 
 def with_pairs_joined(call: Call) -> Call:
-    """Return a call of the same meaning, in which no write to one of a pair shows through the other."""
+    """Return an equivalent call in which no write to an output is read through its aliased input, or the reverse."""
     for source, result in shared_pairs(call).items():
         if is_one_ref(call, source, result):
             call = redirected(call, source, result)
@@ -24,7 +24,7 @@ def with_pairs_joined(call: Call) -> Call:
 
 
 def _as_copy_of_output(call: Call, source: int, result: int) -> Call:
-    """Within a step the two blocks are apart, and where both are written the input's is kept."""
+    """Give the input a copy of the output's block for each step. If the body writes the input, copy it back."""
     if not same_blocks(call, source, result):
         raise Underivable("an aliased input shows what was written to its output in other blocks")
 

@@ -1,4 +1,4 @@
-"""Keep the sites of a grid step in arrays, so that another kernel can read them."""
+"""Save in arrays what each grid step of the forward loads from its carried refs, for the backward to read back."""
 
 import math
 from collections.abc import Collection, Iterable, Mapping
@@ -19,7 +19,7 @@ from torch_pallas.ir.record import Operand
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """An array with one block for each index along `axes`. Along the other axes the value stays the same."""
+    """The array for one save point, with a block for each index along `axes`. Other axes do not change the value."""
 
     ref: Ref
     axes: tuple[int, ...]
@@ -29,7 +29,7 @@ class Checkpoint:
 def checkpoints(
     kernel: Kernel, sites: Iterable[SavePoint], carried: Collection[int]
 ) -> dict[SavePoint, Checkpoint]:
-    """Give each site the smallest array that holds all its values. Only `carried` axes can be left out."""
+    """Give each save point the smallest array that holds all its values. Only `carried` axes can be left out."""
     route, grid = kernel.route, kernel.route.grid
     steps = Steps.of(kernel.ops, kernel.ids, grid)
     frame = {op: n for n, op in enumerate(walk(kernel.ops, into_loops=False))}
@@ -45,7 +45,7 @@ def checkpoints(
     names = {ref: f"saved_{name}" for ref, name in kernel.names.items()}
 
     def versions(site: SavePoint) -> np.ndarray:
-        """Numbers that are equal for two steps only where the site has the same value in both."""
+        """Number the steps so that two share a number only if the save point has the same value in both."""
         ref, op = site.ref or site.op.ref, site.op
         if ref not in kernel.scratch or any(value.literal is None for value in op.operands if not site.ref):
             return np.arange(total)

@@ -1,4 +1,4 @@
-"""The derived reverse rule of one call."""
+"""Derive the VJP of one `pallas_call`: choose what the forward saves, and build the backward kernels."""
 
 import functools
 from typing import Any
@@ -32,7 +32,7 @@ _MOST_CHECKPOINTS = 8  # each is one more operand of both kernels
 
 
 def derive(call: Call, moving: Flags, form: Form) -> VjpRule:
-    """Return the reverse rule for the moving arguments of `call`, or raise `Underivable`."""
+    """Return the VJP with respect to the `moving` arguments of `call`, or raise `Underivable`."""
     call = prepared(call)
     if form.is_for_gpu:  # where the gradient of a window that a loop moves would be added up in main memory
         call = in_plain_form(call, lifts=True)
@@ -52,7 +52,7 @@ def _on_static_grid(
         plain = settled(Primal(read_kernel(started, form), padded=padded))
     if plain:
         best = _Derivation(call, Primal(plain.plain, padded=primal.padded), moving, plain)
-        # Final values are as large as the outputs, but in float32.
+        # The final accumulators are as large as the outputs, but in float32, hence twice the budget.
         if plain.unsettled.isdisjoint(best.kept) and best.saved_bytes <= 2 * budget:
             return best.traced()
     best = _Derivation(call, primal, moving)
@@ -70,7 +70,7 @@ def _on_static_grid(
 
 
 def _as_one_iteration(kernel: Kernel) -> Kernel:
-    """Put the body in a loop. A step then saves each carried ref once, and what it reads stays on the chip."""
+    """Wrap the body in a loop of one iteration. A step then saves each carried ref once, and no single loads."""
     once = Block([SsaValue.like(constant(0))], list(kernel.ops))
     return kernel.replace(ops=[Op("loop", [constant(1)], (), [once])])
 
@@ -87,7 +87,7 @@ class _Derivation:
             else checkpoints(kernel, sites(kernel.ops, changing(kernel.ops)), primal.carried)
         )
         self._backwards: dict[Flags, Backward] = {}
-        # Every site is kept at first. Those that the backward still reads once it is simplified are needed.
+        # Build the backward with every checkpoint. The forward saves those that it still reads after simplification.
         needed = self._backward(tuple(map(is_inexact, kernel.outputs))).inputs
         self.kept = {
             site: checkpoint for site, checkpoint in self._possible.items() if checkpoint.ref in needed
@@ -102,7 +102,7 @@ class _Derivation:
         return self._backwards[used]
 
     def traced(self) -> "_Derivation":
-        """Whatever cannot be traced fails here, while the reference gradient can still stand in."""
+        """Trace the backward kernels now, so that a failure comes while the reference gradient can still be used."""
         for kernel in self._backward(tuple(map(is_inexact, self.primal.kernel.outputs))).kernels:
             _ = kernel.record.equation
         return self

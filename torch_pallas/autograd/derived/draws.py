@@ -1,4 +1,4 @@
-"""Make the chip's random bits a function of their seed, so that a backward draws them again and saves none."""
+"""Recompute a TPU's random bits from their seed in the backward, instead of saving them."""
 
 import functools
 from collections.abc import Sequence
@@ -12,11 +12,11 @@ from torch_pallas.autograd.common import like
 
 
 class _Unseeded(Exception):
-    """A draw goes on from an earlier step or iteration, or from a branch that may not have run."""
+    """A draw continues the stream of an earlier step or iteration, or of a branch that may not have run."""
 
 
 def with_seeded_draws(ops: Sequence[Op]) -> Sequence[Op]:
-    """Return `ops` as they are unless each draw follows its seed in a known sequence."""
+    """Make each draw a pure function of its seed. Return `ops` unchanged if some draw's seed is not known."""
     try:
         return _seeded(ops, [])
     except _Unseeded:
@@ -50,7 +50,7 @@ def _seeded(ops: Sequence[Op], earlier: Sequence[Op]) -> list[Op]:
 
 
 def _last_of(sequence: Sequence[Op]) -> Op:
-    """One first-order operation that seeds the generator and makes all the draws."""
+    """Return one pure operation that seeds the generator, repeats the earlier draws and gives the last."""
     seed, *draws = sequence
 
     def draw(*words: Any) -> list[Any]:

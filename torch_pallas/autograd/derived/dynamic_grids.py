@@ -1,4 +1,4 @@
-"""Differentiate a call whose grid has a dynamic size as one that goes as far as its operands allow."""
+"""Differentiate a call with a dynamic grid, by running the largest grid that its operands allow and skipping steps."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -22,7 +22,7 @@ from torch_pallas.schedule.remap import Remap
 
 
 def within_bounds(call: Call, moving: Flags, derive: Callable[[Call, Flags], VjpRule]) -> VjpRule:
-    """The forward stays the user's. The backward makes any state that it needs again."""
+    """The forward is the user's call, and saves only its arguments. The backward recomputes any checkpoints."""
     count = call.dynamic_sizes
     rule = derive(_bounded(call), (False, *moving[count:]))
 
@@ -34,7 +34,7 @@ def within_bounds(call: Call, moving: Flags, derive: Callable[[Call, Flags], Vjp
 
 
 def _bounded(call: Call) -> Call:
-    """Return the call on a static grid. It skips the steps beyond the sizes in one more scalar prefetch array."""
+    """Return the call on a static grid. A new scalar prefetch array holds the true sizes. Extra steps do nothing."""
     rank, dynamic = len(call.grid), [axis for axis, size in enumerate(call.grid) if size is None]
     bounds = {axis: min(_limits(call, axis), default=-1) for axis in dynamic}
     if -1 in bounds.values():
@@ -76,7 +76,7 @@ def _bounded(call: Call) -> Call:
 
 
 def _limits(call: Call, axis: int) -> Iterator[int]:
-    """The sizes of `axis` beyond which an index map would leave its operand, or a table that it reads."""
+    """Yield the sizes of `axis` past which an index map would run off its operand, or off a table that it reads."""
     for ref in call.blocked:
         follows, index_map = analyse(call).placements[ref].follows, jaxprs.opened(call.index_map_jaxpr(ref))
         yield from (

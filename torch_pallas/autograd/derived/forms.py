@@ -1,4 +1,4 @@
-"""What the shape of a derived backward takes from its target."""
+"""The facts about a target that decide how a derived backward is built."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +9,7 @@ from torch_pallas.targets import Target, TpuTarget
 
 @dataclass(frozen=True)
 class Form:
-    """With no target, the backward suits any."""
+    """With no target, the backward is one that every target can run."""
 
     target: Target | None = None
 
@@ -26,7 +26,7 @@ class Form:
         return self.target is not None and self.target.family == "gpu"
 
     def bytes(self, array: Any) -> int:
-        """What an array takes in main memory."""
+        """Return the bytes that an array takes in device memory, with a TPU's padding."""
         if not self.tpu:
             return nbytes(array)
         return tiled_bytes(array) * min(array.dtype.itemsize, 4) // 4

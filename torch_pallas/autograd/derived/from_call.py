@@ -1,4 +1,4 @@
-"""Read the user's call into a kernel whose body is in the form that its derivatives need."""
+"""Translate the user's `pallas_call` into a `Kernel` in SSA form, simplified for differentiation."""
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from torch_pallas.ir.record import Call
 
 
 def read_kernel(call: Call, form: Form) -> Kernel:
-    """Read a call that has been through `prepared`."""
+    """`call` must come from `prepared`."""
     if call.dynamic_sizes:
         raise Underivable("the size of its grid is not static")
     grid = tuple(size or 0 for size in call.grid)
@@ -37,7 +37,7 @@ def read_kernel(call: Call, form: Form) -> Kernel:
     outputs = dict(ports[call.first_output :])
     ops = with_sums(simplify(b.ops, outputs, opaque=carried))
     ops = with_direct_slices(ops, set(refs).difference(refs_in(ops, *WRITES)))
-    # An epilogue reads a carried ref again: handed the value, it would make every step recompute that.
+    # An epilogue loads its carried ref. If it used the stored value, every step would have to recompute that.
     ops = list(with_seeded_draws(with_state_read_again(ops, carried)))
     ops = sunk(simplify(ops, outputs, local=carried))
     return Kernel(

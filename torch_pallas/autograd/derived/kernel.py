@@ -1,4 +1,4 @@
-"""A body with its operands, and the order in which it goes through the grid."""
+"""A kernel in SSA form, with its operands and the order in which it visits the grid."""
 
 import dataclasses
 import functools
@@ -25,7 +25,7 @@ Ports = Mapping[Ref, Operand]
 
 @dataclass(frozen=True)
 class Route:
-    """An order of the steps of a grid."""
+    """An order in which to visit the steps of a grid."""
 
     grid: tuple[int, ...]
     axes: tuple[int, ...]  # outermost first; an axis that is left out stays at its first step
@@ -35,7 +35,7 @@ class Route:
         return self.grid[axis] - 1 if axis in self.flipped else 0
 
     def ids(self, counters: Sequence[Any]) -> list[Any]:
-        """The index along each axis of the grid, given the `program_id`s of a kernel that takes this route."""
+        """Return the user's grid indices, given the `program_id`s of a kernel that runs in this order."""
         ids: list[Any] = [np.int32(self.first(axis)) for axis in range(len(self.grid))]
         for axis, counter in zip(self.axes, counters):
             ids[axis] = ids[axis] - counter if axis in self.flipped else counter
@@ -46,14 +46,14 @@ class Route:
         return np.flip(values, tuple(self.flipped)).transpose(self.axes).reshape(-1)
 
     def stays(self, axes: Collection[int]) -> bool:
-        """Whether the steps that agree along `axes` all follow one another."""
+        """Whether steps with the same indices along `axes` are consecutive, so that such a block stays resident."""
         moving = [axis in axes for axis in self.axes if self.grid[axis] > 1]
         return moving == sorted(moving, reverse=True)
 
     def at_end(
         self, b: Builder, ids: Sequence[SsaValue], fixed: Collection[int], last: bool
     ) -> SsaValue | None:
-        """Whether this is the first (or last) of the steps that agree along `fixed`. None where it always is."""
+        """Return whether a step is the first (or last) with its indices along `fixed`. None if every step is."""
         others = [axis for axis, size in enumerate(self.grid) if size > 1 and axis not in fixed]
         ends = [self.grid[axis] - 1 - self.first(axis) if last else self.first(axis) for axis in others]
 
@@ -68,7 +68,7 @@ class Route:
 
 @dataclass(frozen=True)
 class Kernel:
-    """Index maps and `ids` are in terms of the user's grid, whatever the route."""
+    """Index maps and `ids` use the user's grid indices, whatever order `route` runs them in."""
 
     call: Call  # the user's
     form: Form
@@ -83,18 +83,18 @@ class Kernel:
     aliases: Mapping[Ref, Ref] = field(default_factory=dict)  # from an output to the input that it starts as
     parallel: Collection[int] = ()  # the axes that may be split across cores
     names: Mapping[Ref, str] = field(default_factory=dict)  # of the user's refs
-    is_reordered: bool = False  # whether its steps carry nothing but the sums of gradients
+    is_reordered: bool = False  # whether its steps share only gradient accumulators
 
     def replace(self, **changes: Any) -> "Kernel":
         return dataclasses.replace(self, **changes)
 
     @property
     def declared_parallel(self) -> set[int]:
-        """The axes that the user lets a TPU's cores share."""
+        """The axes that the user marked "parallel" in `dimension_semantics`."""
         return {axis for axis in parallel_axes(self.call) if self.route.grid[axis] > 1}
 
     def simplified(self) -> "Kernel":
-        """Drop the work, the inputs and the scratch that no output needs."""
+        """Remove the operations, inputs and scratch that no output needs."""
         still = [
             axis for axis, size in enumerate(self.route.grid) if size == 1 or axis not in self.route.axes
         ]
@@ -134,7 +134,7 @@ class Kernel:
         if getattr(params, "dimension_semantics", None) is not None:
             asked = params.dimension_semantics
             if self.is_reordered and self.declared_parallel:
-                asked = ["parallel"] * len(asked)  # an axis that only summed in the forward may be so here
+                asked = ["parallel"] * len(asked)  # a reduction axis of the forward may be parallel here
             semantics = tuple(asked[axis] if axis in self.parallel else "arbitrary" for axis in route.axes)
             params = params.replace(dimension_semantics=semantics)
         if getattr(params, "allow_input_fusion", None) is not None:

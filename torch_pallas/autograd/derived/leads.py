@@ -1,9 +1,10 @@
-"""The gradient of a running maximum on which an epilogue depends, as `total / (mass + 1e-9)` does.
+"""The gradient of a running maximum that the epilogue depends on, as in `total / (mass + 1e-9)`.
 
-The plain sums take the final maximum as fixed. Its own gradient comes back by way of a sum that is never computed:
+`settling.py` treats the final maximum as a constant. Its gradient is restored through an accumulator, `lead`, that
+always reads as zero:
 
     lead += where(block_maximum == final, block_maximum / ties, 0)        at each update
-    final + lead,  mass * exp(-lead)                                      in the epilogue, where `lead` reads as zero
+    final + lead,  mass * exp(-lead)                                      in the epilogue
 
 Blocks that tie for the maximum share its gradient evenly, so the forward counts them.
 """
@@ -39,18 +40,18 @@ class Lead:
         )
 
     def given_to(self, kernel: Kernel, ref: Ref) -> Kernel:
-        """Return `kernel` with a ref that lives as long as the maximum."""
+        """Return `kernel` with `ref` allocated: as scratch if the maximum is carried across steps, else per step."""
         if self.maximum.is_carried:
             return kernel.replace(scratch=[*kernel.scratch, ref])
         return kernel.replace(ops=[Op("alloc", ref=ref), *kernel.ops])
 
     def _rows(self, x: Any) -> Any:
-        """What a value that is alike in all lanes holds for each row."""
+        """Return one float32 for each row of `x`, whose lanes are all equal."""
         x = jnp.broadcast_to(x, np.broadcast_shapes(x.shape, self.ties.shape))
         return lax.slice(x, [0] * x.ndim, self.ties.shape).astype(np.float32)
 
     def counting(self, kernel: Kernel) -> tuple[Kernel, SavePoint]:
-        """Return the forward that counts ties, and the site of its final count."""
+        """Return the forward with a count of ties added, and the save point of the final count."""
         b, primal, updates = builder(), self.maximum.primal, self.maximum.updates
         fixed = primal.independent if self.maximum.is_carried else range(len(primal.grid))
         counts: list[SavePoint] = []
@@ -85,8 +86,8 @@ class Lead:
         b.store(self.total, b.value(share, other, final, ties), kind="add")
 
     def moved(self, b: Builder, value: SsaValue, law: Law, spread: Callable[[Any], Any]) -> SsaValue:
-        """Return `value`, with the derivative that it has with respect to the maximum."""
+        """Return `value` unchanged, but with its derivative with respect to the maximum."""
         (rate,) = map(float, law.rates.values())
-        # To first order, which is all that the value zero leaves of the exponential.
+        # `lead` is zero, so the first-order term of the exponential gives the exact value and derivative.
         step = lambda x, lead: x + spread(lead * rate) * (x if law.scales else 1)
         return b.value(step, value, b.load(self.total))

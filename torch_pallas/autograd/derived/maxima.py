@@ -1,7 +1,7 @@
 """Find a running maximum that only keeps exponentials in range, as in an online softmax.
 
-The body is followed with a law for each value (`body/shifts.py`). If no output changes when each version of the
-maximum is raised by an amount of its own, any other sequence of versions gives the same outputs.
+An abstract interpreter gives each value a `Law` (`body/shifts.py`): how it changes if each version of the maximum
+is shifted. If no output changes, the backward may use the final maximum in place of every version.
 """
 
 import contextlib
@@ -27,14 +27,14 @@ from torch_pallas.autograd.derived.primal import Primal
 from torch_pallas.ir.grid.per_step import ALWAYS, PerStep, static_indices
 from torch_pallas.ir.grid.visits import visits
 
-State = dict[SsaValue, Fact]  # of refs, and of what a loop or a branch passes on
+State = dict[SsaValue, Fact]  # of refs, and of the results of a loop or a branch
 _LATEST = SsaValue((), None)  # in a state, the newest version of the maximum
-_MOST_ROUNDS = 4  # in which the facts of a loop must settle
+_MOST_ROUNDS = 4  # of the fixed-point iteration over a loop
 
 
 @dataclass
 class Maximum:
-    """`home` is the ref that holds it, the carry of the first loop that does, or a block's own maximum."""
+    """A candidate. `home` is the ref or the loop carry that holds it, or the result of a `reduce_max`."""
 
     primal: Primal
     home: SsaValue
@@ -43,8 +43,8 @@ class Maximum:
     updates: dict[Op, SsaValue] = field(
         default_factory=dict
     )  # each `max`, and what it compares the maximum with
-    finals: frozenset[SsaValue] = frozenset()  # with these, the body may do anything
-    exits: dict[SsaValue, Law] = field(default_factory=dict)  # those of them that give the maximum a gradient
+    finals: frozenset[SsaValue] = frozenset()  # read after the last update; any use is allowed
+    exits: dict[SsaValue, Law] = field(default_factory=dict)  # the finals through which it gets a gradient
     is_cut: bool = False  # whether `stop_gradient` lies between two versions
     _facts: dict[SsaValue, Fact] = field(default_factory=dict)
     _steps: PerStep = ALWAYS  # that are being followed
@@ -69,7 +69,7 @@ class Maximum:
 
     @functools.cached_property
     def _holders(self) -> set[Ref]:
-        """The refs that may hold what changes with the maximum."""
+        """The refs that are allowed to hold a value that depends on the maximum."""
         return {*refs_in(self.primal.kernel.ops, "alloc"), *(self._carried if self.is_carried else ())}
 
     @functools.cached_property
@@ -78,7 +78,7 @@ class Maximum:
 
     @functools.cached_property
     def _firsts(self) -> set[SsaValue]:
-        """What is stored to `home`, or starts it as the carry of a loop."""
+        """The values that are stored to `home`, or that initialise it as a loop's carry."""
         ops = list(walk(self.primal.kernel.ops))
         starts = (
             pair for op in ops if op.kind == "loop" for pair in zip(op.blocks[0].params[1:], op.ins[1:])
@@ -88,7 +88,7 @@ class Maximum:
         }
 
     def follow(self) -> None:
-        """Raise `NoLaw` unless the outputs are sure not to depend on the maximum."""
+        """Interpret the first, middle and last steps. Raise `NoLaw` if an output may depend on the maximum."""
         primal, state = self.primal, State()
         first = last = ALWAYS
         for axis in primal.carried if self.is_carried else ():
@@ -216,7 +216,7 @@ class Maximum:
                 raise NoLaw
         elif any(end[_LATEST] != ends[0][_LATEST] for end in ends):
             if not isinstance(self.home, Ref):
-                raise NoLaw  # no one value would be the final maximum
+                raise NoLaw  # no single value would be the final maximum
             ends = [_renamed(end, op) for end in ends]
         self._leave(op, _joined(ends), state)
 
@@ -261,7 +261,7 @@ class Maximum:
 
 
 class Order:
-    """Which operations run only once a maximum has its final value."""
+    """Tells which operations run only after the last update of a maximum."""
 
     def __init__(self, maximum: Maximum) -> None:
         self.maximum, ops = maximum, maximum.primal.kernel.ops
@@ -295,12 +295,12 @@ class Order:
 
     @property
     def results(self) -> Sequence[SsaValue]:
-        """What the last loop of updates gives, where no later step goes on from it."""
+        """The results of the last loop of updates, unless the maximum is carried on to a later grid step."""
         return self.last.outs if self.last.kind == "loop" and not self.maximum.is_carried else ()
 
 
 def _with_free_epilogue(tried: Maximum) -> Maximum:
-    """Follow a maximum again, and let the body do what it likes with the final values."""
+    """Repeat the proof, and this time allow any use of the values that are read after the last update."""
     order = Order(tried)
     loads = (op for op in walk(tried.primal.kernel.ops, into_loops=False) if op.kind == "load")
     late = [op.outs[0] for op in loads if op.ref in tried.laws and order.is_late(op)]
@@ -319,7 +319,7 @@ def _with_free_epilogue(tried: Maximum) -> Maximum:
 
 
 def maxima(primal: Primal) -> Iterator[Maximum]:
-    """Yield each running maximum on which no output depends, or only by way of its final value."""
+    """Yield each running maximum that the outputs depend on only through its final value, if at all."""
     ops = primal.kernel.ops
     if not {"max"} < {op.primitive for op in walk(ops)} & {"max", "exp", "exp2"}:
         return
@@ -327,7 +327,7 @@ def maxima(primal: Primal) -> Iterator[Maximum]:
     refs = [*primal.kernel.scratch, *(op.ref for op in ops if op.kind == "alloc")]
     for home in (*refs, *(value for op in loops for value in op.blocks[0].params[1:])):
         rows = tuple(dim for dim, size in enumerate(home.shape) if size > 1)
-        # A column is often kept in all lanes.
+        # Kernels often broadcast the maximum along the lanes, so the last dimension is first left out.
         for dims in dict.fromkeys([tuple(dim for dim in rows if dim < len(home.shape) - 1), rows]):
             if maximum := _followed(Maximum(primal, home, dims)):
                 yield maximum
@@ -344,7 +344,7 @@ def _followed(maximum: Maximum) -> Maximum | None:
 
 
 def cancelling(primal: Primal) -> Iterator[SsaValue]:
-    """Yield each maximum of a block on which no output depends, as in a softmax. Its gradient sums to zero."""
+    """Yield each `reduce_max` that no output depends on, as in a plain softmax. Its gradient sums to zero."""
     for op in (op for op in walk(primal.kernel.ops) if op.primitive == "reduce_max"):
         rows = tuple(dim for dim, size in enumerate(op.outs[0].shape) if size > 1)
         with contextlib.suppress(NoLaw):
@@ -370,7 +370,7 @@ def _part(load: Op, fact: Fact) -> Fact:
 
 
 def _renamed(state: State, name: Hashable) -> State:
-    """Where paths meet, each has its own newest version. Give it one name, and let no older one pass."""
+    """Where control flow joins, give each path's newest version the same `name`. An older version raises `NoLaw`."""
     latest = _version(state[_LATEST])
 
     def renamed(fact: Fact) -> Fact:

@@ -1,4 +1,4 @@
-"""Bring a call into a form whose body can be read."""
+"""Rewrite what the SSA form cannot express, such as pipelines and aliased pairs, before a call is translated."""
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ from torch_pallas.layouts.tidying import (
 
 
 def prepared(call: Call) -> Call:
-    """Return a call of the same meaning, or raise `Underivable`."""
+    """Return an equivalent call that `read_kernel` accepts, or raise `Underivable`."""
     blocked = call.blocked
     if any(holds(call.index_map_jaxpr(ref), "program_id", "num_programs") for ref in blocked):
         raise Underivable("an index map asks for `program_id`")
@@ -38,7 +38,7 @@ def prepared(call: Call) -> Call:
 
 @jax.custom_jvp
 def _next_after(x: Array, towards: Array) -> Array:
-    """JAX gives it no derivative. It moves with `x`, as in torch."""
+    """JAX has no derivative for `nextafter`. As in torch, it is 1 with respect to `x`."""
     return lax.nextafter(x, towards)
 
 

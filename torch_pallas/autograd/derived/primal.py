@@ -1,4 +1,4 @@
-"""What the backward needs to know about the user's kernel."""
+"""The analysis of the forward kernel that the backward is built from."""
 
 import functools
 import itertools
@@ -25,7 +25,7 @@ from torch_pallas.ir.grid.visits import visits
 
 class Primal:
     def __init__(self, kernel: Kernel, *, padded: bool = False) -> None:
-        """`padded` says that the arrays themselves end in padding."""
+        """`padded` says that the arrays themselves end in padding, as the slices of `stripes.py` may."""
         self.kernel, call = kernel, kernel.call
         self.grid, analysis = kernel.route.grid, analyse(call)
         if 0 in self.grid or any(0 in operand.shape for operand in call.operands):
@@ -38,7 +38,7 @@ class Primal:
         self.steps = Steps.of(kernel.ops, kernel.ids, self.grid)
         self.written = set(refs_in(kernel.ops, *WRITES))
         self.nbytes = sum(map(nbytes, ports.values()))
-        # The outputs in which every write shows to the end, so that the backward only reads their cotangents.
+        # The outputs in which no write is overwritten. The backward reads their cotangents and never clears them.
         self.lasting = {ref for ref in kernel.outputs if self._is_written_once(ref) or self._is_a_sum(ref)}
         lasting = {n for n, ref in enumerate(ports) if ref in self.lasting}
         ordered = (analysis.carried_axes(n) for n in range(len(analysis.usages)) if n not in lasting)
@@ -56,7 +56,7 @@ class Primal:
 
     @functools.cached_property
     def limits(self) -> dict[SsaValue, int]:
-        """The most iterations that each loop makes, by its index, where that is known."""
+        """The greatest trip count of each loop, by its index variable, where that is known."""
         counts = {
             op.blocks[0].params[0]: self.steps[op.ins[0]] for op in walk(self.kernel.ops) if op.kind == "loop"
         }
@@ -65,7 +65,7 @@ class Primal:
         }
 
     def _is_a_sum(self, ref: Ref) -> bool:
-        """Whether the first visit to each block of an output may store to it, and all else only adds."""
+        """Whether an output is an accumulator: one store on the first visit to each block, and then only additions."""
         ops, tiling = [op for op in walk(self.kernel.ops) if op.ref is ref], self.tilings[ref]
         if (
             not ops

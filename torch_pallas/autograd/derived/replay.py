@@ -1,4 +1,4 @@
-"""Run a frame again, and keep what is needed to go through its loops backwards."""
+"""Recompute a grid step in the backward, and record each loop's iterations so that it can be run in reverse."""
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,9 +12,9 @@ from torch_pallas.autograd.body.nodes import Op, Ref, SsaValue, constant
 from torch_pallas.autograd.derived.block_places import tiled_bytes
 from torch_pallas.autograd.derived.tape import Record, Restore, Tape, changing, sites, slot_for
 
-# A loop keeps at most this much of its iterations on chip. A longer one is run again for each earlier stretch.
+# The most on-chip memory for a loop's recorded iterations. A longer loop is recomputed for each chunk that fits.
 STACK_BYTES = 4 * 2**20
-_UNBOUNDED_STRETCH = 64  # iterations kept, where only the data bounds the trip count
+_UNBOUNDED_STRETCH = 64  # iterations in a chunk, where the trip count has no known bound
 
 Iteration = Callable[..., Sequence[SsaValue]]
 Backwards = Callable[[Sequence[SsaValue], Iteration], list[SsaValue]]
@@ -31,7 +31,7 @@ class Replay(Restore):
     backwards: dict[Op, Backwards] = field(default_factory=dict)
 
     def again(self) -> "Replay":
-        """Return a replay for a branch of this frame, after the frame has run."""
+        """Return a replay for a branch, which reuses the values that this one has computed."""
         return Replay(self.b, dict(self.names), set(), False, self.tape, self.taped, self.limits)
 
     def loop(self, op: Op, contents: Names) -> None:

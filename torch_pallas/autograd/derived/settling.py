@@ -1,10 +1,10 @@
-"""Give a kernel's running maximum its final value from the start, which turns rescaled sums into plain ones.
+"""Replace a running maximum with its final value, which turns an online softmax's rescaled sums into plain ones.
 
     new = max(peak, x.max(1))                                   mass += exp(x - final).sum(1)
     mass = mass * exp(peak - new) + exp(x - new).sum(1)
 
-The forward stays the user's and saves only final values. The backward is that of the plain sums, so it needs no
-state for each step and its steps may run in any order. For attention this is FlashAttention's backward.
+The forward is still the user's, and saves only final values. The backward differentiates the plain sums, so it
+needs no checkpoint for each step and its steps may run in any order. For attention this is FlashAttention's backward.
 """
 
 import functools
@@ -31,12 +31,10 @@ from torch_pallas.autograd.derived.tape import SavePoint, changing, sites
 
 @dataclass(frozen=True)
 class Settled:
-    forward: Kernel  # the user's, which also reads each final maximum
-    plain: Kernel  # of the same outputs; its values are the forward's, and it reads the maxima's checkpoints
+    forward: Kernel  # the user's kernel, with a read of each final maximum added
+    plain: Kernel  # the same outputs from plain sums. It loads the final maxima from checkpoints
     possible: dict[SavePoint, Checkpoint]  # what the forward can save
-    unsettled: frozenset[
-        SavePoint
-    ]  # those that it reads while a maximum may still rise, which `plain` cannot use
+    unsettled: frozenset[SavePoint]  # those read before the last update, which `plain` cannot use
 
 
 def settled(primal: Primal) -> Settled | None:
@@ -58,7 +56,7 @@ def settled(primal: Primal) -> Settled | None:
         forward, ties[site] = lead.counting(forward)
     results = [SavePoint(order.last, out) for order in map(Order, finals.values()) for out in order.results]
     reads = list(sites(kernel.ops, changing(kernel.ops)))
-    # Sites name their operations, which are new where they hold the reading of a final value.
+    # Adding the reads made new copies of the branches around them, so each save point's operation is looked up again.
     now = {
         value: op
         for op in walk(forward.ops)
@@ -89,7 +87,7 @@ def settled(primal: Primal) -> Settled | None:
 
 
 def _divides_only_at_the_end(maximum: Maximum) -> bool:
-    """Beside the final maximum, an early sum may round to zero."""
+    """Whether divisions and logarithms wait for the last update. Against the final maximum, an early sum may be 0."""
     singular = (
         op
         for op in walk(maximum.primal.kernel.ops)
@@ -101,13 +99,13 @@ def _divides_only_at_the_end(maximum: Maximum) -> bool:
 def _reading_final(
     b: Builder, ops: Sequence[Op], maximum: Maximum, finals: dict[SavePoint, Maximum]
 ) -> list[Op]:
-    """Return `ops` with one more value, the final maximum, whose site is added to `finals`."""
+    """Return `ops` with a read of the final maximum, and add that read's save point to `finals`."""
     primal, home = maximum.primal, maximum.home
 
     def read(value: SsaValue) -> None:
         law = maximum.laws[value]
         limits = [size if dim in law.dims else 1 for dim, size in enumerate(value.shape)]
-        # A column that is kept in all lanes is saved once. This also gives the site a value of its own.
+        # Save one lane of a maximum that is broadcast along lanes. `x * 1` gives the save point a value of its own.
         final = b.value(
             lambda x: lax.slice(x, [0] * x.ndim, limits) if list(x.shape) != limits else x * 1, value
         )
@@ -144,13 +142,13 @@ def _reading_final(
 
 @dataclass
 class _Plain:
-    """Copies a body with `final` for each version of the maximum. The other values keep their identity."""
+    """Copies a body with `final` in place of each version of the maximum. Other values stay the same objects."""
 
     b: Builder
     maximum: Maximum
     final: SsaValue
     dims: tuple[int, ...]  # along which `final` differs
-    counted: tuple[Lead, SsaValue] | None  # where the maximum has a gradient: its path, and the count of ties
+    counted: tuple[Lead, SsaValue] | None  # if the maximum has a gradient: its `Lead`, and the ties
     names: Names = field(default_factory=dict)
 
     def run(self, block: Block) -> list[SsaValue]:
@@ -186,7 +184,7 @@ class _Plain:
 
 
 def _spread(dims: tuple[int, ...], like: SsaValue, law: Law, rows: jax.Array) -> jax.Array:
-    """Lay `rows`, which differ along `dims`, out as the maximum lies in `like`."""
+    """Broadcast `rows`, which vary along `dims`, to the shape of `like` and along the dimensions of `law`."""
     if (rows.ndim, dims) == (len(like.shape), law.dims):
         return jnp.broadcast_to(rows, like.shape).astype(like.dtype)
     rows = lax.squeeze(rows, [dim for dim in range(rows.ndim) if dim not in dims])

@@ -1,9 +1,9 @@
-"""Turn the start of an online softmax into its first update, as that of an attention sink is.
+"""Rewrite an online softmax that starts from an attention sink, so that the sink is its first update.
 
     peak, mass = sink, 1            peak = maximum(lowest, sink);  mass = 1 * exp(sink - peak)
 
-The values are the same. The sums now depend on the maximum as they do after any other update, so `maxima.py` can show
-that no output depends on it.
+The values are the same. The sums now depend on the maximum as they do after any other update, so `maxima.py` can
+prove that no output depends on it.
 """
 
 from collections.abc import Mapping, Sequence
@@ -60,13 +60,13 @@ def _first_carry(eqn: Equation) -> int:
 
 
 def _softmaxes(totals: Mapping[Var, Total]) -> dict[Var, Total]:
-    """The scaled sums, and their maxima."""
+    """Return the totals that belong to an online softmax: the rescaled sums and their maxima."""
     peaks = {total.scale.peak for total in totals.values() if total.scale}
     return {var: total for var, total in totals.items() if total.scale or var in peaks}
 
 
 def _only_sets(branch: Equation, totals: Mapping[Var, Total]) -> bool:
-    """Whether all that the branch does with the totals is to store each, whole."""
+    """Whether the branch only initialises the totals, with one whole store to each."""
     for region in (region for region in regions.regions(branch) if region.jaxpr.eqns):
         own = [var for var, atom in region.fixed.items() if not jaxprs.is_literal(atom) and atom in totals]
         uses = [eqn for eqn in region.jaxpr.eqns if not jaxprs.used_by([eqn]).isdisjoint(own)]

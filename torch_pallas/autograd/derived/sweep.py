@@ -1,6 +1,6 @@
-"""Go through a block backwards, and pass each cotangent on.
+"""The reverse sweep: visit a block's operations from last to first, and propagate cotangents.
 
-The cotangent of a ref is another ref: a load adds to it, and a store takes from it.
+The cotangent of a ref is another ref. The backward of a load adds to it, and that of a store reads and clears it.
 """
 
 from collections.abc import Collection, Sequence
@@ -26,12 +26,12 @@ class Sweep:
     b: Builder
     active: Collection[SsaValue]
     cot_refs: dict[Ref, Ref]
-    lasting: Collection[Ref]  # no store to these hides an earlier one
+    lasting: Collection[Ref]  # no store to these overwrites an earlier one
     from_tables: Collection[SsaValue]  # as indices, these may repeat
     guard: bool  # whether values may hold padding
 
     def run(self, block: Block, replay: Replay, results: Sequence[SsaValue | None] = ()) -> Names:
-        """Return the cotangents of what `block` takes from outside. `replay` has run the block."""
+        """Return the cotangents of the values that `block` uses from outside. `replay` has recomputed its forward."""
         b = self.b
         cotangents: Names = {}
         for value, cotangent in zip(block.results, results):
@@ -80,7 +80,7 @@ class Sweep:
         return [(value, self._within_array(access, cotangent) if op.counts else cotangent)]
 
     def _within_array(self, copy: Op, cotangent: SsaValue) -> SsaValue:
-        """`emit_pipeline` rounds a ragged block up to whole tiles, and so copies into the array's padding."""
+        """Zero the cotangent past the array's end. `emit_pipeline` rounds a ragged block up to whole tiles."""
         spans = [(span, size) for span, size in zip(copy.window, copy.ref.shape) if isinstance(span, Span)]
 
         def cleared(x: Any, *starts: Any) -> Any:
@@ -108,7 +108,7 @@ class Sweep:
         return passed
 
     def _of_last_stores(self, store: Op, cotangent: SsaValue) -> SsaValue:
-        """Where an index repeats, one element is kept. Storing their numbers in the same way shows which."""
+        """Where a scatter's indices repeat, only one store wins. Scatter the elements' numbers to find which."""
         b, cot_ref, shape = self.b, self.cot_refs[store.ref], cotangent.shape
         numbers = b.value(lambda: _numbered(shape).astype(cot_ref.dtype))
         b.store(cot_ref, numbers, store.window, store.mask)

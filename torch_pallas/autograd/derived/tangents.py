@@ -1,4 +1,4 @@
-"""The tangent kernel of one call: the same steps, with a second ref and a second value beside each that moves."""
+"""Forward mode for one `pallas_call`: one kernel that computes a tangent beside each value and each ref."""
 
 import functools
 from collections.abc import Collection, Sequence
@@ -53,7 +53,7 @@ def with_tangents(call: Call, args: Arrays, tangents: Arrays) -> tuple[list[Any]
 
 @dataclass
 class _Both(Copy):
-    """A copy that works out the tangent of each varied value next to it."""
+    """Copies a body, and computes the tangent of each varied value beside it."""
 
     varied: Collection[SsaValue] = ()
     tangents: Names = field(default_factory=dict)
@@ -62,7 +62,7 @@ class _Both(Copy):
         return self.tangents.get(value) or self.b.zeros(value.shape, value.dtype)
 
     def _paired(self, values: Sequence[SsaValue], kinds: Sequence[SsaValue]) -> list[SsaValue]:
-        """`values`, and then the tangents of those whose counterpart in `kinds` is varied."""
+        """Return the copies of `values`, and then the tangents of those whose counterpart in `kinds` is varied."""
         moving = (value for value, kind in zip(values, kinds) if kind in self.varied)
         return [*(self[value] for value in values), *map(self._tangent, moving)]
 

@@ -1,7 +1,7 @@
-"""Run a block once and record what it reads from refs that change, so that it can be run again later.
+"""Record what a grid step or a loop iteration reads from mutable refs, so that it can be recomputed later.
 
-A frame is one step of the grid or one iteration of a loop. Its sites are the places where it reads such a
-ref: a load outside any inner loop, or the start of an inner loop, where all of the ref is read.
+Each such read is a `SavePoint`: a load outside any inner loop, or the start of an inner loop, where the whole ref is
+saved. `Record` writes their values to a `Tape`, and `Restore` reads them back.
 """
 
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
@@ -42,7 +42,7 @@ class SavePoint:
 
 
 def changing(ops: Sequence[Op]) -> set[Ref]:
-    """The refs that `ops` write, less the temporaries that are filled first and then only read."""
+    """Return the refs that `ops` write, except temporaries that are filled first and afterwards only read."""
     changed = {ref for ref in refs_in(ops, *WRITES) if not isinstance(ref, Phantom)}
     for block in (Block((), list(ops)), *(block for op in walk(ops) for block in op.blocks)):
         settled, read = {op.ref for op in block.ops if op.kind == "alloc"}, set()
@@ -54,7 +54,7 @@ def changing(ops: Sequence[Op]) -> set[Ref]:
 
 
 def sites(ops: Sequence[Op], taped: Collection[Ref]) -> Iterator[SavePoint]:
-    """The sites of a frame, where `taped` are the refs that change."""
+    """Yield the save points of a step or an iteration. `taped` holds the refs that change."""
     for op in walk(ops, into_loops=False):
         inner = set(refs_in([op], "alloc"))
         read = [ref for ref in refs_in([op], "load") if ref in taped and ref not in inner]
@@ -67,9 +67,9 @@ def sites(ops: Sequence[Op], taped: Collection[Ref]) -> Iterator[SavePoint]:
 
 
 def slot_for(value: SsaValue, *leading: int, as_row: bool = False) -> Ref:
-    """A ref that holds copies of `value`. Each is at least a matrix, so that no tile spans two of them.
+    """Return a ref that holds copies of `value`. Each copy has at least two dimensions, so no two share a tile.
 
-    With `as_row`, a column is kept as a row, since a TPU pads each element of a column to 128 lanes.
+    With `as_row`, a column is stored as a row, since a TPU pads each element of a column to 128 lanes.
     """
     dtype = np.dtype(np.int32) if value.dtype == bool else value.dtype
     if not isinstance(dtype, np.dtype):
@@ -83,7 +83,7 @@ def slot_for(value: SsaValue, *leading: int, as_row: bool = False) -> Ref:
 
 @dataclass(frozen=True)
 class Tape:
-    """Where each site's value is kept: in a ref from `slot_for`, at the leading indices `at`."""
+    """The storage of each save point's value: a ref from `slot_for`, indexed by `at` in its leading dimensions."""
 
     slots: Mapping[Hashable, Ref]
     at: Window = ()
@@ -114,7 +114,7 @@ def _is_turned(slot: Ref, value: SsaValue) -> bool:
 
 @dataclass
 class Copy:
-    """Appends copies of operations to `b`. Of the stores, only those to writable or new refs are copied."""
+    """Appends copies of operations to `b`. Stores are dropped unless their ref is `writable` or newly allocated."""
 
     b: Builder
     names: Names
@@ -157,7 +157,7 @@ def _by_anchor(tape: Tape, op: Op) -> list[SavePoint]:
 
 @dataclass
 class Record(Copy):
-    """A copy that writes the value at each site to a tape."""
+    """Copies a body, and writes the value at each save point to the tape."""
 
     tape: Tape = Tape({})
 
@@ -172,7 +172,7 @@ class Record(Copy):
 
 @dataclass
 class Restore(Copy):
-    """A copy that takes the value at each site from a tape, and so needs nothing of the `taped` refs."""
+    """Copies a body, reading each save point's value from the tape. The copy never touches the `taped` refs."""
 
     tape: Tape = Tape({})
     taped: Collection[Ref] = ()
@@ -193,7 +193,7 @@ class Restore(Copy):
         self.names.update((out, inner[out]) for out in op.outs)
 
     def with_own(self, contents: Names, writable: Collection[Ref]) -> Copy:
-        """Return a copier in which the refs of `contents` are new ones that start with those values."""
+        """Return a `Copy` in which each ref of `contents` is replaced by a new one that holds the saved value."""
         inner = Copy(self.b, dict(self.names), {*writable, *contents})  # type: ignore[arg-type]
         for ref, value in contents.items():
             inner.names[ref] = own = self.b.alloc(ref.shape, ref.dtype, ref.space)  # type: ignore[attr-defined]

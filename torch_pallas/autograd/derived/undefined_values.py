@@ -1,4 +1,4 @@
-"""Whether a kernel may compute from values that mean nothing, which must then be kept out of its gradients."""
+"""Detect a kernel that may compute on padding or uninitialised memory, whose NaNs must be kept out of gradients."""
 
 from collections.abc import Collection, Iterable
 
@@ -34,7 +34,7 @@ def discards_undefined(kernel: Kernel, tilings: Iterable[Tiling], lasting: Colle
 
 
 def _may_read_unwritten(call: Call) -> bool:
-    """Whether a read may see a part of an output, of scratch or of a scoped ref that nothing has written."""
+    """Whether a load may see an uninitialised part of an output, of scratch or of a `run_scoped` ref."""
     usages, ids = analyse(call).usages, grid_indices(call.grid)
     aliased = {call.first_output + result for _, result in call.aliases}
     for usage in (usages[n] for n in range(call.first_output, len(usages)) if n not in aliased):

@@ -1,4 +1,4 @@
-"""The VJP of one first-order operation."""
+"""The VJP of one primitive operation."""
 
 import contextlib
 import functools
@@ -17,7 +17,7 @@ from torch_pallas.autograd.padding_guard import dependents, guarded
 from torch_pallas.executor import run_program
 from torch_pallas.ir.program import Program
 
-Pullback = Callable[..., Arrays]  # from the cotangents that there are to the moving operands' gradients
+Pullback = Callable[..., Arrays]  # from the nonzero cotangents to the gradients that are needed
 
 
 def pullback(
@@ -42,7 +42,7 @@ def pullback(
 
 
 def differentiable(eqn: Equation) -> Callable[..., Arrays]:
-    """Return `eqn` as a function. Where JAX has no derivative for it, as for `pltpu.repeat`, that is plain JAX."""
+    """Return `eqn` as a function. One that JAX cannot differentiate, such as `pltpu.repeat`, becomes plain JAX."""
     function = functools.partial(jaxprs.bind, eqn)
     if derivatives.has_derivative(eqn.primitive):
         return function
@@ -60,7 +60,7 @@ def _by_jax(eqn: Equation, args: Arrays, moving: Flags, used: Flags) -> Pullback
 
 @contextlib.contextmanager
 def _asking_jax() -> Iterator[None]:
-    """Only JAX's rule for one operation runs here, so a failure is its word that there is no derivative."""
+    """Turn a failure of JAX's rule for one primitive into `Underivable`. None of our code runs in this context."""
     try:
         yield
     except (NotImplementedError, TypeError, ValueError) as error:
@@ -74,13 +74,13 @@ def _roll(eqn: Equation, args: Arrays, moving: Flags, used: Flags) -> Pullback:
 
 
 def _convert(eqn: Equation, args: Arrays, moving: Flags, used: Flags) -> Pullback:
-    """A cotangent stays as wide as it is until an operation needs it narrower."""
+    """Do not cast the cotangent down. It keeps its precision until an operation needs a narrower dtype."""
     real = all(jnp.issubdtype(atom.aval.dtype, jnp.floating) for atom in (*eqn.invars, *eqn.outvars))
     return (lambda cotangent: [cotangent]) if real else _by_jax(eqn, args, moving, used)
 
 
 def _dot(eqn: Equation, args: Arrays, moving: Flags, used: Flags) -> Pullback:
-    """Unlike JAX's rule, this mixes no dtypes, sums in a wide one and transposes no matrix."""
+    """Unlike JAX's rule, this uses no mixed-dtype matmul, sums in float32 or wider, and transposes no operand."""
     if not all(jnp.issubdtype(arg.dtype, jnp.floating) for arg in args):
         return _by_jax(eqn, args, moving, used)
     contracted, batch = eqn.params["dimension_numbers"]
@@ -89,7 +89,7 @@ def _dot(eqn: Equation, args: Arrays, moving: Flags, used: Flags) -> Pullback:
 
     def gradient(side: int, cotangent: Any) -> Any:
         other = args[1 - side]
-        # A cotangent has no use for the short range of float16 or float8.
+        # A cotangent could overflow or vanish in the short range of float16 or float8.
         dtype = other.dtype if other.dtype == args[side].dtype == jnp.bfloat16 else wide(other.dtype)
         first = len(leading) + (0 if side else len(free[0]))
         paired = dict(zip(contracted[1 - side], contracted[side]))

@@ -60,7 +60,7 @@ _PASSES: list[Pass[_Lowering]] = [
 
 
 def build(call: Call, processor: Processor, name: str, *, in_place: bool) -> tuple[Call, Kernel]:
-    """Also return the call with its repairs and the code around it. `name` is that of the user's function."""
+    """Return the repaired call and its native kernel. `name` is that of the user's function."""
     check_addressable(call, "run on the CPU")
     _require_blocks(call)
     lowering = _Lowering(in_place)
@@ -108,7 +108,7 @@ def _require_blocks(call: Call) -> None:
 
 
 def _require_no_kept_padding(call: Call, arrays: list[Argument], loops: Loops) -> None:
-    """Staging drops what a step leaves in a block's padding, which the interpreter shows to a later visit."""
+    """Refuse a kernel that reads back its stores to a block's padding. Staging drops those."""
     for ref in filter(analyse(call).is_written, call.blocked):
         outer = loops.serial[: loops.level(call, ref)]
         if any(overhangs(call, ref, arrays[ref].shape)) and rereads_padding(call, ref, outer):

@@ -26,7 +26,7 @@ _SIGNALS = ("semaphore_signal", "semaphore_wait")
 
 
 def without_copies(call: Call) -> Call:
-    """A local copy is a load and a store, done where it starts. The analysis then sees which steps it ties."""
+    """Replace each local DMA by a load and a store, so that the dependence analysis sees it."""
 
     def rule(eqn: Equation, *args: Any) -> Any:
         if is_remote(eqn):

@@ -1,4 +1,4 @@
-"""A CPU's schedule: some tasks for each core, each with values that fit in its caches, taken in the order of memory."""
+"""The CPU's scheduling policy: a few tasks for each core, tiles that fit in cache, and loops in memory order."""
 
 import math
 
@@ -32,7 +32,7 @@ def _tasks_wanted(processor: Processor) -> int:
 
 
 def in_partial_sums(call: Call, processor: Processor) -> Call:
-    """A total that starts unwritten must stay NaN, and an error in an index map must name the user's step."""
+    """Split a reduction among cores, unless a total starts uninitialised or an index map depends on data."""
     analysis = analyse(call)
     if not all(analysis.placements[ref].known for ref in call.blocked):
         return call
@@ -47,7 +47,7 @@ def in_partial_sums(call: Call, processor: Processor) -> Call:
 
 
 def tiled(call: Call, processor: Processor) -> Call:
-    """The operands of the result may be rounded up to whole blocks."""
+    """Tile blocks for the cores and their caches. The result's operands may be rounded up to whole blocks."""
     while work_of(call) >= 4 * WORTH_THREADS:
         sizes = [
             n or UNKNOWN_COUNT for n, order in zip(call.grid, axes_of(call)) if order.kind is Kind.PARALLEL
@@ -89,7 +89,7 @@ def _piece(call: Call, dimension: Dimension, parts: int, processor: Processor) -
 
 
 def loops_for(call: Call, shapes: list[tuple[int, ...]], *, in_order: bool) -> Loops:
-    """`shapes` are those of the operands' arrays."""
+    """Choose the parallel and the serial loops. `shapes` are those of the operands' arrays."""
     analysis, moving = analyse(call), sorted(analyse(call).moving_axes)
     serial = {axis for axis in moving if in_order or axes_of(call)[axis].kind is not Kind.PARALLEL}
     for ref in filter(analysis.is_written, range(len(shapes))):

@@ -35,7 +35,7 @@ def _left(name: str, why: str, location: Location | None) -> Rewrite:
 
 
 def with_native_kernels(program: Program, processor: Processor | None) -> Program:
-    """The result's `unrepaired` is `program`. With no native kernel it is that too, but for its repairs."""
+    """Replace the calls by launches of native kernels. The result's `unrepaired` is `program`."""
     made: list[Rewrite] = []
     if jaxprs.primitives_in(program.jaxpr).isdisjoint(KERNELS):
         return program
@@ -84,7 +84,7 @@ def _launching(program: Program, processor: Processor | None, made: list[Rewrite
 
 
 def _require_host(jaxpr: Jaxpr) -> None:
-    """The host must reach each launch, and all that passes from one step to another must be a tensor."""
+    """Raise unless the host can launch every kernel, with only tensors passing between the segments."""
     body = jaxprs.opened(jaxpr)
     steps = list(steps_of(body, torch.device("cpu"), prefer_jax=True))
     for atom in (*jaxprs.parameters(body), *body.outvars, *(var for step in steps for var in step.outputs)):

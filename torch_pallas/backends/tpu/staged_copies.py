@@ -89,7 +89,7 @@ def _staged(eqn: Equation, made: refs.Copy) -> None:
 
 
 def _viewing(end: Ref, use: Callable[[View], None], reads: bool, writes: bool) -> None:
-    """Call `use` on the end of a copy as a value. Unless it `reads`, only the shape means anything."""
+    """Call `use` on one end of a DMA, as a value. Without `reads`, only that value's shape is meaningful."""
     base, chain = refs.split_view(end)
     window, rest = split(end)
     if not all(isinstance(size, int) for size in window.shape):  # a buffer has a static shape

@@ -30,7 +30,7 @@ def _alone(call: Call, name: str) -> Program | None:
 
 
 def check(call: Call, name: str, target: TpuTarget) -> bool:
-    """Raise `UnsupportedError` if lowering refuses the call, or the best judge that is here does.
+    """Raise `UnsupportedError` if lowering refuses the call, or if libtpu or the layout passes do.
 
     Return False if that judge gave no answer. The caller then goes on as if it had accepted, so that a host
     whose judge was killed or late builds the same program as its peers.
@@ -47,13 +47,15 @@ def check(call: Call, name: str, target: TpuTarget) -> bool:
     except (CompilerStoppedError, CompileError) as error:
         if isinstance(error, CompileError) and error.remedy != MORE_TIME:
             raise
-        warnings.warn(f"{error.summary} {name} goes on unjudged.", KernelWarning, stacklevel=1)
+        warnings.warn(
+            f"{error.summary} {name} is used without a trial compilation.", KernelWarning, stacklevel=1
+        )
         return False
     return True
 
 
 def lowers(call: Call, name: str, target: TpuTarget) -> bool:
-    """Whether Pallas is seen to lower the call."""
+    """Whether Pallas lowers the call. False if it cannot be tried alone."""
     program = _alone(call, name)
     try:
         return program is not None and lower(program, target) is not None
@@ -62,7 +64,7 @@ def lowers(call: Call, name: str, target: TpuTarget) -> bool:
 
 
 def overflows(call: Call, name: str, target: TpuTarget) -> bool | None:
-    """Whether the compiler is seen to run out of VMEM for the call. None where there is none to ask."""
+    """Whether libtpu runs out of VMEM for the call. None if that cannot be found out."""
     if compiler.unavailable(target) is not None or _alone(call, name) is None:
         return None
     try:

@@ -24,7 +24,7 @@ def torch_dtype(array: Shaped) -> torch.dtype | None:
 
 
 def unpacked(data: Array, dtype: torch.dtype) -> Array:
-    """Return a tensor's numbers, given what the program takes for it."""
+    """Return a tensor's 4-bit elements, given the bytes that the program takes for it."""
     if dtype not in FOUR_BITS:
         return data
     if not dtype.is_floating_point:

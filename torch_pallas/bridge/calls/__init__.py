@@ -1,1 +1,1 @@
-"""The ways from a call of a kernel to its plan: eager, through the custom op, or captured by Dynamo."""
+"""How a call reaches its plan: eagerly, through the custom op, or captured by Dynamo."""

@@ -70,7 +70,7 @@ def _by_rule(
     ambient: torch.dtype,
     dtypes: tuple[torch.dtype, ...],
 ) -> tuple[torch.dtype, ...]:
-    """torch does not say what a rule casts to, so run it."""
+    """Find the dtypes that a registered autocast rule casts to by running it, since torch does not expose them."""
 
     def echo() -> tuple[torch.dtype, ...]:
         with torch.inference_mode(), torch.autocast(device.type, ambient):

@@ -1,4 +1,4 @@
-"""A call of a kernel, outside Dynamo: find its plan, and run it in the cheapest way that is right."""
+"""Call a kernel outside Dynamo: find its plan, and run it by the cheapest path that is correct."""
 
 import dataclasses
 import functools
@@ -42,7 +42,7 @@ ON_CHANGE.append(_WARM.clear)
 
 
 def _call_in_python(definition: Definition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The twin of csrc/caller.cpp."""
+    """The Python version of csrc/caller.cpp."""
     tensors: list[torch.Tensor] = []
     tree = _flatten((args, kwargs), tensors)
     if tree is None or not is_unobserved(tensors) or any(tensor.is_nested for tensor in tensors):
@@ -56,7 +56,7 @@ def _call_in_python(definition: Definition, args: tuple[Any, ...], kwargs: dict[
 
 
 def _call_cold(definition: Definition, args: tuple[Any, ...], kwargs: dict[str, Any], key: Hashable) -> Any:
-    """Handle any call. Where there is a `key`, the next call with that key will be warm."""
+    """The slow path, which handles any call. If there is a `key`, it caches a fast path for that key."""
     if key is None and nesting.is_nested(args, kwargs):
         return nesting.call(definition, args, kwargs)
     tree, tensors = split(definition, args, kwargs)

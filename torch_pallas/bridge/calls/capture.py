@@ -159,7 +159,7 @@ def _route(
 
 
 def _donations(context: dynamo.Context, signature: Signature) -> tuple[int, ...]:
-    """Return the updated tensors whose memory `openxla` may reuse. It copies each one unless it is told."""
+    """Return the updated tensors to donate to `openxla`, which otherwise copies each of them."""
     if signature.device.type != "xla" or not signature.mutated:
         return ()
     is_input, specs = dynamo.unchanged_inputs(context, "tensors"), signature.specs
@@ -172,7 +172,7 @@ def _donations(context: dynamo.Context, signature: Signature) -> tuple[int, ...]
 
 
 def _refuse_pending_changes(context: dynamo.Context, tree: trees.Tree) -> None:
-    """Dynamo makes the traced code's assignments after the graph has run, and the kernel is traced now."""
+    """Raise if the kernel reads state that the traced code assigns. Dynamo defers those assignments."""
     for static in trees.statics_in(tree):
         for read in static.mutables:
             if (
@@ -184,7 +184,7 @@ def _refuse_pending_changes(context: dynamo.Context, tree: trees.Tree) -> None:
 
 
 def _guard(context: dynamo.Context, definition: Definition, tree: trees.Tree, device: torch.device) -> None:
-    """Dynamo sees neither JAX's settings nor what the statics hold, and the graph depends on both."""
+    """Install a Dynamo guard on JAX's settings and the statics' contents, which Dynamo cannot see itself."""
     # They are read again, because the trace may have filled in a cached property.
     statics = [static for static in trees.statics_in(trees.refreshed(tree)) if static.mutables]
     settings, rule = (
@@ -212,7 +212,7 @@ def as_tuples(tree: trees.Tree) -> tuple[Any, ...]:
 
 @torch.compiler.allow_in_graph
 def _with_tangents(tensors: list[torch.Tensor], handle: str) -> list[torch.Tensor]:
-    """A graph enters forward mode in a way that the op cannot see."""
+    """Run the plan in forward mode. The op itself cannot tell when a compiled graph has entered that mode."""
     return list(differentiable.TransformedKernel.apply(handles.resolve(handle, tensors), *tensors))
 
 

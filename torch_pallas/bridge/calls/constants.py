@@ -1,4 +1,4 @@
-"""Run a function for real in the middle of Dynamo's trace, and let the graph use what it made."""
+"""Run a function eagerly during Dynamo's trace, and put its result in the graph as a constant."""
 
 import types
 from collections.abc import Callable

@@ -71,7 +71,7 @@ def recording(plan: Plan, wanted: Mask) -> Recording:
 
 
 def _trace_backward_now(plan: Plan, wanted: Mask) -> None:
-    """A rule of the user's reads the statics, which may have changed by the time that the backward runs."""
+    """Trace the user's backward during the forward, since the statics that it reads may change later."""
     used = tuple(spec.dtype.is_floating_point or spec.dtype.is_complex for spec in plan.outputs)
     # A failure is not remembered, so the backward raises it again.
     with contextlib.suppress(KernelError):
@@ -80,7 +80,7 @@ def _trace_backward_now(plan: Plan, wanted: Mask) -> None:
 
 
 def for_symbolic_sizes(recording: Recording, tensors: Sequence[torch.Tensor]) -> Recording:
-    """Residuals tie a graph to the present sizes. A backward that starts from the inputs serves every size."""
+    """Residuals fix a graph to the present sizes. Specialise it if allowed, and else save only the inputs."""
     plan, inputs = recording.plan, len(tensors)
     if any(position >= inputs for position in recording.saved):
         if symbolic.can_specialise(tensors) and not plan.signature.definition.is_ours:
@@ -155,7 +155,7 @@ _record = torch_state.bare_apply(PallasKernel)
 
 
 class TransformedKernel(torch.autograd.Function):
-    """`torch.func` applies this once for each level, and each may want other gradients: so keep the inputs."""
+    """The `autograd.Function` for `torch.func`. It saves the inputs, as each level may want other gradients."""
 
     @staticmethod
     def forward(plan: Plan, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -46,7 +46,7 @@ def store(
 
 
 def copy(tensor: torch.Tensor, value: torch.Tensor) -> None:
-    """torch cannot copy its 4-bit types."""
+    """`Tensor.copy_`, also for torch's 4-bit dtypes, which torch cannot copy."""
     if tensor.dtype in FOUR_BITS:
         tensor, value = tensor.view(torch.uint8), value.view(torch.uint8)
     tensor.copy_(value)

@@ -1,4 +1,4 @@
-"""Run a plan on tensors: directly where nothing is watching, and otherwise through the custom op."""
+"""Run a plan on tensors: directly, or through the custom op if a mode, a tracer or the profiler is active."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,7 @@ def is_unobserved(tensors: Sequence[torch.Tensor]) -> bool:
 
 
 def launch(plan: Plan, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Autograd must be off, or no tensor may require grad."""
+    """Run the plan. Autograd must be off, or no tensor may require grad."""
     return plan.runner(tensors) if is_unobserved(tensors) else through_op(plan, tensors)
 
 

@@ -87,7 +87,7 @@ def _record(op: torch_state.Op, operands: list[torch.Tensor], handle: str) -> li
 
 
 def _plan_of(*arguments: Any) -> Plan:
-    """For the arguments of either overload."""
+    """Return the plan for the arguments of either overload of the op."""
     return handles.resolve(arguments[-1], arguments[0] if len(arguments) == 2 else _in_order(*arguments))
 
 

@@ -20,11 +20,11 @@ _SEQUENCES: dict[str, Any] = {"tuple": tuple, "list": list, "frozenset": frozens
 
 
 class NotStored(Exception):
-    """`args[0]` names something that cannot be found again from its JSON."""
+    """A value cannot be restored from JSON. `args[0]` describes it."""
 
 
 def encode_tree(tree: Tree, lost: list[str]) -> Any:
-    """Append to `lost` a description of each value that only this process can know."""
+    """Return the tree as JSON. Append to `lost` a description of each value that another process cannot restore."""
     if tree.kind == "leaf":
         return "tensor"
     context = None if tree.context is None else encode(tree.context.value, lost)

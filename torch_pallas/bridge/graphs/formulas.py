@@ -52,19 +52,19 @@ class Formulas:
 
 
 def evaluate(formula: sympy.Expr, values: Mapping[str, Size]) -> Size:
-    """sympy's own substitution would ask torch's symbolic sizes for their values."""
+    """Substitute `values` into a formula. sympy's own `subs` would specialise torch's symbolic sizes."""
     if formula.is_Atom:
         return values[formula.name] if formula.is_Symbol else int(formula)
     return functools.reduce(_OPERATIONS[formula.func], [evaluate(part, values) for part in formula.args])
 
 
 def holds(condition: Comparison, values: Mapping[str, Size]) -> bool:
-    """On torch's symbolic sizes, asking makes the answer a guard of the graph."""
+    """Evaluate a condition. On torch's symbolic sizes, this adds a guard to the graph."""
     return bool(evaluate(condition.high, values) >= evaluate(condition.low, values))
 
 
 def formulas_of(plan: Plan, pattern: Pattern) -> Formulas:
-    """Keep as many of the symbols as the function can be traced without knowing."""
+    """Return the result shapes, with as many sizes left symbolic as the function's trace allows."""
     specs, expected = plan.signature.specs, [spec.shape for spec in plan.outputs]
     sizes = {
         name: size for names, spec in zip(pattern, specs) for name, size in zip(names, spec.shape) if name
@@ -83,7 +83,7 @@ def formulas_of(plan: Plan, pattern: Pattern) -> Formulas:
 
 
 def _following(plan: Plan, pattern: Pattern, trial: Formulas, values: Mapping[str, int]) -> Formulas | None:
-    """Each comparison of sizes, as in `min(rows, 128)`, goes as it does for `values` and becomes a condition."""
+    """Trace on symbols. Decide each comparison, as in `min(rows, 128)`, by `values`, and record it as a condition."""
     for _ in range(_MOST_CONDITIONS):
         try:
             return replace(trial, shapes=_traced_shapes(plan, pattern, trial))
@@ -98,7 +98,7 @@ def _following(plan: Plan, pattern: Pattern, trial: Formulas, values: Mapping[st
 
 
 class _Untraceable(Exception):
-    """The function needs to know more about its sizes."""
+    """The function cannot be traced with these sizes symbolic."""
 
 
 def _traced_shapes(plan: Plan, pattern: Pattern, trial: Formulas) -> list[tuple[sympy.Expr, ...]]:

@@ -40,7 +40,7 @@ def remember(definition: Definition) -> None:
 
 
 def handle_of(plan: Plan, wanted: Mask = (), *, captured: bool = False) -> str:
-    """With `wanted`, the handle also changes with the backward, which torch caches along with the forward."""
+    """Return the plan's handle. With `wanted` it also covers the backward, which torch caches with the forward."""
     handle = plan.part(("handle", wanted), lambda: json.dumps(_describe(plan, wanted), separators=(",", ":")))
     (_CAPTURED if captured else _KNOWN)[handle] = plan
     if captured and torch.compiler.is_exporting() and '["lost",' in handle:

@@ -20,7 +20,7 @@ Mutates = Sequence[str] | Mapping[str, int | str | None]
 
 @dataclass(frozen=True, eq=False)
 class Definition:
-    """To add an option: a field with a default here, a keyword of `tp.kernel` and a key of its `Options`."""
+    """A kernel's function and options. A new option also needs a keyword of `tp.kernel` and a key in `Options`."""
 
     function: Callable[..., Any]
     op_name: str  # "namespace::name"

@@ -46,7 +46,7 @@ class _Binding(NamedTuple):
 
 
 class Watch:
-    """What one kernel has read in all its traces. `version` rises each time that some of it changes."""
+    """The outside values that one kernel's traces have read. `version` goes up whenever one of them changes."""
 
     def __init__(self) -> None:
         self.version = 0
@@ -90,7 +90,7 @@ class Watch:
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
-        """What changes in this context is the function's own doing, and is no longer watched."""
+        """A context for tracing. Values that the function itself changes in it are no longer watched."""
         with self._lock:
             self.current()
             self._traces += 1
@@ -135,7 +135,7 @@ class _Finder:
             self._waiting = self._round({id(value) for _, value in self._waiting})
 
     def _round(self, admitted: set[int]) -> list[tuple[str, object]]:
-        """Open what is waiting, and what that leads to. Return what was met of other installed packages."""
+        """Visit the queued objects and all that they refer to. Return those that belong to other installed packages."""
         abroad = []
         while self._waiting and len(self._objects) < _MOST_OBJECTS:
             while self._waiting and len(self._objects) < _MOST_OBJECTS:
@@ -265,7 +265,7 @@ class _Attributes:
 
 
 def _members(value: object) -> Any:
-    """Not `getattr`, which would run the `__getattr__` of a proxy that has only slots."""
+    """Read attributes without `getattr`, which would run the `__getattr__` of a proxy that has only slots."""
     try:
         return object.__getattribute__(value, "__dict__")
     except AttributeError:

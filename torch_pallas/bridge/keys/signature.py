@@ -55,7 +55,7 @@ class Signature:
 
     @property
     def callers_tree(self) -> Tree:
-        """Without what tuning chose."""
+        """The call's structure without the static arguments that tuning added."""
         if not self.tuned:
             return self.tree
         positional, keywords = self.tree.children

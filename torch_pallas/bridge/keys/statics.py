@@ -38,7 +38,7 @@ _MODULE_MACHINERY = frozenset(vars(torch.nn.Module())) - {"training", "_modules"
 
 
 class Static:
-    """A value that compares by what it held when this was made."""
+    """A static argument that is compared by a snapshot of its contents."""
 
     __slots__ = ("_hash", "_key", "mutables", "value")
 
@@ -67,7 +67,7 @@ class Global(NamedTuple):
 
 
 class _Identity:
-    """Equal only for the very same object, which it keeps alive."""
+    """A key that compares by identity, and keeps its object alive."""
 
     __slots__ = ("value",)
 
@@ -187,7 +187,7 @@ class _Reader:
         return self._named(attributes), self.key(type(value))
 
     def _namespace(self, value: type | types.ModuleType) -> Hashable:
-        """A class or a module may hold settings too."""
+        """Read the attributes of a class or a module, which may hold settings too."""
         if isinstance(value, types.ModuleType):
             spaces: list[type | types.ModuleType] = [] if is_library(value) else [value]
             self._unknowns += not _is_pure(value.__name__)
@@ -220,7 +220,7 @@ class _Reader:
         return code, _Identity(function.__globals__), *[self._read_by(names, value, ()) for value in parts]
 
     def _read_by(self, names: "_Names", value: object, inside: tuple[object, ...]) -> Hashable:
-        """Of a module, only the members that the code names count."""
+        """Read what a function refers to. Of a module, only the members that its code names count."""
         if not isinstance(value, types.ModuleType):
             return self.key(value)
         if _is_pure(value.__name__) or value in inside:

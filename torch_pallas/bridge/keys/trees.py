@@ -87,7 +87,7 @@ def _children(
 
 
 def _specialised(value: Any) -> Any:
-    """A size that a tracer keeps symbolic must have a value to be a static."""
+    """Turn a symbolic size into its present value, so that it can be a static argument."""
     if isinstance(value, torch.Size):
         return torch.Size(map(int, value))
     return _SYMBOLIC[type(value)](value)

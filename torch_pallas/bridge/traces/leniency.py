@@ -1,4 +1,4 @@
-"""Things that users write and `pl.pallas_call` mishandles, put right as it is traced."""
+"""Fix, while tracing, valid-looking code that `pl.pallas_call` rejects or mishandles."""
 
 import functools
 import re

@@ -52,7 +52,7 @@ def deepest_user_line(error: BaseException) -> Location | None:
 
 @functools.cache
 def _also(kind: type[KernelError], raised: type[Exception]) -> type[KernelError]:
-    """A kernel's own `raise ValueError` or `assert` can still be caught as what it was."""
+    """Return a subclass of both error types, so that `except ValueError` still catches a kernel's own error."""
     if raised not in (ValueError, TypeError, AssertionError, NotImplementedError, IndexError):
         return kind
     members = {"__module__": kind.__module__, "__reduce__": lambda self: (kind, self.args, vars(self))}

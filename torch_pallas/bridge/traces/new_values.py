@@ -43,7 +43,7 @@ def arranged(signature: Signature, traced: Traced) -> Traced:
 
 
 class _Search:
-    """Tensors are numbered as the call's operands are, and results as the leaves of what the function returns."""
+    """Matches mutated tensors to results. Tensors are numbered as operands, and results as returned leaves."""
 
     def __init__(self, signature: Signature, traced: Traced) -> None:
         self._signature, self._definition, self._results = signature, signature.definition, traced.results

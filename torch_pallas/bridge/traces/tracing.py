@@ -92,7 +92,7 @@ def _on_sparsecores(signature: Signature) -> Traced:
 
 
 def _in_its_width(signature: Signature) -> Traced:
-    """The dtypes of the trace are the same for every target."""
+    """Trace in 32 or 64 bits, as the operands require. The choice is the same for every target."""
     dtypes = [TO_JAX[spec.dtype] for spec in signature.specs]
     asks_for_doubles = any(dtype in floats.SINGLES for dtype in dtypes)
     if not (
@@ -146,7 +146,7 @@ def _need_for_doubles(signature: Signature, wide: Program) -> tuple[str, Locatio
 
 
 def _with_long_inputs(signature: Signature, error: KernelError) -> Traced:
-    """Most kernels were written with JAX's 32-bit defaults, and some trace only with those.
+    """Trace with int64 inputs as int32, since some kernels trace only with JAX's 32-bit defaults.
 
     Such a function sees each int64 tensor as int32. What it computes from one is still exact in 64 bits.
     """
@@ -169,7 +169,7 @@ def _with_long_inputs(signature: Signature, error: KernelError) -> Traced:
 
 
 def _trace_in_32_bits(signature: Signature, refused: str, ignored: str = "$^") -> Traced:
-    """JAX only warns when it truncates a dtype that the code asked for by name."""
+    """Trace, and raise where JAX would only warn that it truncates an explicit 64-bit dtype."""
     with _FILTERS, warnings.catch_warnings():
         warnings.filterwarnings("error", f"{TRUNCATED}.*({refused})")
         warnings.filterwarnings("ignore", f"{TRUNCATED}.*({ignored})")
@@ -183,7 +183,7 @@ def _trace_in_32_bits(signature: Signature, refused: str, ignored: str = "$^") -
 
 
 def _with_float32_results(traced: Traced) -> Traced:
-    """64-bit types were turned on for the integers' sake, and must not widen the floats that come back."""
+    """Cast float results back to float32, since 64-bit types were enabled only for the integers."""
     if torch.float64 not in traced.dtypes:
         return traced
     program = traced.program.retrace(

@@ -1,1 +1,1 @@
-"""The arrays that stand for refs, and the windows that are moved in and out of them."""
+"""The arrays that hold the contents of refs, and reads and writes of their windows."""

@@ -1,4 +1,4 @@
-"""Keep a large bfloat16 or 8-bit float array as unsigned integers while boxes move in and out of it.
+"""Store large bfloat16 and 8-bit float arrays as unsigned integers, so that XLA updates slices of them in place.
 
 XLA's CPU compiler would otherwise widen the whole array to move one box, on every step of a loop.
 """
@@ -19,7 +19,7 @@ _SMALLEST = 2**15
 
 
 def words_for(array: Array) -> np.dtype | None:
-    """Return the type that `array` is better kept in, or None if it is its own."""
+    """Return the unsigned dtype to store `array` in, or None to keep its own dtype."""
     name = getattr(array.dtype, "name", "")
     if name.startswith(("bfloat16", "float8")) and math.prod(array.shape) >= _SMALLEST:
         return np.dtype(f"uint{8 * array.dtype.itemsize}")

@@ -1,4 +1,4 @@
-"""A strided box of an array: what slices of a ref, and blocks of an operand, come down to."""
+"""A strided box of an array, which represents both a slice of a ref and a block of an operand."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Accesses that a target cannot make on a ref, made on a value: load the plain window, and view that.
+"""Emulate accesses through a reshape, a bitcast or a stride of 0: load the plain window, and transform the value.
 
 x.at[i].bitcast(int32)[2:4]     View(x[i]).bitcast(int32)[2:4]
 """
@@ -28,7 +28,7 @@ def _is_plain(transform: Any) -> bool:
 
 
 def on_value(access: refs.Access) -> Array:
-    """Make a load or a store, and return what was there, masked out or not."""
+    """Perform the load or store, and return the old contents, including those that the mask excludes."""
     window, rest = split(access.ref, access.transforms)
     cell = Cell(window[...])
     seen = View.of(cell, rest, MODE)

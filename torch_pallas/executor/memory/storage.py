@@ -1,4 +1,4 @@
-"""The arrays that stand for refs, and how a box of elements is moved out of one and into one."""
+"""The arrays that hold the contents of refs, and how a box of elements is read from one or written to one."""
 
 import math
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ class Cell:
 
 @dataclass(frozen=True)
 class Mode:
-    """What the program is for."""
+    """Options that depend on the use of the program: running it on a CPU, or differentiating it."""
 
     for_cpu: bool = True  # for XLA's CPU compiler
     differentiable: bool = False
@@ -66,7 +66,7 @@ class Mode:
         return lax.dynamic_update_slice(array, box, [typed(s) for s in starts], allow_negative_indices=False)
 
     def detached(self, part: Array, cell: Cell) -> Any:
-        """Return a part that was read from `cell`, in a way that is done before the cell's next write starts.
+        """Return a slice that was read from `cell`, with a fence so that XLA reads it before the cell's next write.
 
         XLA would otherwise put the read off until the part is used, and copy the whole array to keep it.
         """
@@ -80,12 +80,12 @@ class Mode:
         return part
 
     def kept(self, array: Array) -> Any:
-        """Return `array` in the form that a cell is best off holding it in."""
+        """Return `array` in the representation that a cell stores it in."""
         return packed(array) if self.for_cpu and not self.differentiable else array
 
 
 def fenced(*arrays: Array) -> tuple[Any, ...]:
-    """Return the arrays, computed in full before anything uses them. The last one must not be empty."""
+    """Return the arrays behind a barrier that XLA cannot fuse across. The last one must not be empty."""
     corner = lax.slice(arrays[-1], [0] * arrays[-1].ndim, [1] * arrays[-1].ndim)
     # Older XLA drops a barrier before it fuses, but after it has folded the branches that it can.
     always = lax.optimization_barrier((corner == corner) | (corner != corner)).reshape(())
@@ -93,12 +93,12 @@ def fenced(*arrays: Array) -> tuple[Any, ...]:
 
 
 def dense(array: Array) -> Any:
-    """Return what a cell holds as a JAX array, to be used as a whole."""
+    """Return a cell's contents as an ordinary JAX array."""
     return lax.bitcast_convert_type(array.words, array.dtype) if isinstance(array, Bits) else array
 
 
 def in_form_of(old: Array, new: Array) -> Any:
-    """Return `new` in the form of `old`, since what a loop carries must keep its form."""
+    """Return `new` in the representation of `old`, since a loop's carry must keep its type."""
     if isinstance(old, Bits) and not isinstance(new, Bits):
         return Bits(lax.bitcast_convert_type(new, old.words.dtype), old.dtype)
     return new if isinstance(old, Bits) else dense(new)
@@ -109,7 +109,7 @@ def reshaped(array: Array, shape: Sequence[int]) -> Any:
 
 
 def strong(value: Array, dtype: Any) -> Any:
-    """Return `value` as an array whose type is not weak, as what a loop carries must be."""
+    """Return `value` as an array that is not weakly typed, as a loop's carry must be."""
     if isinstance(value, Bits) or jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
         return value
     return lax.convert_element_type(value, dtype)

@@ -1,1 +1,1 @@
-"""Ways round what XLA's CPU compiler lacks, does slowly or gets wrong."""
+"""Workarounds for what XLA's CPU compiler lacks, does slowly or gets wrong."""

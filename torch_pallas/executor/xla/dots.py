@@ -14,7 +14,7 @@ _ON_CPU = (
 
 
 def with_known_algorithms(program: Program) -> Program:
-    """A product that names a GPU's algorithm, such as TF32, gets full precision."""
+    """Use full precision for a matmul that names a GPU's algorithm, such as TF32."""
     in_full = lambda eqn, *args: jaxprs.bind(eqn, *args, precision=(lax.Precision.HIGHEST,) * 2)
     return program.replacing(_is_refused, in_full)
 

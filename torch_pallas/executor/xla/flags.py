@@ -1,4 +1,4 @@
-"""The option under which older XLA updates a small part of an array in time that does not grow with the array."""
+"""The compiler option under which older XLA updates a slice of an array without passing over whole rows."""
 
 import math
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Finish an update before it is stored, where it reads other elements of the array that it goes into.
+"""Keep XLA from fusing an in-place update with reads of other elements of the same array.
 
 XLA's CPU compiler may fuse `x.at[1:].set(x[:-1] + 1)` into one loop that overwrites what it has yet to read.
 """
@@ -112,7 +112,7 @@ class _Search(Domain[_Value]):
             self.overlapping.add(id(eqn))
 
     def _box(self, eqn: Equation, operands: list[_Value]) -> Hashable:
-        """Name the box that a slice reads or a store writes. Boxes of one name are the same or lie apart."""
+        """Return a key for the box that a slice reads or a store writes. Boxes with one key are equal or disjoint."""
         name = eqn.primitive.name
         if name == "slice" and set(eqn.params["strides"] or ()) <= {1}:
             part, starts = eqn.outvars[0], [self._number(str(start)) for start in eqn.params["start_indices"]]
@@ -129,7 +129,7 @@ class _Search(Domain[_Value]):
 
 
 def _turns_twice(visit: Visit[_Value], loop: Loop) -> bool:
-    """Whether a `while` is sure to."""
+    """Whether a `while` provably runs at least two iterations."""
     if loop.bound is None:
         return False
     start, stop = loop.split(visit.args).carry[loop.bound[0]].constant, visit.facts[loop.bound[1]].constant

@@ -1,1 +1,1 @@
-"""What can be known about a body before it runs. Each analysis is a domain of `ir.walk`."""
+"""Static analyses of a kernel's body. Each is an abstract domain for `ir.walk`."""

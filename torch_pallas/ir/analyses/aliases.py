@@ -30,13 +30,13 @@ def _shares(call: Call, source: int, result: int) -> bool:
 
 
 def is_one_ref(call: Call, source: int, result: int) -> bool:
-    """Whether both are left in the chip's main memory, where the kernel sees one buffer under two names."""
+    """Whether the input and the output both stay in HBM, so that their two refs name one buffer."""
     pair = call.operands[source], call.operands[result]
     return all(o.ref_shape == o.shape and refs.in_main_memory(o.memory_space) for o in pair)
 
 
 def same_blocks(call: Call, source: int, result: int) -> bool:
-    """Whether the two get the same block at every step."""
+    """Whether the input and the output get the same block at every step."""
     if source < len(call.prefetch) or call.operands[source].block != call.operands[result].block:
         return False
     read, written = (analyse(call).placements[ref] for ref in (source, result))
@@ -46,7 +46,7 @@ def same_blocks(call: Call, source: int, result: int) -> bool:
 
 
 def keeps_pace(call: Call, source: int, result: int) -> bool:
-    """Whether each step reads the very block that it alone writes."""
+    """Whether each step reads the block that it writes, and no other step writes that block."""
     analysis = analyse(call)
     if not analysis.placements[result].known or not same_blocks(call, source, result):
         return False
@@ -54,7 +54,7 @@ def keeps_pace(call: Call, source: int, result: int) -> bool:
 
 
 def reads_come_first(call: Call, source: int, result: int) -> bool:
-    """Whether a step is done with the input before it touches the output."""
+    """Whether each step finishes reading the input before it accesses the output."""
     body = call.jaxpr
     uses = [
         [n for n, eqn in enumerate(body.eqns) if any(atom is body.invars[ref] for atom in eqn.invars)]
@@ -64,7 +64,7 @@ def reads_come_first(call: Call, source: int, result: int) -> bool:
 
 
 def interact(call: Call, source: int, result: int) -> bool:
-    """Whether a write to one of a shared pair may have to be seen through the other."""
+    """Whether a write through one ref of an aliased pair may be read through the other."""
     analysis = analyse(call)
     if analysis.is_written(source):
         return True

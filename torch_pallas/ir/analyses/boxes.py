@@ -1,4 +1,4 @@
-"""Parts of a ref whose place is known while tracing, and whether several of them cover another."""
+"""Boxes: rectangular parts of a ref with static bounds. Tests whether several of them cover another."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -59,7 +59,7 @@ def boxes_of(transforms: Sequence[Any], known: Callable[[Atom | int], Known]) ->
 
 
 class _Sweep(Scalars):
-    """Lists the stores that every turn of a loop makes. Its turns take the place of the grid."""
+    """Collects the stores that every iteration of a loop makes, treating the iterations as a grid."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -79,7 +79,7 @@ class _Sweep(Scalars):
 
 
 def swept_by(visit: Visit[Known], loop: Loop) -> list[tuple[Atom, list[Box]]]:
-    """Return each ref among the operands of a loop of known length, with boxes that it surely stores to."""
+    """For a loop with a static trip count, return each ref operand with the boxes that the loop always stores to."""
 
     def number(atom: Atom) -> PerStep | None:
         known = visit.facts[atom]

@@ -1,4 +1,4 @@
-"""Which grid axes may run at once when every ref lives in memory that all steps share.
+"""Which grid axes may run in parallel when all steps access the same memory, as on a GPU.
 
 This is finer than `Analysis.carried_axes`: steps that touch different parts of one block do not collide, and
 it also decides for grids and index maps that depend on data in part.
@@ -42,7 +42,7 @@ def colliding_axes(call: Call, *, trust_indices: bool = False) -> list[frozenset
 
 
 def _block_labels(call: Call, ref: int, grid: tuple[int, ...]) -> list[PerStep]:
-    """Steps that differ in any of these get disjoint blocks."""
+    """Return values for each step. Two steps that differ in any of them get disjoint blocks."""
     if not len(call.prefetch) <= ref < len(call.operands):
         return []
     operand, placement, labels = call.operands[ref], analyse(call).placements[ref], []

@@ -17,7 +17,7 @@ _Clause = tuple[Ramp, int]  # the mask is true only where the ramp is below the 
 
 
 def spans_up_to_the_edge(store: Equation, facts: Facts[Known]) -> tuple[Span[Known], ...] | None:
-    """Return the box of which a masked store writes all that is inside the ref. None if it may write less."""
+    """Return a box whose in-bounds part the masked store writes in full, or None if that is not proved."""
     access = refs.decode_access(store, store.invars)
     if len(access.transforms) != 1 or not isinstance(indexer := access.transforms[0], refs.Indexer):
         return None

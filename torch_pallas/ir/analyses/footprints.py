@@ -22,7 +22,7 @@ Ends = tuple[PerStep, PerStep]
 
 @dataclass(frozen=True)
 class Range:
-    """Where the elements of an integer lie at each step."""
+    """The lower and upper bound of an integer array's elements, at each step."""
 
     ends: Ends | None  # the least and the greatest; None where data decides
     axes: frozenset[int] = frozenset()  # the grid axes that it is computed from
@@ -57,7 +57,7 @@ def _covering(*operands: Ends) -> Ends:
 
 
 def _corners(name: str) -> Callable[..., Ends]:
-    """The rule of an operation that is monotone in each operand."""
+    """The interval rule for an operation that is monotone in each operand."""
     return lambda *operands: _covering(
         *((x := compute(name, *corner), x) for corner in itertools.product(*operands))
     )
@@ -128,7 +128,7 @@ class _Ranges(Domain[Range]):
         return [unknown if result.leaves(low, high) else result]
 
     def loop(self, visit: Visit[Range], loop: Loop) -> Sequence[Range]:
-        """What changes from turn to turn is not known, except for counters."""
+        """Loop carries are unbounded, except for induction variables."""
         _, _, start, rows = loop.split(visit.args)
         unknown = _combined(None, visit.args)
         carry = [unknown] * len(start)
@@ -145,7 +145,7 @@ class _Ranges(Domain[Range]):
 
 
 def _indices(visit: Visit[Range], ref: Var) -> list[Range]:
-    """The outermost view bounds all that lie within it."""
+    """Return the bounds of an access's first view, which also bound any view of that view."""
     eqn, views, masked = visit.eqn, [], False
     if visit.name in refs.ACCESSES:
         access = refs.decode_access(eqn, eqn.invars)

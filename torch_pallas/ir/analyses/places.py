@@ -1,4 +1,4 @@
-"""Where each access and copy of a body lands, at every step of the grid and every turn of the loops around it."""
+"""The addresses of each access and DMA in a body, at every grid step and every iteration of the loops around it."""
 
 import functools
 import math
@@ -88,7 +88,7 @@ def places_in(jaxpr: Jaxpr, ids: Sequence[Known], arguments: Sequence[Known] = (
 
 
 class _Finder(Scalars):
-    """The turns of a counted loop are one more axis, before those of the grid."""
+    """Treats the iterations of a counted loop as one more grid axis, placed first."""
 
     def __init__(self, ids: Sequence[Known]) -> None:
         super().__init__(ids)
@@ -118,7 +118,7 @@ class _Finder(Scalars):
         return self.unknowns(visit)
 
     def _turns(self, visit: Visit[Known], loop: Loop) -> tuple[list[Known], Known]:
-        """Return the counters at each turn, and whether the turn is made."""
+        """Return the induction variables at each iteration, and whether that iteration runs."""
         starts, count, stop = loop.split(visit.args).carry, loop.length, None
         if (
             loop.bound is not None
@@ -188,7 +188,7 @@ def is_surely_filled(call: Call, ref: int) -> bool:
 
 
 def are_apart_at_each_turn(loop: Loop, ref: Var) -> bool:
-    """Whether no two turns of a counted loop touch the same element of `ref`, which is a parameter of its body."""
+    """Whether no two iterations of a counted loop access the same element of `ref`, a parameter of its body."""
     turns, body = loop.length or 2, jaxprs.opened(loop.body.jaxpr)  # two stand for a number that data decides
     counters = {loop.body.carries[n].var: loop.body.carries[n].start for n in loop.counters}
     first = lambda start: int(start.val) if jaxprs.is_literal(start) else 0
@@ -236,7 +236,7 @@ def _in_array(call: Call, ref: int, spans: Sequence[Span[Known]]) -> list[Span[K
 
 
 def _covers(shape: Sequence[int], windows: Sequence[tuple[Sequence[Span[Known]], PerStep]]) -> bool:
-    """Cut the array wherever a window starts or ends, and mark the cells that each one takes."""
+    """Split the array at every window's edges, and mark the cells that each window covers."""
     boxes = [(corner, spans) for spans, runs in windows for corner in _corners(spans, runs)]
     if not boxes or len(boxes) > _MOST_BOXES:
         return False

@@ -1,4 +1,4 @@
-"""Recognise an array of indices that is a slice in disguise, such as `start + jnp.arange(n)`."""
+"""Recognise an index array that is equivalent to a slice, such as `start + jnp.arange(n)`."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ class Ramp:
 
 
 class Ramps:
-    """Watches a body as it is replayed."""
+    """Records which values are ramps while a body is replayed."""
 
     def __init__(self) -> None:
         self._seen: dict[int, tuple[Any, Ramp]] = {}  # holds each array, so that its id is not reused
@@ -38,7 +38,7 @@ class Ramps:
         return self._seen.get(id(value), (None, None))[1]
 
     def follow(self, eqn: Equation, args: Sequence[Any]) -> Any:
-        """A rule for `evaluate`."""
+        """An override for `evaluate` that binds the equation and records whether its result is a ramp."""
         aval = eqn.outvars[0].aval if len(eqn.outvars) == 1 else None
         if not getattr(aval, "shape", ()) or aval is None or aval.dtype not in _INTEGERS:
             return NotImplemented
@@ -87,7 +87,7 @@ class Ramps:
 
 
 def with_masked_ramps_as_slices(call: Call) -> Call:
-    """Kernels in Triton's style index by ramps throughout, and a gather or scatter costs many times a slice.
+    """Index by slices where a masked access uses ramps, as Triton-style kernels do. A gather costs far more.
 
     An access with no mask stays, since it clamps or wraps each index that is out of range.
     """

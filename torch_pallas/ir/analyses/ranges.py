@@ -41,7 +41,7 @@ _ZERO = Range(0, 0)
 
 
 def range_of_type(dtype: object) -> Range:
-    """Any type but an integer has the range of a bool, which nothing then relies on."""
+    """Return the range of an integer dtype. Other dtypes get that of a bool, as a placeholder."""
     if isinstance(dtype, np.dtype) and jnp.issubdtype(dtype, jnp.integer):
         return Range(int(jnp.iinfo(dtype).min), int(jnp.iinfo(dtype).max))
     return Range(0, 1)
@@ -59,7 +59,7 @@ def _range_of_value(value: Any, atom: Atom) -> Range:
 
 
 class Ranges(Domain[Range]):
-    """Index it with a variable at any depth. That of a ref gives the range of all that it ever holds."""
+    """Maps a variable, at any depth, to its range. A ref's range covers every value that is stored in it."""
 
     def __init__(
         self, jaxpr: Jaxpr, given: Mapping[Var, Range] | None = None, grid: Sequence[int | None] = ()
@@ -82,7 +82,7 @@ class Ranges(Domain[Range]):
         return _range_of_value(atom.val, atom)
 
     def _settled(self, jaxpr: Jaxpr, given: Mapping[Var, Range]) -> None:
-        """Walk until the refs stop growing, since a store reaches an earlier load on the next step."""
+        """Iterate to a fixed point, since a store in one step reaches an earlier load in the next."""
         constants = zip(jaxprs.opened(jaxpr).constvars, jaxprs.constants(jaxpr))
         given = {**{var: _range_of_value(value, var) for var, value in constants}, **given}
         for var in (var for var in jaxprs.parameters(jaxpr) if refs.is_ref(var.aval)):
@@ -108,7 +108,7 @@ class Ranges(Domain[Range]):
         self._note({**facts, **held})
 
     def _fitted(self, found: Range | None, var: Var, is_long: bool = False) -> Range:
-        """A result that may wrap can be anything."""
+        """Widen a range that may overflow to that of its dtype."""
         whole = LONG if is_long and var.aval.dtype == np.int32 else self.unknown(var)
         fits = found is not None and _is_integer(var) and found.is_within(whole.low, whole.high)
         return found._replace(is_long=whole.is_long) if found and fits else whole
@@ -255,7 +255,7 @@ def _union(*ranges: Range) -> Range:
 
 
 def _corners(function: Callable[..., int]) -> Callable[..., Range]:
-    """For a function whose extremes are at the ends of its operands' ranges."""
+    """The interval rule for a function whose extremes are at the ends of its operands' ranges."""
 
     def rule(eqn: Equation, *args: Range) -> Range:
         values = [function(*corner) for corner in itertools.product(*(arg[:2] for arg in args))]

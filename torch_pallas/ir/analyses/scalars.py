@@ -17,11 +17,11 @@ MOST_ENUMERATED = 2**18
 
 
 class Table(PerStep):
-    """The fact of a ref whose `values` are a constant."""
+    """Marks a ref whose contents are the constant `values`."""
 
 
 def tables_of(call: Call) -> list[Known]:
-    """The fact of each scalar prefetch ref."""
+    """Return what is known of the contents of each scalar prefetch ref."""
     return [
         None if table.values is None or 0 in table.shape else Table((), table.values)
         for table in call.prefetch
@@ -29,7 +29,7 @@ def tables_of(call: Call) -> list[Known]:
 
 
 class Scalars(Domain[Known]):
-    """`ids` is what `program_id` gives along each axis."""
+    """Evaluates scalars at every step. `ids` holds the value of `program_id` for each axis."""
 
     def __init__(self, ids: Sequence[Known] = (), limit: int = MOST_ENUMERATED) -> None:
         self.ids, self.limit = ids, limit

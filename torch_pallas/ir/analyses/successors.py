@@ -21,7 +21,7 @@ def _updated(labels: Labels) -> Labels:
 
 
 class _Lineage(Dependence):
-    """A label is an input's position, and whether something has been written to it on the way."""
+    """Labels each value with the input that it derives from, and with whether it has been written to since."""
 
     def decides(self, visit: Visit[Labels], condition: Labels) -> Labels:
         return NONE

@@ -19,7 +19,7 @@ _MOST_TRIES = 4  # sets of steps for which to ask whether their stores cover a p
 
 @dataclass
 class Usage:
-    """Where the truth depends on data, these err on the safe side."""
+    """The steps that read and write one ref. Where data decides, each answer is conservative."""
 
     reads: PerStep = NEVER  # the step may read the ref
     reads_old: PerStep = NEVER  # it may read what the ref held when the step began
@@ -87,7 +87,7 @@ class _Usages(Scalars):
         return self.unknowns(visit)
 
     def _perhaps(self, visit: Visit[Known], region: Region) -> list[PerStep]:
-        """Enter a region that may not run, and so overwrites nothing for sure. Return what it would."""
+        """Walk a region that may not run, so that its stores prove no overwrite. Return what they would prove."""
         before, parts = [usage.overwrites for usage in self.usages.values()], len(self._parts)
         visit.enter(region)
         after = [usage.overwrites for usage in self.usages.values()]
@@ -140,7 +140,7 @@ class _Usages(Scalars):
             usage.overwrites |= self._stored(ref, tuple((0, size) for size in ref.aval.shape))
 
     def _stored(self, ref: Var, box: Box) -> PerStep:
-        """Return steps that get here, and have by now stored to all of `box`."""
+        """Return the steps that reach this point and have already stored to all of `box`."""
         own = [(part, steps) for stored, part, steps in self._parts if stored is ref]
         groups, stored = list(dict.fromkeys(steps for _, steps in own)), NEVER
         for tried in (self._reached & steps for steps in [ALWAYS, *groups][:_MOST_TRIES] if own):

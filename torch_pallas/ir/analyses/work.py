@@ -11,7 +11,7 @@ UNKNOWN_COUNT = 64  # stands for a number of steps or turns that data decides
 
 
 def work_of(call: Call) -> int:
-    """In operations on one element. A multiply-add of a product counts as half of one."""
+    """Return the number of scalar operations. A multiply-add in a matmul counts as half of one."""
     return math.prod(size or UNKNOWN_COUNT for size in call.grid) * _of_jaxpr(call.jaxpr)
 
 

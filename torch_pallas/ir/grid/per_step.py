@@ -36,7 +36,7 @@ class TooManySteps(UnsupportedError):
 
 @dataclass(frozen=True)
 class Axis:
-    """Which indices of a grid axis stand for all."""
+    """The sample of a grid axis's indices from which the values at all the others follow."""
 
     size: int
     period: int
@@ -161,7 +161,7 @@ class PerStep:
 
     @functools.cached_property
     def drifts(self) -> frozenset[int]:
-        """The axes along which the steps that are left out have other values than those that are kept."""
+        """The axes along which the value changes from one period to the next."""
         dims = () if self.values.dtype == bool else range(-len(self.axes), 0)
         return frozenset(dim for dim in dims if any(slope.any() for slope in self.slopes(dim)))
 

@@ -22,7 +22,7 @@ MOST_STEPS = 2**21
 
 @dataclass(frozen=True)
 class Visits:
-    """Each array has one entry for each step that was kept, in the grid's order."""
+    """Which block each step of the reduced grid gets. Each array has one entry for each step, in grid order."""
 
     indices: Sequence[np.ndarray]  # that were kept, for each axis
     weights: Sequence[np.ndarray]  # for how many blocks the one at each of those stands
@@ -44,7 +44,7 @@ class Visits:
 
     @functools.cached_property
     def blocks(self) -> np.ndarray:
-        """Numbers that are equal for two steps where all their labels are."""
+        """A block id for each step. Two steps have the same id if all their labels are equal."""
         numbers = np.zeros((), np.int64)
         for label in self.labels:
             values = self.sparse(label)
@@ -58,7 +58,7 @@ class Visits:
 
     @property
     def in_sequence(self) -> bool:
-        """Whether no step gets a block that an earlier step left behind."""
+        """Whether the steps that share a block are always consecutive."""
         return not bool(np.count_nonzero(np.diff(self.blocks)) + 1 > len(np.unique(self.blocks)) > 0)
 
     def firsts(self, chosen: PerStep) -> np.ndarray:
@@ -73,7 +73,7 @@ class Visits:
         return int(math.prod((weights[at] for weights, at in zip(self.weights, places)), start=ones).sum())
 
     def linked_axes(self, chosen: PerStep, live: tuple[PerStep, PerStep] | None = None) -> frozenset[int]:
-        """The axes along which one chosen step hands its block to the next.
+        """The axes that differ between consecutive chosen steps that share a block.
 
         `live` holds the steps that read a block's old contents and those that replace them. A block is then
         handed on only if that step or a later one reads it.

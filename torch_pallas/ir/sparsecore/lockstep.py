@@ -1,4 +1,4 @@
-"""Run the subcores of a SparseCore on one core: all of them up to a barrier, and then all of them on to the next.
+"""Run a SparseCore's subcores on one core. Each runs up to the next barrier before any goes past it.
 
     a(); barrier(); b()     for subcore: a()
                             for subcore: b()
@@ -42,7 +42,7 @@ def on_one_core(mesh: Any, body: OpenJaxpr, given: int) -> tuple[Mapping[Any, in
 
 @dataclass(frozen=True)
 class _Each:
-    """One value or buffer for each subcore, stacked. Any other is the same for all."""
+    """A value or buffer that differs between subcores, stacked along a first axis."""
 
     stacked: Any
 
@@ -120,7 +120,7 @@ class _Subcores:
         )
 
     def _loop(self, loop: Loop, args: list[Any]) -> list[Any] | None:
-        """None unless it counts from and to numbers that all subcores share."""
+        """Run a loop whose bounds are the same on all subcores. Return None for any other."""
         _, fixed, start, rows = loop.split(args)
         common = {n for n in loop.counters if not isinstance(start[n], _Each)}
         turns = loop.length

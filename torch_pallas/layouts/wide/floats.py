@@ -1,4 +1,4 @@
-"""Compute in float32 the float64 values that nobody asked for.
+"""Compute in float32 the float64 values that come only from JAX's 64-bit defaults.
 
 An int64 operand turns on JAX's 64-bit defaults, under which `jnp.zeros(shape)` and `positions * 0.5` are float64.
 In torch they are float32, and so they are here, on every target.
@@ -29,7 +29,7 @@ class _Singles(StandIn):
         return dtype in SINGLES
 
     def constant(self, value: np.ndarray) -> Any:
-        """An open interval stays open: nothing becomes 0, 1 or infinite that was not, as the ends of `uniform`."""
+        """Round to float32, but never onto 0, 1 or infinity, so that open intervals such as `uniform`'s stay open."""
         with np.errstate(over="ignore"):
             single = value.astype(SINGLES[value.dtype])
         if value.dtype.kind == "f":
@@ -125,7 +125,7 @@ def needs_doubles(program: Program) -> Equation | None:
 
 
 def in_singles(program: Program) -> Program:
-    """Its float64 inputs and results become float32 too. They can only be what a forward saves for its backward."""
+    """Return the program in float32. Its float64 inputs and results, which can only be residuals, change too."""
     singles = _Singles("")
     if not has_doubles(program) and not any(map(singles.is_in, (*program.in_avals, *program.out_avals))):
         return program

@@ -40,7 +40,7 @@ _COMBINERS = {"scatter-add": jnp.add, "scatter-max": jnp.maximum, "scatter-min":
 
 
 class Planes(NamedTuple):
-    """The refs that hold the words of one 64-bit ref. Only one that is never written has a `near`."""
+    """The refs that hold the 32-bit words of one 64-bit ref. Only a read-only one has a `near`."""
 
     low: Any
     high: Any
@@ -53,7 +53,7 @@ def _ranges_of(program: Program) -> Ranges:
 
 
 def long_results(program: Program) -> list[bool]:
-    """Say of each result whether it is an int32 that stands for an int64, and may not fit."""
+    """For each result, whether it is an int32 that represents an int64 and may overflow."""
     ranges = _ranges_of(program) if program.long_inputs else None
     results = jaxprs.opened(program.jaxpr).outvars
     return [
@@ -63,7 +63,7 @@ def long_results(program: Program) -> list[bool]:
 
 
 def in_words(program: Program, target: str, wide_results: Sequence[bool]) -> Program:
-    """`wide_results` says which results the caller takes as two words."""
+    """Rewrite the program in 32-bit words. `wide_results` says which results the caller takes as two words."""
     if any(eqn.primitive.name in ("core_map", "mpmd_map") for eqn in jaxprs.equations(program.jaxpr)):
         program = on_grids_if_possible(program)
     # Tracing a record again also numbers the axes of a batched or named grid plainly.
@@ -126,7 +126,7 @@ class _Replay:
         return self.is_wide(atom) and (is_forced or not self.ranges[atom].is_within(*INT32[:2]))
 
     def _formed(self, x: Any, atom: Atom) -> Any:
-        """Return `x` as the variable holds it: in two words, or else in one."""
+        """Return `x` in the variable's representation: two words, or one."""
         if refs.is_ref(atom.aval):
             return x
         if not isinstance(x, Words | jax.core.Tracer) and getattr(atom.aval, "dtype", None) in _NARROWED:
@@ -218,7 +218,7 @@ class _Replay:
         return _Replay(Ranges(plain), self.name, self.target)(plain, args)
 
     def _construct(self, eqn: Equation, args: list[Any]) -> list[Any]:
-        """What a loop carries, or its branches give, has the form of the equation's own results."""
+        """Replay a loop or a branch. Its carries and results use the representation of the equation's results."""
         loop = Loop(eqn) if kind_of(eqn) is Kind.LOOP else None
         if loop is not None:
             first = len(args) - loop.carried - len(loop.split(args).rows)

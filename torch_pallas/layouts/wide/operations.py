@@ -63,7 +63,7 @@ def _power(x: Words, exponent: int) -> Words:
 
 
 def _sum(op: Operation, x: Words) -> Words:
-    """Add up each limb by itself."""
+    """Sum each limb separately."""
     axes = op.eqn.params["axes"] if op.name == "reduce_sum" else [op.eqn.params["axis"]]
     count = math.prod(x.low.shape[axis] for axis in axes)
     bits = 16 if count <= 2**15 else 8 if count <= _MOST_TERMS else 1

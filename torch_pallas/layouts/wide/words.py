@@ -110,7 +110,7 @@ def limbs(a: Words, bits: int) -> list[Array]:
 
 
 def from_limbs(parts: list[Array], bits: int) -> Words:
-    """The pieces may have outgrown their bits."""
+    """Join limbs into two words. A limb may have overflowed its width, and its carry is propagated."""
     return functools.reduce(add, (shift_left(extended(x), np.int32(n * bits)) for n, x in enumerate(parts)))
 
 
@@ -144,7 +144,7 @@ def _short_division(a: Words, divisor: Array, bits: int) -> tuple[Words, Words]:
 
 
 def _long_division(a: Words, b: Words) -> tuple[Words, Words]:
-    """One bit a turn. The quotient's bits enter the dividend's words from the right."""
+    """Divide one bit in each iteration. The quotient's bits are shifted into the dividend from the right."""
 
     def turn(_: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
         moved = [(word << 1) | _down(lower, 31) for lower, word in zip(state, state[1:])]
@@ -162,7 +162,7 @@ def leading_zeros(a: Words) -> Array:
 
 
 def to_float(a: Words, signed: bool) -> Array:
-    """Round once: the bits that are shifted out leave a trace in the last place, far below a float32's."""
+    """Convert with a single rounding. The bits that are shifted out are kept as a sticky bit."""
     is_negative = jnp.less(a.high, 0) & signed
     size = negated(a, is_negative)
     extra = jnp.maximum(33 - leading_zeros(size), 0)
@@ -189,7 +189,7 @@ def from_float(x: Array, signed: bool) -> Words:
 def extreme(
     a: Words, signed: bool, fold: Callable[[Array], Array], spread: Callable[[Array], Array], filler: Any
 ) -> Words:
-    """The maximum or minimum along some axes: of the high words, and then of the low ones beside those."""
+    """Reduce by maximum or minimum: first the high words, then the low words of the elements that tie."""
     flip = np.int32(0) if signed else MIN
     high = fold(a.high ^ flip) ^ flip
     return joined(fold(jnp.where(a.high == spread(high), a.low ^ MIN, filler)) ^ MIN, high)

@@ -1,4 +1,4 @@
-"""What goes into and comes out of loops and branches."""
+"""Rewrites of the carries and results of loops and branches."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -70,7 +70,7 @@ def _hoist_slices(site: Site, *args: Any) -> list[Any]:
 
 @fact
 def _is_retiled(value: Tracked) -> bool:
-    """Whether it still lies as a reshape of a packed type to other lanes left it: one row to a register."""
+    """Whether a packed value still has the layout that a reshape across lanes gave it: one row to a register."""
     site = value.maker
     if site is None or not value.shape or not is_packed(value.dtype):
         return False
@@ -81,7 +81,7 @@ def _is_retiled(value: Tracked) -> bool:
 
 
 def _is_awkward(values: Sequence[Tracked], site: Site) -> bool:
-    """Whether Mosaic fails to join these values, which all become one result of a loop or branch."""
+    """Whether Mosaic fails to find one layout for these values, which become one result of a loop or branch."""
     shape, dtype, chip = values[0].shape, values[0].dtype, site.chip
     if mosaic_rules.key_functions(dtype):
         return chip.early

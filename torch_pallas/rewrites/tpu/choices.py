@@ -1,4 +1,4 @@
-"""Other ways to repair a call, which the search tries one by one and keeps where the estimate gains."""
+"""Alternative lowerings for some operations. The search tries each, and keeps it if the estimate improves."""
 
 import enum
 from dataclasses import dataclass, field
@@ -24,9 +24,9 @@ INEXACT = frozenset({Way.SHORT_ERFC})  # these change the last bits of a result,
 @dataclass(frozen=True)
 class Choices:
     taken: frozenset[Way] = frozenset()
-    offered: set[Way] = field(default_factory=set, compare=False)  # each that a repair has asked about
+    offered: set[Way] = field(default_factory=set, compare=False)  # those that apply to the call
 
     def take(self, way: Way) -> bool:
-        """Ask this last, once the way is known to apply."""
+        """Note that `way` applies here, and return whether it is enabled. Call this after all other conditions."""
         self.offered.add(way)
         return way in self.taken

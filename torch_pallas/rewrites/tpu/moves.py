@@ -1,4 +1,4 @@
-"""Small steps that the rules are written with. None of them changes a value's bits."""
+"""The data movements that the TPU rewrites are written with. None of them changes a value."""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -68,7 +68,7 @@ def partner(x: Array, distance: int, axis: int) -> Any:
 
 
 def settle(x: Array) -> Any:
-    """Return an array with its first element at the corner of a vector register.
+    """Return `x` in the default vector layout, with its first element at the corner of a register.
 
     A rotation makes Mosaic choose that layout, and keeps it from merging the reshapes on either side.
     """

@@ -58,7 +58,7 @@ def _stack_for(aval: Aval) -> Any:
 
 
 def _home(value: Tracked) -> tuple[Any, tuple[Any, ...]] | None:
-    """Return the ref that still holds `value`, and its leading indices, if steps can load from there."""
+    """Return the read-only ref that `value` was loaded from, and its leading indices, if each step can reload it."""
     load = value.meaning
     if load is None or load.name != "get" or not load.first.read_only or not is_word(value.dtype):
         return None

@@ -70,7 +70,7 @@ class Array:
 
     @property
     def grain(self) -> int | None:
-        """The dimension that vectors had best run along."""
+        """The best dimension to vectorise along."""
         free = [dim for dim, size in enumerate(self.shape) if size >= 4 and dim not in self.strided]
         return max(free) if free and self.inner in self.strided else self.inner
 
@@ -188,14 +188,14 @@ def both(*conditions: Reg | None) -> Reg | None:
 
 
 class Deferred(Array):
-    """An array that has loops of its own, and so can be stored but not asked for an element."""
+    """An array that emits its own loops. It can be stored, but its elements cannot be computed one by one."""
 
     def __init__(self, like: Any, write: Callable[[Stored], None], reads: frozenset[Read]) -> None:
         self.shape, self.dtype, self.write, self.reads = tuple(like.shape), np.dtype(like.dtype), write, reads
 
 
 class Streamed(Deferred):
-    """Its loops hand each vector to a function, so element-wise work can join them before the store."""
+    """A deferred array that passes each vector to a callback, so that element-wise epilogues fuse into its loops."""
 
     def __init__(
         self,
@@ -243,7 +243,7 @@ def readable(x: Array) -> Array:
 
 
 def cheap(x: Array) -> Array:
-    """Return `x` in a form whose elements may be asked for many times."""
+    """Return `x`, stored in a temporary if its elements are expensive to recompute."""
     return copied(x) if x.cost > CHEAP else readable(x)
 
 
@@ -344,7 +344,7 @@ def store(destination: Located, x: Array, mask: Array | None = None) -> None:
 
 
 def apart_from(destination: Located, x: Array) -> Array:
-    """Copy `x` if it reads an element of the destination's buffer other than the one that it is about to replace."""
+    """Copy `x` if it reads elements of the destination's buffer other than the one that it is about to replace."""
     others = (
         place is None or place != destination.place
         for buffer, place in x.reads

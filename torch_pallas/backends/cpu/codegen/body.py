@@ -62,13 +62,13 @@ def allocate(aval: Any, *, blank: bool) -> Any:
 
 @dataclass(frozen=True)
 class Step:
-    """A place in the grid."""
+    """A grid step: its program ids and the grid's sizes."""
 
     ids: Sequence[Index]
     sizes: Sequence[Index]
 
     def run(self, jaxpr: Jaxpr, args: Sequence[Any], homes: Sequence[Stored] = ()) -> list[Array]:
-        """The first results are on their way to `homes`, so one that must be stored anyway is stored there."""
+        """Emit the jaxpr. If one of its first results must be stored, it goes straight to its buffer in `homes`."""
         inner, variables = jaxprs.opened(jaxpr), jaxprs.parameters(jaxpr)
         known = [] if len(args) == len(variables) else zip(jaxprs.constants(jaxpr), inner.constvars)
         env = dict(zip(variables, [*(constant(value, var.aval) for value, var in known), *args], strict=True))
@@ -95,7 +95,7 @@ class _Frame:
         return constant(atom.val, atom.aval) if jaxprs.is_literal(atom) else self.env[atom]
 
     def _before_writing(self, buffers: Sequence[Buffer]) -> None:
-        """A load is put off until its value is needed, and must happen before the ref changes."""
+        """Emit the pending loads from these buffers. Loads are lazy, and must not move past a store."""
         for var, value in self.env.items() if buffers else ():
             if self.uses[var] and not refs.is_ref(var.aval) and value.is_in(buffers):
                 self.env[var] = arrays.copied(value)

@@ -29,7 +29,7 @@ _STREAMS = 32  # rows of an operand that is not packed, which the prefetcher mus
 
 @dataclass(frozen=True)
 class _Instruction:
-    """What adds products to a vector of totals."""
+    """A multiply-accumulate instruction."""
 
     operands: np.dtype
     totals: np.dtype
@@ -205,7 +205,7 @@ def _along_columns(
 
 
 def _deepest(a: Array, b: Array) -> int:
-    """How much of the depth one pass over the result takes."""
+    """The size of the contraction's blocks, each of which takes one pass over the result."""
     lanes = ir.function().processor.lanes
     if _is_packed(a, b):
         return _PANEL_BYTES // (4 * _panel_width(a.shape[0], lanes, True))

@@ -40,7 +40,7 @@ class Loops:
 
 
 def _last_index(call: Call, ref: int, dim: int) -> int:
-    """The greatest index of a block. Others are moved into range, so a wrong analysis cannot make a wild access."""
+    """The greatest block index. Indices are clamped to it, so a wrong analysis cannot cause a wild access."""
     operand, known = call.operands[ref], analyse(call).placements[ref].indices[dim]
     last = last_start(operand.block[dim], operand.shape[dim]) // pitch(operand.block[dim])
     return last if known is None or known.min() < 0 else min(int(known.max()), last)

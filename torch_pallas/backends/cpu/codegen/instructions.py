@@ -259,7 +259,7 @@ class Variable:
 
 @contextlib.contextmanager
 def _scope() -> Iterator[None]:
-    """What is computed inside cannot be used after."""
+    """A scope for common subexpressions: values that are computed inside are not reused after it."""
     current = function()
     outer = current.pure, current.elements
     current.pure, current.elements = current.pure.new_child(), current.elements.new_child()

@@ -38,7 +38,7 @@ class _Job(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Source:
-    """What a module is written from. Each of the two `plain` calls is in the operations that have rules."""
+    """The inputs of code generation. The two `plain` calls use only operations that the generator supports."""
 
     call: Call
     plain: Call

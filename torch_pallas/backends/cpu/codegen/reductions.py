@@ -64,7 +64,7 @@ def across_lanes(vectors: Sequence[Reg], join: Join) -> Reg:
 
 
 def _width(x: Array) -> int:
-    """Several registers at once hide the time that each waits for its last term."""
+    """The elements to accumulate at once. Several accumulator registers hide the latency of each addition."""
     return ir.function().processor.width * (2 if x.cost < 16 else 1)
 
 

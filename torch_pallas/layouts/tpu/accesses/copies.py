@@ -1,4 +1,4 @@
-"""Repair the copies that a kernel makes itself, where Mosaic would refuse their windows."""
+"""Repair a kernel's own DMAs where Mosaic would refuse their windows."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -65,7 +65,7 @@ def _only_unproven(call: Call, ends: Ends, tiling: Tiling) -> bool:
 
 
 def _can_finish_at_once(call: Call) -> bool:
-    """Whether nothing but the kernel's own waits would notice that its semaphores are no longer signalled."""
+    """Whether the DMAs can be made synchronous, because only the kernel's own waits use their semaphores."""
     return not talks_to_others(call) and "semaphore_read" not in jaxprs.primitives_in(call.jaxpr)
 
 
@@ -81,7 +81,7 @@ def _restated(ends: Ends | None, eqn: Equation, args: Sequence[Any]) -> Any:
 
 
 def _at_once(call: Call, ends: Ends | None, eqn: Equation, args: Sequence[Any], tiling: Tiling) -> list[Any]:
-    """Finish a copy where it starts. One still in flight could be undone by a store to the tiles around it."""
+    """Make a DMA synchronous. If it stayed in flight, a store to the enclosing tiles could overwrite its data."""
     if eqn.primitive.name == "dma_wait":
         return []
     made = refs.decode_copy(eqn, args)

@@ -34,7 +34,7 @@ _WHY = "Mosaic neither counts a negative index from the end nor checks its range
 
 
 class Guard(NamedTuple):
-    """What one index needs."""
+    """The checks that one index needs."""
 
     wraps: bool
     clamps: windows.Stray | None  # what a simulation makes of an index that is moved
@@ -47,7 +47,7 @@ Guards = dict[
 
 
 def guard_indices(call: Call, operands: Sequence[Range]) -> Call:
-    """`operands` bounds what the scalar prefetch arrays and the inputs hold."""
+    """Wrap and clamp the indices that may be out of range. `operands` bounds the tables' and inputs' values."""
     if 0 in call.grid:
         return call
     ids, changes = grid_indices(call.grid), {}
@@ -206,7 +206,7 @@ def _rules(guards: Guards) -> Rules:
     guarded = {key[0] for key in guards}
 
     def transforms(eqn: Equation, end: End, stated: End) -> tuple[Any, ...]:
-        """`end` holds values, and may have views before those that the equation states."""
+        """Return the guarded transforms. `end` holds values, and may have views before the equation's own."""
         seen, first = list(end.transforms), len(end.transforms) - len(stated.transforms)
         verb = {"source": "a copy's read", "destination": "a copy's write", "ref": "a write"}.get(
             end.role, "a semaphore"
@@ -242,7 +242,7 @@ def _rules(guards: Guards) -> Rules:
 
 
 def with_stray_loads(call: Call, spoiled: bool) -> Call:
-    """Return the call with a poison in place of each value that is loaded from out of range, if `spoiled`.
+    """Return the call in which, if `spoiled`, each out-of-range load gives a poison value.
 
     Either way the body has the same operations, so that its sums keep their order.
     """

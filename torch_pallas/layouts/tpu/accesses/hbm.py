@@ -1,4 +1,4 @@
-"""Serve loads and stores on a whole array from HBM, by copying the tiles around each window."""
+"""Emulate loads and stores on an array in HBM, by DMAs of the tiles around each window."""
 
 import dataclasses
 import math
@@ -61,7 +61,7 @@ def _enclosing_shape(site: AccessSite, tiling: Tiling) -> tuple[int, ...]:
 
 
 def serve_from_hbm(call: Call, tiling: Tiling, moved: Sequence[int] = ()) -> Call:
-    """Copy around each access to an operand that is in HBM, or that `moved` sends there."""
+    """Add DMAs around each access to an operand that is in HBM, or that `moved` puts there."""
     sites, outputs = survey(call, tiling), call.first_output
     served = [r for r, operand in enumerate(call.operands) if space_of(operand) == "hbm" and sites.of(r)]
     served += moved

@@ -43,7 +43,7 @@ class Span:
 
 
 def as_stated(spans: Sequence[Span]) -> list[Span]:
-    """Return the window as Mosaic sees it once it has one indexer and is told what we know of its start."""
+    """Return the window as Mosaic would see it with one merged indexer and `pl.multiple_of` on its start."""
     return [replace(s, wraps=False, start=replace(s.start, proven=s.start.multiple)) for s in spans]
 
 

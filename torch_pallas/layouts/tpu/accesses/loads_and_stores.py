@@ -81,7 +81,7 @@ def starts_of(site: AccessSite, values: dict[int, Any]) -> list[Any]:
 
 
 def _only_unproven(site: AccessSite, tiling: Tiling) -> bool:
-    """Whether Mosaic takes the window once it has one indexer and is told what we know of its start."""
+    """Whether Mosaic accepts the window once its indexers are merged and its start has `pl.multiple_of`."""
     why = why_refused([as_stated(site.spans)], site.aval, site.stores, site.masked, tiling)
     return why is None and not site.is_masked_swap
 

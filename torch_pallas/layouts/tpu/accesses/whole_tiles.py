@@ -24,7 +24,7 @@ from torch_pallas.rewrites.tpu.moves import extend, tile_size, widen
 
 @dataclass(frozen=True)
 class Frame:
-    """The part of one dimension that is really read, and where the window starts within it."""
+    """The whole tiles that are loaded along one dimension, and the window's offset within them."""
 
     span: Span
     base: Any
@@ -147,7 +147,7 @@ def _as_matrix(tiles: Any) -> Any:
 
 
 def _placed(value: Array, frames: Sequence[Frame]) -> Any:
-    """Move `value` to where its window lies in the frames. What lies around it is arbitrary."""
+    """Shift `value` to its window's offset in the frames. The elements around it are undefined."""
     if value.ndim:
         value = value.reshape([frame.span.size for frame in frames])
     for axis, frame in enumerate(frames):

@@ -13,7 +13,7 @@ from torch_pallas.ir.record import Call, Operand
 
 
 def repair_copied_blocks(call: Call, lowers: Callable[[Call], bool]) -> Call:
-    """Which ends of a copy Pallas gets wrong depends on its version, so a call that `lowers` stays as it is."""
+    """Unsqueeze the blocks that DMAs use, unless the call `lowers`. Which ones fail depends on the JAX version."""
     copied = [
         ref
         for ref in call.blocked

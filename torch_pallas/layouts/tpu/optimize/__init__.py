@@ -1,1 +1,1 @@
-"""What `optimize=True` does: merge steps of the grid, and choose among forms by the estimate of each."""
+"""The search behind `optimize`: merge grid steps, try alternative lowerings, and keep the fastest by the estimate."""

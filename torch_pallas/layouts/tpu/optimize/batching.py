@@ -1,10 +1,11 @@
-"""Merge steps by giving each value of the body a first axis that runs over them, as `jax.vmap` would.
+"""Merge grid steps by vectorizing the body over them, as `jax.vmap` would.
 
     grid (4096,), blocks (1, 768)           grid (16,), blocks (256, 768)
     out[...] = x[...] - x[...].max()        out[...] = x[...] - x[...].max(1, keepdims=True)
 
-This serves a body that mixes the whole of its block, and blocks of one row. The new axis takes the place of a
-value's leading axes of size one, so that rows fill the registers. What the steps add to a total is summed first.
+This handles what `Merge` cannot: a body that reduces its whole block, and blocks of one row. The batch axis replaces
+a value's leading axes of size one, so that rows fill the vector registers. The steps' terms for an accumulator are
+reduced over the batch first.
 """
 
 from collections.abc import Mapping, Sequence
@@ -71,7 +72,7 @@ class Batch(Op):
     factor: int
 
     def check(self, call: Call) -> None:
-        """Whether the steps are regular shows only as the new body is traced."""
+        """The new body is traced here, since only that shows whether all steps take the same branches and addresses."""
         _batched(call, self.axis, self.factor)
 
     def rewrite(self, call: Call) -> Call:
@@ -123,7 +124,7 @@ def _blocks(ref: Ref, operand: Operand, dim: int) -> _Blocks:
 
 
 def _accumulated(eqn: Equation, args: Sequence[object], term: int, count: int) -> object:
-    """Combine the steps' terms with each other, and then with the total."""
+    """Reduce the steps' terms over the batch, and then combine the result with the accumulator."""
     combine = JOINS.get(eqn.primitive.name, "add")
     require(not any(isinstance(arg, _Batch | _Blocks) for n, arg in enumerate(args) if n != term), _IRREGULAR)
     shape = (eqn.outvars[0] if eqn.outvars else eqn.invars[term]).aval.shape
@@ -180,7 +181,7 @@ def _access(eqn: Equation, blocks: _Blocks, args: Sequence[object], count: int) 
 
 
 def _reshaped(x: Array, shape: Shape) -> Array:
-    """A vector and a matrix of 128 columns are the same registers, so longer rows go by way of that."""
+    """Reshape between a vector and a wide matrix by way of 128 columns, which occupy the same registers."""
     matrix = max(x.shape, shape, key=len)
     if min(x.ndim, len(shape)) == 1 and matrix[-1] > LANES and matrix[-1] % LANES == 0:
         x = settle(x.reshape(-1, LANES))
@@ -197,7 +198,7 @@ def _spread(arg: object, aval: jax.core.ShapedArray, shape: Shape, count: int) -
 
 
 def _computed(eqn: Equation, args: Sequence[object], count: int) -> list[Array]:
-    """Each result has the steps first, and the right number of elements."""
+    """Apply an operation to the batch. Each result has the batch axis first, and the caller reshapes the rest."""
     name, avals, first = eqn.primitive.name, [atom.aval for atom in eqn.invars], args[0]
     shape = eqn.outvars[0].aval.shape
     if name in ELEMENTWISE and all(len(aval.shape) in (0, len(shape)) for aval in avals):

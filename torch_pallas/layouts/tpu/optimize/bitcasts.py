@@ -1,4 +1,4 @@
-"""Take the bits of a float16 operand inside the kernel. Outside it, XLA copies the array to change its type.
+"""Bitcast a float16 operand inside the kernel. Outside it, XLA would copy the array to change its dtype.
 
 kernel(bitcast(x, uint16))          kernel(x), whose body sees x_ref.bitcast(uint16)
 """
@@ -19,7 +19,7 @@ from torch_pallas.rewrites.tpu.arithmetic.float16 import COPY_OF_BITS
 
 
 def without_outer_bitcasts(call: Call, arguments: Sequence[Aval], tiling: Tiling) -> Call:
-    """`arguments` are the user's. Only an operand that nothing else in XLA touches is changed."""
+    """`arguments` are the user's. An operand is changed only if the bitcast is its last step before the kernel."""
     if call.before is None or call.after is None or all(o.dtype != np.uint16 for o in call.operands):
         return call
     before, after = (

@@ -1,4 +1,4 @@
-"""Which block holds those of several neighbouring steps, and how many steps are worth merging.
+"""The larger block that holds the blocks of several merged steps, and the merge factors that are worth trying.
 
 x: block (8, 128) at (i, 0), 4 steps as one         block (32, 128) at (i // 4, 0)
 k: block (8, 128) at (min(i, j), 0), 4 along j      block (32, 128) at (min(i, j) // 4, 0)
@@ -26,7 +26,7 @@ def can_grow(call: Call, ref: int) -> bool:
 
 
 def ratios(call: Call, ref: int, factors: Factors) -> list[int]:
-    """For each dimension, how many of the ref's blocks make up the one that holds those of a merged step."""
+    """Return, for each dimension, how many of the ref's old blocks make up the block of a merged step."""
     operand, placement = call.operands[ref], analyse(call).placements[ref]
     counts = []
     for dim, (index, axes, followed) in enumerate(zip(placement.indices, placement.axes, placement.follows)):
@@ -57,7 +57,7 @@ def _least_ratio(call: Call, index: PerStep | None, factors: Factors) -> int | N
 
 
 def ladder(call: Call, axis: int, tiling: Tiling) -> list[int]:
-    """The factors that are worth trying along an axis: each about twice the last, and of whole tiles."""
+    """Return the merge factors to try along an axis. Each is about twice the last, and gives blocks of whole tiles."""
     size, unit = call.grid[axis] or 1, _unit(call, axis, tiling)
     count = pl.cdiv(size, unit)
     divisors = [n for low in range(1, math.isqrt(count) + 1) if not count % low for n in (low, count // low)]

@@ -1,9 +1,9 @@
-"""Merge steps by fetching all their blocks at once, and running the body on each part in turn.
+"""Merge grid steps by fetching all their blocks in one DMA, and running the body in a loop over the parts.
 
     grid (64,), blocks (8, 128)         grid (16,), blocks (32, 128)
     out[...] = f(x[...])                for n in range(4): out[8 * n : 8 * n + 8] = f(x[8 * n : 8 * n + 8])
 
-Any body will do, and sums keep their order.
+This works for any body, and keeps the order of sums.
 """
 
 import math
@@ -71,7 +71,7 @@ class _Grown:
         return tuple(map(index, range(len(firsts))))
 
     def view(self, ref: Ref, step: Sequence[Array | Ref], turns: dict[int, Index]) -> Ref:
-        """`step` holds the arguments of the old index map, and `turns` its place within the merged step."""
+        """Return one old step's block. `step` has its index map's arguments, and `turns` its loop indices."""
         if max(self.ratios, default=1) == 1:
             return ref
         is_direct = all(a is not None or n == 1 for a, n in zip(self.placement.follows, self.ratios))
@@ -93,10 +93,10 @@ class _Grown:
 
 @dataclass(frozen=True)
 class LoopOver(Op):
-    """`factors` neighbouring steps along each axis become the turns of loops in one step.
+    """`factors` neighbouring steps along each axis become the iterations of a loop nest in one step.
 
-    `unroll` turns of the innermost loop are written out. With `apart` that loop is written out in full, and each
-    turn fetches for itself the inputs whose blocks do not lie together.
+    The innermost loop is unrolled `unroll` times. With `apart` it is unrolled fully, and an input whose blocks are not
+    adjacent is passed once for each iteration, so that each block gets its own DMA.
     """
 
     factors: Factors
@@ -193,7 +193,7 @@ def _firsts(step: Sequence[Array], factors: Factors) -> list[Array]:
 
 
 def _repeat(run: Callable[[Index], None], start: Array, size: int, factor: int, unroll: int) -> None:
-    """Run `factor` turns, or as many as the axis has left from `start`."""
+    """Run `factor` iterations, or as many as the axis has left from `start`."""
 
     def several(base: Index) -> None:
         for offset in range(unroll):
@@ -213,7 +213,7 @@ def _repeat(run: Callable[[Index], None], start: Array, size: int, factor: int, 
 
 
 def is_scattered(call: Call, ref: int, factors: Factors) -> bool:
-    """Whether it is an input that only the innermost loop moves, to blocks that need not be neighbours."""
+    """Whether the ref is an input that only the innermost loop moves, to blocks that may not be adjacent."""
     placement, last = analyse(call).placements[ref], max(factors)
     if (
         ref >= call.first_output

@@ -1,7 +1,7 @@
-"""Which steps to merge: for each budget of VMEM, the factors that should move the fewest bytes in the fewest steps.
+"""Choose merge factors: for each VMEM budget, those that should move the fewest bytes in the fewest steps.
 
-Tracing a form takes a tenth of a second, and a grid may have thousands. So this sketch, which knows only the
-blocks, picks the few that are traced and estimated in full.
+Tracing a candidate takes a tenth of a second, and a grid may have thousands. This rough model looks only at block
+shapes, and picks the few candidates that are traced and estimated in full.
 """
 
 import functools
@@ -23,13 +23,13 @@ from torch_pallas.schedule import groups
 
 _MOST_AXES, _MOST_APART = 4, 16
 _PASSES_OF_A_COPY = 3  # a block that is not whole tiles costs about as much as a copy of its array
-_TURN_CYCLES = 100  # a turn of a loop waits for its units' first results
+_TURN_CYCLES = 100  # the pipeline latency that each iteration of a loop pays
 
 
 @dataclass(frozen=True)
 class Plan:
     factors: groups.Factors
-    apart: bool  # whether each merged step fetches for itself the inputs whose blocks do not lie together
+    apart: bool  # as in `LoopOver`: inputs whose blocks are not adjacent get a DMA for each old step
     seconds: float
     vmem_bytes: int
 
@@ -99,7 +99,7 @@ class _Sketch:
             stays = all(size >= extent for size, extent in zip(shape, call.operands[ref].shape))
             moving = [axis for axis in self.axes[ref] if grid[axis] > 1 and not stays]
             held += count * self.tiling.bytes(shape, buffer.dtype) * (2 if moving else 1)
-            # Nothing hides the first or the last copy, so it counts twice.
+            # The first or the last DMA overlaps no compute, so one more is counted.
             fetches = math.prod(grid[: max(moving, default=-1) + 1]) + 1
             passes = 1 if self._is_legal(ref, shape) else _PASSES_OF_A_COPY
             moved += passes * count * fetches * tiled_bytes(shape, buffer.dtype, self.chip)

@@ -1,4 +1,4 @@
-"""A TPU's policy for merging steps: each axis in the best way that the body allows, and a loop for the rest."""
+"""How a TPU merges grid steps: `Merge` where the body allows it, else `Batch`, and `LoopOver` for the other axes."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from torch_pallas.schedule import Merge, Op, apply, is_legal
 from torch_pallas.schedule.groups import Factors
 from torch_pallas.targets import TpuTarget
 
-_MOST_UNROLLED, _TURN_CYCLES = 8, 1000  # a turn of this length hides the delays of its units
+_MOST_UNROLLED, _TURN_CYCLES = 8, 1000  # an iteration this long hides the pipeline latency
 
 
 def fusable_axes(call: Call) -> list[int]:
@@ -30,7 +30,7 @@ def fusable_axes(call: Call) -> list[int]:
 def merged(
     call: Call, factors: Factors, apart: bool, fusable: Sequence[int], target: TpuTarget, tiling: Tiling
 ) -> tuple[Call, str] | None:
-    """Return the call with its steps merged, and what was done. None if the plan could change the result."""
+    """Return the call with its steps merged, and a description. None if that could change the result."""
     left, said, old = dict(factors), {}, call.grid
     for axis in sorted(left.keys() & set(fusable), reverse=True):
         ways: list[Op] = [Merge(axis, left[axis]), Batch(axis, left[axis])]

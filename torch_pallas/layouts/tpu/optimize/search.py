@@ -1,7 +1,7 @@
-"""Choose the fastest form of a call. Each form is repaired in full and then estimated, with XLA's work around it.
+"""Search for the fastest form of a call. A form is a candidate kernel: some steps merged, and some `Way`s taken.
 
-The search is bounded by a count and never by the clock, so that every host of a job makes the same choice. The
-choice is a `Recipe`, which is kept on disk.
+Each form is fully repaired and then estimated, with XLA's work around it. The search is bounded by a count and never
+by the clock, so that every host of a job makes the same choice. The choice is a `Recipe`, which is cached on disk.
 """
 
 import json
@@ -31,20 +31,13 @@ from torch_pallas.progress import Progress
 from torch_pallas.rewrites.tpu.choices import INEXACT, Choices, Way
 from torch_pallas.targets import MIB, TpuTarget
 
-UNJUDGED = "used a form that no judge has seen", "the offline compiler gave no answer"
+UNJUDGED = "used a form that was not compiled offline", "the offline compiler gave no answer"
 
-_WORTH = 0.97  # a form must take less than this share of a simpler one's time
-_SAME, _WORTH_IN_WORK = 1.005, 0.9  # or the same time and less work, since merging may lay that work bare
+_WORTH = 0.97  # a form must take less than this fraction of a simpler one's time
+_SAME, _WORTH_IN_WORK = 1.005, 0.9  # or as long with less compute, which merging may expose
 _UNITS: tuple[Bound, ...] = ("matrix", "vector", "scalar")
-_GROWTH = (
-    1 / 64,
-    1 / 16,
-    1 / 8,
-    1 / 4,
-    1 / 2,
-    3 / 4,
-    3 / 2,
-)  # of blocks and scratch, as shares of the VMEM limit
+# How much the blocks and scratch may grow, as fractions of the VMEM limit.
+_GROWTH = (1 / 64, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 3 / 2)
 # A form takes a fixed time to trace, and a time for each equation. These allow about 3 s on one core.
 _MOST_FORMS, _MOST_EQUATIONS = 12, 6000
 _QUIET_SECONDS = 3.0
@@ -52,17 +45,19 @@ _QUIET_SECONDS = 3.0
 
 @dataclass(frozen=True)
 class Bench:
+    """What the search needs from the TPU back end."""
+
     target: TpuTarget
     tiling: Tiling
     finish: Callable[[Call, Choices], Call]  # applies the remaining repairs
-    # Raises UnsupportedError if the best judge here refuses a finished call, and returns whether it answered.
+    # Raises UnsupportedError if libtpu, or else the layout passes, refuse a call. Returns whether they gave a verdict.
     check: Callable[[Call], bool]
     is_asked_for: bool  # by optimize=True
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to make a form from the call."""
+    """How to make a form from the call, as data that can be stored."""
 
     ways: Sequence[str] = ()  # the names of the `Way`s that it takes
     factors: Sequence[tuple[int, int]] = ()  # how many steps are merged along each axis
@@ -82,7 +77,7 @@ class Recipe:
 class _Form:
     recipe: Recipe
     call: Call  # finished
-    offered: set[Way]  # the ways that its repairs asked about
+    offered: set[Way]  # the ways that apply to it
     merging: str  # what was merged, for the notes
     estimate: Estimate
 
@@ -92,11 +87,11 @@ class _Form:
 
     @property
     def work(self) -> float:
-        """The seconds for which the units are busy, which copies may hide."""
+        """The seconds for which the compute units are busy. DMAs may hide this time."""
         return sum(part.busy.get(unit, 0.0) for part in self.estimate.kernels for unit in _UNITS)
 
     def after(self, last: "_Form", what: str) -> "_Form":
-        """Add the note of what made this form of the last one."""
+        """Add a note that says what changed since the form `last`, and how much the estimate gained."""
         if self.seconds < _WORTH * last.seconds:
             gain = f"the estimate falls from {time_text(last.seconds)} to {time_text(self.seconds)}"
         else:
@@ -105,9 +100,9 @@ class _Form:
 
 
 def fastest(call: Call, bench: Bench) -> Call:
-    """Return `call` finished, in the form with the least estimate that the judge accepts.
+    """Return the repaired call in the form with the lowest estimate that the compiler accepts.
 
-    Unless the search is asked for, a kernel of the user's that compiles as written keeps its form.
+    Without `optimize=True`, a user's kernel that compiles as written is returned as it is.
     """
     maker = _Maker(call, bench)
     first = maker.plainest()
@@ -133,7 +128,7 @@ class _NoForm(UnsupportedError):
 
 
 class _Maker:
-    """Follows recipes, each one once."""
+    """Builds and caches the form for each recipe."""
 
     def __init__(self, call: Call, bench: Bench) -> None:
         self.call, self.bench = call, bench
@@ -147,7 +142,7 @@ class _Maker:
         self._last = Choices()
 
     def __call__(self, recipe: Recipe) -> tuple[Call, set[Way], str]:
-        """Return the finished call, the ways that its repairs asked about, and what was merged."""
+        """Return the repaired call, the `Way`s that apply to it, and a description of the merging."""
         name = json.dumps(asdict(replace(recipe, notes=())))
         if name in self._made:
             return self._made[name]
@@ -166,7 +161,7 @@ class _Maker:
         try:
             self(Recipe())
         except UnsupportedError as error:
-            # A table that does not fit in VMEM is no obstacle once its rows are loaded one by one.
+            # A gather's table that does not fit in VMEM can stay in HBM if its rows are loaded one by one.
             if Way.ROW_LOADS not in self._last.offered:
                 raise
             return Recipe().taking(Way.ROW_LOADS).noting(Way.ROW_LOADS.value, error.summary)
@@ -176,7 +171,7 @@ class _Maker:
         return Program.trace(lambda *args: emit(call, args), self.arguments, call.name)
 
     def key(self) -> str | None:
-        """None where the call may not be kept on disk."""
+        """Return the key in the disk cache, or None if the call cannot be cached."""
         found = fingerprint(self.alone(self.call).jaxpr) if disk.folder() else None
         place = self.bench.target, self.bench.is_asked_for, jax_config.current()
         return f"form of {found.digest} {place!r}" if found and found.complete else None
@@ -195,7 +190,7 @@ class _Maker:
         return self._with_room(done[0]), done[1]
 
     def _with_room(self, call: Call) -> Call:
-        """Raise the limit, or the repairs would split the merged blocks again."""
+        """Raise the VMEM limit, since the repairs would otherwise split the merged blocks again."""
         need = vmem.needs(call, self.bench.tiling)[1]
         if need <= self.limit:
             return call
@@ -214,7 +209,7 @@ class _Search:
         return self.forms[-1]
 
     def run(self) -> tuple[Recipe, bool]:
-        """Return the best recipe, and whether the judge answered."""
+        """Return the best recipe, and whether the compiler gave a verdict on it."""
         self._try_ways()
         if self._try_merging():
             self._try_ways()  # one that lost on small blocks may win on large ones
@@ -229,14 +224,14 @@ class _Search:
         )
 
     def _is_spent(self, kept: int = 0) -> bool:
-        """Whether the count is used up, but for `kept` forms."""
+        """Whether the budget of forms and equations is used up, with `kept` forms held in reserve."""
         share = (_MOST_FORMS - kept) / _MOST_FORMS
         return self.tried >= share * _MOST_FORMS or (
             self.equations >= share * _MOST_EQUATIONS and self.tried > 1
         )
 
     def _form(self, recipe: Recipe) -> _Form | None:
-        """None if the repairs have no way for it, or it takes too much VMEM."""
+        """Return None if the recipe cannot be repaired, or needs too much VMEM."""
         self.progress.report(f"form {self.tried + 1}", min(self.tried, _MOST_FORMS - 1), _MOST_FORMS)
         self.tried, needs = self.tried + 1, lambda call: vmem.needs(call, self.bench.tiling)[1]
         try:
@@ -272,13 +267,13 @@ class _Search:
         budgets = [min(held + int(share * self.maker.limit), self.maker.room) for share in _GROWTH]
         if fusable:
             self._try_plans(start, plans_of(call, tiling, self.chip, fusable, budgets), fusable)
-        # A loop keeps the body's values small, so it may win where the other ways are possible too.
+        # A loop over the merged steps needs fewer registers than one fused body, so try it even if fusing is legal.
         loops = plans_of(call, tiling, self.chip, [], budgets)
         self._try_plans(start, loops if self.best is start else loops[len(loops) // 2 :][:1], [])
         return self.best is not start
 
     def _try_plans(self, start: _Form, plans: Sequence[Plan], fusable: Sequence[int]) -> None:
-        """Start in the middle, and go on in the direction of larger or smaller blocks for as long as that gains."""
+        """Try the middle plan, then larger blocks while the estimate improves, or else smaller ones."""
 
         def gains(plan: Plan) -> bool | None:
             if self._is_at_the_limit() or (self._is_spent(kept=1) and self.best is not start):
@@ -304,7 +299,7 @@ class _Search:
                 break
 
     def _is_at_the_limit(self) -> bool:
-        """No form moves less than each array once, or makes fewer products."""
+        """Whether the best form is at the roofline: the time to move each array once, or to do the matmuls."""
         estimate = self.best.estimate
         once = sum(plain_bytes(operand.shape, operand.dtype) for operand in self.maker.call.operands)
         moving = min(once, estimate.hbm_bytes) / self.chip.hbm_bandwidth
@@ -320,7 +315,7 @@ class _Search:
             self.forms.append(form.after(last, "took the bits of float16 operands inside the kernel"))
 
     def _accepted(self) -> tuple[Recipe, bool]:
-        """Return the fastest form that the judge accepts. The plainest is the fallback, and is not judged here."""
+        """Return the fastest form that compiles. The fallback is the first form, which the caller compiles later."""
         refusals, is_judged = [], True
         while len(self.forms) > 1:
             try:

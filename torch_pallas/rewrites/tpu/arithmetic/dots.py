@@ -1,4 +1,4 @@
-"""`dot_general` in the forms and types that the matrix unit lacks."""
+"""Rewrite each `dot_general` whose dimension numbers or dtypes the MXU lacks."""
 
 import itertools
 import math

@@ -1,4 +1,4 @@
-"""float16, which no TPU has. Memory holds its bits as uint16, and values are float32 rounded to its grid."""
+"""Emulate float16, which no TPU has. Memory holds its bits as uint16, and values are float32 rounded to float16."""
 
 from typing import Any
 
@@ -42,7 +42,7 @@ def decode(stored: Any) -> Any:
 
 
 def encode(x: Array) -> Any:
-    """Return the bits of a float32 that is already on float16's grid."""
+    """Return the float16 bits of a float32 that float16 represents exactly."""
     word = lax.bitcast_convert_type(x, jnp.int32)
     size = jnp.minimum(((word & 0x7FFFFFFF) - _REBIAS) >> 13, 0x7C00)
     size = jnp.where(abs(x) < 2.0**-14, (abs(x) * 2.0**24).astype(jnp.int32), size)

@@ -48,7 +48,7 @@ def from_key(key: Any, dtype: Any) -> Any:
 
 
 def _sort_key(x: Array) -> Any:
-    """As `lax.sort` has it, the two zeros are equal and every NaN comes last."""
+    """Return the key that `lax.sort` orders by: the two zeros are equal, and every NaN comes last."""
     if not is_float(x.dtype):
         return key_of(x)
     return jnp.where(x == x, jnp.where(x == 0, 0, key_of(x)), LARGEST)

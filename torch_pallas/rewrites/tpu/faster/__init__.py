@@ -1,1 +1,1 @@
-"""The rules behind `choices.Way`. None applies unless `optimize=True` takes its way."""
+"""The alternative lowerings of `choices.Way`. Each applies only when the search enables it."""

@@ -1,6 +1,6 @@
-"""Scans and sorts along the lanes, which cost a rotation of every register in each round.
+"""Faster scans and sorts. Along the lanes, each round rotates every vector register.
 
-Down the rows, most rounds only pair whole registers, so two transposes pay for themselves.
+Along the rows, most rounds only combine whole registers, which saves more than two transposes cost.
 """
 
 import jax.numpy as jnp
@@ -51,7 +51,7 @@ def _has_one_operand(site: Site) -> bool:
 
 @RULES.rule("sort", "as a bitonic network of minima and maxima", NO_RULE, _has_one_operand)
 def _sort_keys(site: Site, x: Array) -> list[Array]:
-    """Equal keys are the same value, so their order cannot show, and no positions need to move with them."""
+    """Sort a single operand without its positions. Equal keys are identical, so stability does not matter."""
     axis, size, wide = site.params["dimension"], x.shape[site.params["dimension"]], widen(x)
     keys = _with_zeros_in_order(wide, axis) if is_float(x.dtype) else key_of(wide)
     keys = extend(keys, axis, 0, next_power(size) - size, LARGEST)

@@ -30,14 +30,14 @@ _DEEPEST = 10
 
 
 def _plane(value: Tracked, index: int, depth: int = _DEEPEST) -> Plane | None:
-    """Return `value[..., index]`, if it can be had without the last axis."""
+    """Return a function that computes `value[..., index]` without building the short last axis, or None."""
     if not value.shape:
         return lambda: value.typed_array
     (*outer, count), source = value.shape, origin(value)
     last = source.shape[-1] if source.shape else 1
     if outer and outer[-1] > 1 and last == outer[-1] * count:
         return lambda: lax.slice_in_dim(source.array, index, None, count, -1).reshape(outer)
-    # One of several results does not know which it is, but the slice that stands for it does.
+    # A result of `split` does not record its position, so look at the slice that replaced it.
     site = value.maker if value.meaning and value.meaning.name == "split" else value.meaning
     return _through(site, index, depth - 1) if site is not None and depth else None
 
@@ -77,7 +77,7 @@ def _through(site: Site, index: int, depth: int) -> Plane | None:
 
 
 def _planes(site: Site) -> list[Plane]:
-    """All of the first operand's, or none."""
+    """Return every plane of the first operand, or an empty list if some plane cannot be computed directly."""
     shape = site.first.shape
     if len(shape) < 2 or not 1 <= shape[-1] <= MOST_PLANES or shape[-2] <= MOST_PLANES:
         return []

@@ -1,4 +1,4 @@
-"""`table[ids]` and its backward as one access for each row. A one-hot product grows with the table."""
+"""`table[ids]` and its backward as one load or store for each row. A one-hot matmul's cost grows with the table."""
 
 import functools
 from collections.abc import Callable

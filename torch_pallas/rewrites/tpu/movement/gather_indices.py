@@ -111,7 +111,7 @@ def read_indexing(site: Site) -> tuple[Indexing, dict[int, Run]]:
 
 
 def is_separable(indexing: Indexing, runs: dict[int, Run]) -> bool:
-    """Whether every start is static, and each batch axis walks one axis of the operand."""
+    """Whether every start is static, and each batch axis indexes one axis of the operand."""
     walked = [*indexing.paired.values(), *(run.axis for run in runs.values())]
     is_static = all(axis in runs or isinstance(start, int) for axis, start in indexing.starts.items())
     return is_static and sorted(a for a in walked if indexing.batch[a] > 1) == [

@@ -118,7 +118,7 @@ def _elements(x: Array, labels: list[Any], indexing: Indexing, axes: list[int], 
 
 
 def _slabs(x: Array, labels: list[Any], indexing: Indexing, axes: list[int], site: Site) -> Labelled:
-    """Gather rows or columns with a one-hot matrix. It multiplies halves of the bits, so it spreads no NaN."""
+    """Gather rows or columns by a one-hot matmul. It multiplies 16-bit halves of the bits, so NaN does not spread."""
     positions, hot_labels, shape = _positions(indexing, axes)
     hot_shape, rank = [*shape, *(x.shape[axis] for axis in axes)], len(shape)
     matches = [

@@ -110,7 +110,7 @@ def _as_rows(updates: Array, indexing: Indexing, inside: Any, nowhere: int) -> t
 
 
 def _rows_by_product(x: Array, index: Array, rows: Array) -> Any:
-    """Add whole rows of a matrix with a one-hot product. The updates must be finite."""
+    """Add whole rows to a matrix by a one-hot matmul. The updates must be finite."""
     hot = jnp.where(iota((len(x), len(rows)), 0) == index.reshape(1, -1), 1.0, 0.0)
     return x + lax.dot(hot, rows, precision=FULL)
 
