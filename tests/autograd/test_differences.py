@@ -11,6 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from torch_pallas import autograd
+from torch_pallas._private import kernels
 from torch_pallas.autograd.derived import derivation, replay
 from torch_pallas.autograd.derived.forms import Form
 from torch_pallas.autograd.derived.from_call import read_kernel
@@ -235,6 +236,8 @@ GRIDS = {
 @pytest.mark.parametrize("name", GRIDS)
 @pytest.mark.parametrize("target", [None, "v5e"])
 def test_the_backward_of_a_grid(name, target):
+    if name == "an aliased input that is written" and kernels.ALIASES_SEE_WRITES:
+        pytest.skip("`Eager` keeps an aliased input apart from its output, and this JAX does not")
     text, grid, operands = GRIDS[name]
     assert_backward_is_right(program(text, grid, **operands), target)
 
@@ -303,8 +306,9 @@ def primal_of(forward):
         {"top": "stop(jnp.maximum(old, x[...].max(1)[:, None]))", "finish": "total[...] + peak[...]"},
         {"finish": "total[...] * 0 + peak[...] + jnp.log(mass[...])"},
         {"finish": "total[...] / (mass[...] + 1) + sin(peak[...])"},
+        {"weights": "exp(x[...] - top) * exp(top) * exp(-top)"},
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_the_final_maximum_stands_in_for_the_running_one(changed):
     assert settled(primal_of(forward := softmax(**changed)))
@@ -376,6 +380,7 @@ def test_a_maximum_that_starts_at_a_sink(mass):
             "finish": "total[...] + peak[...]",
         },
         {"kept": "top + 1"},
+        {"top": "jnp.maximum(exp(old), x[...].max(1)[:, None])"},
         {"kept": "old"},
         {"mass": 1.0, "start": "y[:, :1]"},
     ],

@@ -108,6 +108,12 @@ def test_a_mask_value_of_the_callers_own_lets_hidden_keys_count():
     assert_close(with_numpy(kernel, "cpu", *args, **options)[:, 0], scores.softmax(1) @ v)
 
 
+def test_pages_whose_heads_end_inside_a_word_lower_for_a_tpu():
+    options = {"pages_dtype": torch.int8, "k_scale": 0.05, "v_scale": 0.05}
+    kernel, _, args, options = test_paged.ragged([20], [2], heads=(3, 3), **options)
+    assert tp.lower(kernel, args, options, target="v5e").payloads
+
+
 def test_the_tpus_ragged_kernel_with_an_empty_sequence_and_a_window():
     kernel, plain, args, options = test_paged.ragged([9, 35, 17], [0, 1, 3], heads=(1, 1), sliding_window=20)
     with tp.simulate("v5e"):

@@ -14,6 +14,7 @@ from torch_pallas.autograd import pullback
 from torch_pallas.executor import run_program
 from torch_pallas.executor.indices import TRACED
 from torch_pallas.ir import window
+from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.window import Span, Window
 
@@ -111,6 +112,17 @@ def test_which_indexers_cover_a_ref(parts, covers):
 def test_arrays_of_indices_are_not_plain_and_cover_nothing():
     arrays = refs.Indexer((np.zeros(2, np.int32),), (1,), (2,))
     assert not window.covers([arrays]) and not window.is_plain(arrays) and window.is_plain(indexer((1,), 0))
+
+
+@pytest.mark.parametrize(
+    ("rows", "is_filled"), [(lambda: slice(0, 2), True), (lambda: jnp.arange(2) * 0, False)]
+)
+def test_a_store_at_an_array_of_indices_is_not_taken_for_a_box(rows, is_filled):
+    def body(x, out):
+        out[rows()], out[2:] = x[:2], x[2:]
+
+    (call,) = Program.trace(lambda x: [pl.pallas_call(body, floats(4, 2))(x)], [floats(4, 2)]).calls
+    assert analyse(call).usages[1].overwrites.all() == is_filled
 
 
 @pytest.mark.parametrize("seed", range(12))

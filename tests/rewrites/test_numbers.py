@@ -34,6 +34,11 @@ def test_special_function_against_float64(name):
     np.testing.assert_allclose(jax.jit(special.FUNCTIONS[name])(points), expected, rtol=2e-6, atol=floor)
 
 
+def test_the_gamma_functions_at_their_poles():
+    poles = np.float32([0, -0.0, -1, -2, -100])
+    assert np.isposinf(special.lgamma(poles)).all() and np.isnan(special.digamma(poles)).all()
+
+
 def test_atan2_in_every_quadrant():
     edges = np.float32([0, -0.0, 1, -1, 0.3, -7, 1e-20, 1e20, np.inf, -np.inf, np.nan])
     y, x = np.meshgrid(edges, edges)

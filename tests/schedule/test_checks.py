@@ -235,6 +235,7 @@ LEGAL = [
     (f"mass[...] += {S}\npl.when(k == 5)(lambda: out.set(mass[...] + k))", {}, [Merge(1, 3)]),
     (f"mass[...] += {S}" + FINISH, {}, [Tile(1, 0, 2), TileReduction(0, 1, 1)]),
     (f"mass[...] += {S}" + FINISH, {}, [Merge(0, 2)]),
+    (f"mass[...] += {S}" + FINISH, {}, [Tile(1, 0, 2), Reorder((1, 0, 2))]),
     (f"out[...] += {S} * k", {}, [PartialSums(1, 3, 2)]),
     (f"out[...] += {S}", DONOR, [PartialSums(1, 2, 3)]),
     (f"out[...] = jnp.minimum(out[...], {S})", DONOR, [PartialSums(1, 2, 2)]),
