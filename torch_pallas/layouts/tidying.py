@@ -48,8 +48,11 @@ def _for_loop(eqn: Equation, *args: Any) -> list[Any]:
 
 def with_scalar_conditions(call: Call) -> Call:
     """Give each `while_loop` under `jax.vmap` a scalar condition."""
-    replay = lambda jaxpr, args: evaluate(jaxpr, args, rules_where(jaxpr, is_batched_while, unbatch))
-    unbatch = lambda eqn, *args: rebuild(eqn, args, replay)
+
+    def unbatch(eqn: Equation, *args: Any) -> list[Any]:
+        replay = lambda jaxpr, args: evaluate(jaxpr, args, rules_where(jaxpr, is_batched_while, unbatch))
+        return rebuild(eqn, args, replay)
+
     return call.replacing(is_batched_while, unbatch)
 
 
