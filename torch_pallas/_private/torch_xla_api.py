@@ -60,9 +60,8 @@ def _kind(ask: Callable[[str], str], device: str, is_spmd: bool) -> str:
 
 def switch_that_narrows(dtype: torch.dtype) -> str | None:
     """Return the variable, if one is set, under which the graph holds such tensors in a narrower type."""
-    is_set = lambda name: re.match(
-        r"true$|\s*[+-]?0*[1-9]", os.environ.get(name, "")
-    )  # as torch_xla reads it
+    # This is how torch_xla parses the variable.
+    is_set = lambda name: re.match(r"true$|\s*[+-]?0*[1-9]", os.environ.get(name, ""))
     return next(filter(is_set, _NARROWING.get(dtype, ())), None)
 
 

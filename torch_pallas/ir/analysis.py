@@ -77,11 +77,9 @@ class Analysis:
         ]
 
     def _placement(self, ref: int) -> Placement:
-        jaxpr, rank, block = (
-            opened(self._call.index_map_jaxpr(ref)),
-            len(self._call.grid),
-            self._call.operands[ref].block,
-        )
+        jaxpr = opened(self._call.index_map_jaxpr(ref))
+        rank = len(self._call.grid)
+        block = self._call.operands[ref].block
         labels = flow.propagate(
             jaxpr,
             [frozenset({min(position, rank)}) for position in range(len(jaxpr.invars))],

@@ -27,9 +27,8 @@ class Program:
     donated: tuple[int, ...] = ()  # inputs whose memory may hold the results, in the results' order
     optimize: bool | None = None  # from tp.kernel; the programs that are derived from this one keep it
 
-    in_float32: bool = (
-        False  # whether its float64 values come only from JAX's 64-bit defaults, and run in float32
-    )
+    # Whether its float64 values come only from JAX's 64-bit defaults, and so run in float32.
+    in_float32: bool = False
     long_inputs: tuple[int, ...] = ()  # int32 inputs that stand for int64 tensors, in a trace of 32 bits
     unrepaired: "Program | None" = None  # what a target's repairs made it from
 

@@ -90,9 +90,8 @@ class Operand:
     index_map: Callable[..., tuple[Any, ...]]  # of the grid indices, then the scalar prefetch refs
     memory_space: Any = None
     pipeline_mode: Any = None
-    values: np.ndarray | None = field(
-        default=None, compare=False
-    )  # of a scalar prefetch array that is a constant
+    # The contents of a scalar prefetch array that is a constant.
+    values: np.ndarray | None = field(default=None, compare=False)
 
     @staticmethod
     def whole(name: str, array: Any, memory_space: Any = None) -> "Operand":

@@ -83,10 +83,8 @@ class Loop:
 
     @functools.cached_property
     def body(self) -> Region:
-        jaxpr, given = (
-            self.eqn.params["body_jaxpr" if self.length is None else "jaxpr"],
-            self.split(self.eqn.invars),
-        )
+        jaxpr = self.eqn.params["body_jaxpr" if self.length is None else "jaxpr"]
+        given = self.split(self.eqn.invars)
         return self._region(jaxpr, given.fixed, opened(jaxpr).outvars)
 
     @functools.cached_property

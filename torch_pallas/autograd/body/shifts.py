@@ -35,9 +35,8 @@ class Law:
     rates: Mapping[Hashable, Fraction]  # for each version of the maximum
     dims: tuple[int, ...]  # of the value, along which the maximum's rows lie
     bare: bool = False  # it depends on those versions and on nothing else
-    detached: bool | None = (
-        False  # no gradient flows from it to the maximum. None for the constant that it starts at
-    )
+    # Whether no gradient flows from it to the maximum. None for the constant that the maximum starts at.
+    detached: bool | None = False
 
     @property
     def version(self) -> Hashable | None:

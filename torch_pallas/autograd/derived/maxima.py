@@ -40,9 +40,8 @@ class Maximum:
     home: SsaValue
     dims: tuple[int, ...]  # of `home`, along which it may differ
     laws: dict[SsaValue, Law] = field(default_factory=dict)  # of the values and refs that change with it
-    updates: dict[Op, SsaValue] = field(
-        default_factory=dict
-    )  # each `max`, and what it compares the maximum with
+    # Each `max`, and the value that it compares the maximum with.
+    updates: dict[Op, SsaValue] = field(default_factory=dict)
     finals: frozenset[SsaValue] = frozenset()  # read after the last update; any use is allowed
     exits: dict[SsaValue, Law] = field(default_factory=dict)  # the finals through which it gets a gradient
     is_cut: bool = False  # whether `stop_gradient` lies between two versions
@@ -279,10 +278,8 @@ class Order:
         runs = [primal.steps.may_run[each] for each in (op, *self.raising)]
         if (met := visits(primal.grid, (), runs)) is None:
             return False
-        order, length = (
-            (*primal.independent, *primal.carried),
-            np.prod([met.shape[a] for a in primal.carried]),
-        )
+        order = (*primal.independent, *primal.carried)
+        length = np.prod([met.shape[a] for a in primal.carried])
         own, *raised = (
             np.broadcast_to(met.sparse(r), met.shape).transpose(order).reshape(-1, length) for r in runs
         )

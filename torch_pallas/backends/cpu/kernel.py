@@ -27,9 +27,8 @@ class Kernel:
     workspace: int  # bytes for each thread
     most_threads: int | None  # that have work; None where data decides
     error: Callable[[int, Tensors], KernelError] = field(repr=False)  # for a status that is not zero
-    position: int | None = (
-        None  # among the program's calls, of the one that it replaces with no code around it
-    )
+    # The index, among the program's calls, of the one that it replaces with no code around it.
+    position: int | None = None
 
     def bind(self, args: Sequence[Any]) -> list[Any]:
         """Apply it to its call's arguments, in a trace. The results start with the call's."""

@@ -199,10 +199,8 @@ def _checked(
                 what = f"dimension {axis} of the block of `{operand.name}`"
                 bounds.checked(indices[axis], limit, what, call.location, report)
         for output in (call.outputs[n] for n in watched):
-            step, visit = (
-                step_of(call, body_refs),
-                bounds.watching_revisits(output.name, call.location, report),
-            )
+            step = step_of(call, body_refs)
+            visit = bounds.watching_revisits(output.name, call.location, report)
             visit(step[: len(call.grid)], output.index_map(*step))
         evaluate(jaxpr, body_refs[:count], stand_ins.rules(bounds.rules(report, strays), body_refs[-1]))
 

@@ -125,10 +125,8 @@ def _route(
     casts = tuple(
         (position, dtype) for position, dtype in enumerate(dtypes) if dtype != tensors[position].dtype
     )
-    wanted, signature = (
-        differentiable.wanted_of(tensors),
-        signature_of(definition, tree, tensors, SIMULATION.target),
-    )
+    wanted = differentiable.wanted_of(tensors)
+    signature = signature_of(definition, tree, tensors, SIMULATION.target)
     specs = tuple(spec._replace(dtype=dtype) for spec, dtype in zip(signature.specs, dtypes))
     _refuse_pending_changes(context, tree)
     plan = plan_of(dataclasses.replace(signature, specs=specs), wanted=wanted if any(wanted) else ())
@@ -187,10 +185,8 @@ def _guard(context: dynamo.Context, definition: Definition, tree: trees.Tree, de
     """Install a Dynamo guard on JAX's settings and the statics' contents, which Dynamo cannot see itself."""
     # They are read again, because the trace may have filled in a cached property.
     statics = [static for static in trees.statics_in(trees.refreshed(tree)) if static.mutables]
-    settings, rule = (
-        jax_config.current(),
-        functools.partial(torch_state.autocast_rule, definition.op.default, device.type),
-    )
+    settings = jax_config.current()
+    rule = functools.partial(torch_state.autocast_rule, definition.op.default, device.type)
     is_casting, first_rule, version = autocast.is_on(device), rule(), definition.watch.current()
     dynamo.guard_on(
         context,

@@ -24,11 +24,9 @@ def launch(plan: Plan, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 def through_op(plan: Plan, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     captured = torch.compiler.is_compiling() or torch_state.is_recording_graph()
-    op, handle, device = (
-        plan.op,
-        handle_of(plan, captured=captured),
-        plan.signature.device,
-    )
+    op = plan.op
+    handle = handle_of(plan, captured=captured)
+    device = plan.signature.device
     if torch_state.may_have_rules(op) and autocast.is_on(device):
         # The call's tensors are cast already, and the op's rule must not reach residuals or gradients.
         with torch.autocast(device.type, enabled=False):

@@ -36,9 +36,8 @@ _OPERATIONS: dict[type, Callable[[Size, Size], Size]] = {
 # A kernel often asserts, or reshapes as if, a size is a whole number of blocks.
 _MULTIPLES = tuple(2**power for power in range(11))
 _MOST_CONDITIONS = 16
-_MOST_STEPS = (
-    20_000  # of JAX's reasoning for each symbol, which take about a second. Past them its size is fixed
-)
+# The steps of JAX's symbolic reasoning for each symbol, about a second. Past them its size is specialised.
+_MOST_STEPS = 20_000
 
 
 @dataclass(frozen=True)

@@ -129,9 +129,8 @@ def resolve(handle: str, tensors: Sequence[torch.Tensor]) -> Plan:
     tree = signature.callers_tree if plan.is_pullback else trees.refreshed(signature.callers_tree)
     wanted = replace(signature_of(signature.definition, tree, own, simulated), settings=signature.settings)
     if signature.is_outdated and plan_of(replace(signature, version=-1)).fingerprint != plan.root.fingerprint:
-        wanted = replace(
-            wanted, version=signature.version
-        )  # which runs if it was traced, and else is refused
+        # That version runs if it was traced, and is otherwise refused.
+        wanted = replace(wanted, version=signature.version)
     # A forward and its backward name the same gradients, and so get the same blocks.
     gradients = next((step[1] for step in plan.steps[:1] if step[0] in ("forward", "backward")), ())
     return plan_of(wanted, own, gradients).following(plan.steps)

@@ -24,9 +24,8 @@ from torch_pallas.bridge.keys.statics import contents_of, is_library, names_in
 
 Read = Callable[[], object]
 
-ON_CHANGE: list[Callable[[], object]] = [
-    jax.clear_caches
-]  # JAX keeps the traces of bodies and jitted helpers
+# JAX caches the traces of bodies and jitted helpers, which may have read the old value.
+ON_CHANGE: list[Callable[[], object]] = [jax.clear_caches]
 
 _ABSENT = object()
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic)
@@ -247,9 +246,8 @@ class _Attributes:
         return set().union(members, *parts, *map(vars, (*kind.__mro__, *type(kind).__mro__)))
 
     def __contains__(self, name: str) -> bool:
-        is_setting = name not in vars(object) and hasattr(
-            type(self.owner), name
-        )  # which the object may shadow
+        # A class attribute, which the object may shadow.
+        is_setting = name not in vars(object) and hasattr(type(self.owner), name)
         return self.get(name, _ABSENT) is not _ABSENT or (
             is_setting and not callable(getattr(type(self.owner), name))
         )

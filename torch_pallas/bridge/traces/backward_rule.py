@@ -40,10 +40,8 @@ def with_rule(signature: Signature, traced: Traced) -> Program:
         # A complex gradient in torch is the conjugate of JAX's, and the rule speaks torch's.
         grads = (jnp.conj(grad) if is_inexact(result) else None for grad, result in zip(cotangents, results))
         args, kwargs = arguments_of(signature, arrays)
-        grad, out = (
-            trees.rebuild(traced.results, grads),
-            trees.rebuild(traced.results, map(four_bits.unpacked, results, traced.dtypes)),
-        )
+        grad = trees.rebuild(traced.results, grads)
+        out = trees.rebuild(traced.results, map(four_bits.unpacked, results, traced.dtypes))
         failures = explained(f"Tracing the backward of {program.name}", location_of(rule), kind=GradientError)
         with failures, intercepted(lenient_call):
             returned = rule(grad, out, *args, **kwargs)

@@ -98,11 +98,9 @@ class _Usages(Scalars):
 
     def _access(self, visit: Visit[Known]) -> None:
         access = refs.decode_access(visit.eqn, visit.eqn.invars)
-        ref, whole, stores = (
-            visit.facts.origin(access.ref),
-            covers(access.transforms),
-            visit.name in refs.WRITES,
-        )
+        ref = visit.facts.origin(access.ref)
+        whole = covers(access.transforms)
+        stores = visit.name in refs.WRITES
         for table in visit.refs[1:]:  # a SparseCore indexes one ref by another
             self._read(table)
         part = [] if whole else boxes_of(access.transforms, self._literals.__getitem__)

@@ -161,10 +161,8 @@ def _breaks(label: PerStep, dim: int) -> np.ndarray:
     It is read as digits, as in `8 * i + j`: an axis is the next digit if it moves the label one way, and past all
     that the remaining axes add.
     """
-    values, rest = (
-        label.values.astype(np.int64),
-        {d for d in range(-len(label.axes), 0) if label.moves_along(d)},
-    )
+    values = label.values.astype(np.int64)
+    rest = {d for d in range(-len(label.axes), 0) if label.moves_along(d)}
     while True:
         digits = ((digit, _digit(values, digit, tuple(rest - {digit}))) for digit in sorted(rest))
         digit, moves = next(((digit, moves) for digit, moves in digits if moves is not None), (dim, None))

@@ -145,10 +145,8 @@ class _Replay:
         return any(map(self.is_wide, (*eqn.invars, *eqn.outvars)))
 
     def _apply(self, eqn: Equation, args: list[Any]) -> Sequence[Any]:
-        name, inside = (
-            eqn.primitive.name,
-            [each for inner in jaxprs.subjaxprs(eqn) for each in jaxprs.equations(inner)],
-        )
+        name = eqn.primitive.name
+        inside = [each for inner in jaxprs.subjaxprs(eqn) for each in jaxprs.equations(inner)]
         if name == "pallas_call":
             maps = [block.index_map_jaxpr for block in eqn.params["grid_mapping"].block_mappings]
             inside += [each for index_map in maps for each in jaxprs.equations(index_map)]
@@ -254,9 +252,8 @@ class _Replay:
         is_recast = not all(isinstance(transform, refs.Indexer) for transform in refs.transforms_of(eqn))
         if is_recast and any(self.is_wide(atom) for atom in eqn.invars if refs.is_ref(atom.aval)):
             raise self._refusal(eqn)
-        args = [
-            np.asarray(x) if isinstance(x, np.generic) else x for x in args
-        ]  # Mosaic takes no other index
+        # Mosaic takes a NumPy array as an index, but not a NumPy scalar.
+        args = [np.asarray(x) if isinstance(x, np.generic) else x for x in args]
         if planes is None:
             return bind(eqn, *map(_near, args))
         access = refs.decode_access(eqn, eqn.invars) if name in refs.ACCESSES else None

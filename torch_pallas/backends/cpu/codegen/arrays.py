@@ -123,12 +123,10 @@ class Stored(Located):
         strides: Sequence[Index] | None = None,
         start: Index | None = None,
     ) -> None:
-        self.buffer, self.shape, self.dtype, self.start = (
-            buffer,
-            tuple(shape),
-            np.dtype(dtype),
-            start or Index(),
-        )
+        self.buffer = buffer
+        self.shape = tuple(shape)
+        self.dtype = np.dtype(dtype)
+        self.start = start or Index()
         given = row_major(shape) if strides is None else strides
         self.strides = tuple(
             stride if size > 1 else Index() for stride, size in zip(given, shape, strict=True)
@@ -205,13 +203,11 @@ class Streamed(Deferred):
         reads: frozenset[Read],
         cost: int = 0,
     ) -> None:
-        self.shape, self.dtype, self.stream, self.reads, self.cost = (
-            tuple(shape),
-            np.dtype(dtype),
-            stream,
-            reads,
-            cost,
-        )
+        self.shape = tuple(shape)
+        self.dtype = np.dtype(dtype)
+        self.stream = stream
+        self.reads = reads
+        self.cost = cost
         self.write = lambda destination: stream(destination.put)
 
 

@@ -218,10 +218,8 @@ def _circular(name: str, x: Reg) -> Reg:
         near = select(is_odd, -cosine, sine) / select(is_odd, sine, cosine)
     else:
         near = ir.cast("bitcast", ir.bits_of(select(is_odd, cosine, sine)) ^ ((quarter & 2) << 30), "float")
-    result, is_far = (
-        ir.Variable(near if name == "cos" else select(ir.compare("oeq", x, 0), x, near)),
-        abs(x) > 2**28,
-    )
+    result = ir.Variable(near if name == "cos" else select(ir.compare("oeq", x, 0), x, near))
+    is_far = abs(x) > 2**28
     with ir.when(ir.any_lane(is_far)):
         result.set(select(is_far, in_library(name, x), result.get()))
     return result.get()

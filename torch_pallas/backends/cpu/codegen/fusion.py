@@ -30,9 +30,8 @@ def worth_storing(eqns: Sequence[Equation], results: Sequence[Atom]) -> set[Var]
         elif name in ("gather", "masked_load"):
             costs[eqn.outvars[0]] = CHEAP + 1
 
-    loops: dict[Var, set[int]] = collections.defaultdict(
-        set
-    )  # the equations whose loops ask for a value's elements
+    # For each value, the equations whose loops read its elements.
+    loops: dict[Var, set[int]] = collections.defaultdict(set)
     for n, atom in enumerate(results, len(eqns)):
         for var in jaxprs.variables([atom]):
             loops[var].add(n)

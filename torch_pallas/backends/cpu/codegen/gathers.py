@@ -19,24 +19,19 @@ def _locator(
     whole: Sequence[int], indices: Array, shape: Sequence[int], dimension_numbers: Any, clips: bool
 ) -> Callable[[Point], tuple[Point, Reg | None]]:
     """For each point of a gather's result or a scatter's updates, of `shape`, find the point in the operand."""
-    within, dropped, placed, batched, batches = (
-        dimension_numbers  # the two have their fields in the same order
-    )
+    # A gather's and a scatter's dimension numbers have their fields in the same order.
+    within, dropped, placed, batched, batches = dimension_numbers
     spanned = dict(zip((dim for dim in range(len(whole)) if dim not in (*dropped, *batched)), within))
 
     def locate(point: Point) -> tuple[Point, Reg | None]:
         which = [index for dim, index in enumerate(point) if dim not in within]
-        there, exists = (
-            [point[spanned[dim]] if dim in spanned else Index() for dim in range(len(whole))],
-            None,
-        )
+        there = [point[spanned[dim]] if dim in spanned else Index() for dim in range(len(whole))]
+        exists = None
         for dim, source in zip(batched, batches):
             there[dim] += which[source]
         for n, dim in enumerate(placed):
-            start, last = (
-                indices.index_at((*which, Index(n))),
-                whole[dim] - (shape[spanned[dim]] if dim in spanned else 1),
-            )
+            start = indices.index_at((*which, Index(n)))
+            last = whole[dim] - (shape[spanned[dim]] if dim in spanned else 1)
             there[dim] += start.clamped(last)
             exists = None if clips else arrays.both(exists, start.is_below(last + 1))
         return tuple(there), exists
@@ -82,11 +77,9 @@ def update(
 def _scatter(combine: str | None, eqn: Equation, x: Array, indices: Array, updates: Array) -> Array:
     if combine is None and (function := eqn.params["update_jaxpr"]) and jaxprs.opened(function).eqns:
         raise NotNative("it applies a function at some indices of a value")
-    indices, updates, dimension_numbers = (
-        arrays.copied(indices),
-        arrays.copied(updates),
-        eqn.params["dimension_numbers"],
-    )
+    indices = arrays.copied(indices)
+    updates = arrays.copied(updates)
+    dimension_numbers = eqn.params["dimension_numbers"]
     locate = _locator(
         x.shape, indices, updates.shape, dimension_numbers, eqn.params["mode"] == lax.GatherScatterMode.CLIP
     )

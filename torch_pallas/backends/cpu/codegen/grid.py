@@ -23,9 +23,8 @@ from torch_pallas.ir.record import Call, is_tiled
 from torch_pallas.ir.window import Span, Window
 
 _LAST_CACHE = 2**25  # bytes of arrays, beyond which a result would be out of every cache before its next use
-_MOST_PREFETCHED = (
-    2**18
-)  # bytes of a block, so that the next one does not push it out of the second-level cache
+# The bytes of a block to prefetch. More would evict the current block from the second-level cache.
+_MOST_PREFETCHED = 2**18
 
 
 @dataclass(frozen=True)

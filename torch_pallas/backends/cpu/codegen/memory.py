@@ -12,9 +12,8 @@ from torch_pallas.backends.cpu.codegen.workspace import ALIGNMENT, Buffer
 
 _ON_STACK = 256  # bytes, up to which LLVM may keep an array in registers
 _UNALIGNED = Reg("1", "i32")
-_NEXT_PAGE = (
-    "4096"  # how far a masked access prefetches: kernels in Triton's style walk whole arrays with them
-)
+# How far ahead a masked access prefetches. Triton-style kernels stream whole arrays with such accesses.
+_NEXT_PAGE = "4096"
 
 
 def allocate(size: int) -> Buffer:
@@ -82,10 +81,8 @@ def store(buffer: Buffer, dtype: np.dtype, offset: Index, value: Reg, mask: Reg 
     elif mask is None and offset.is_regular and offset.step == -1:
         store(buffer, dtype, (offset.first + (1 - lanes)).run(lanes), _reversed(value))
     elif mask is None and _is_run(offset, lanes):
-        pointer, parts = (
-            address(buffer, dtype, offset.first),
-            (lanes, offset.offset, *dict(offset.terms).values()),
-        )
+        pointer = address(buffer, dtype, offset.first)
+        parts = (lanes, offset.offset, *dict(offset.terms).values())
         if buffer.bypasses_cache and math.gcd(*parts) * dtype.itemsize % ALIGNMENT == 0:
             ir.line(f"store {value}, {pointer}, align {ALIGNMENT}, !nontemporal !{{i32 1}}")
         else:

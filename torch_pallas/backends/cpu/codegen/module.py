@@ -139,10 +139,8 @@ class _Module:
                 tables = given[written.dynamic_sizes :][: len(written.prefetch)]
                 grid.check_blocks(written, source.checked, grid.sizes_of(written, given), tables)
             sizes = grid.sizes_of(source.call, given)
-            tasks, zero = (
-                grid.product([sizes[axis] for axis in source.loops.parallel]).reg,
-                ir.constant(0, "i64"),
-            )
+            tasks = grid.product([sizes[axis] for axis in source.loops.parallel]).reg
+            zero = ir.constant(0, "i64")
             words = {_Job.NEXT_TASK: zero, _Job.NEXT_THREAD: zero, _Job.TASKS: tasks, _Job.WORKSPACE: shared}
             words[_Job.RUN] = ir.binary("udiv", tasks, threads * _RUNS) + ir.with_bits(
                 tasks < threads * _RUNS, 64

@@ -98,10 +98,8 @@ def _in_lanes(x: Array, axis: int, fold: Fold, point: Point) -> Reg:
 def _along(x: Array, axis: int, fold: Fold) -> Stored:
     """The lanes of several rows are joined together, which takes fewer shuffles than one row at a time."""
     shape = [1 if dim == axis else size for dim, size in enumerate(x.shape)]
-    out, lanes = (
-        arrays.temporary(shape, x.dtype),
-        min(ir.function().processor.lanes, 1 << (x.shape[axis] - 1).bit_length()),
-    )
+    out = arrays.temporary(shape, x.dtype)
+    lanes = min(ir.function().processor.lanes, 1 << (x.shape[axis] - 1).bit_length())
     dim = axis if out.inner is None else out.inner
     for point in points(shape, dim, ir.function().processor.lanes):
         rows = arrays.temporary((point[dim].lanes, lanes), x.dtype)

@@ -41,9 +41,8 @@ class Guard(NamedTuple):
     multiple: int = 1  # that the index is known to be
 
 
-Guards = dict[
-    tuple[int, str, int, int], Guard
-]  # by the equation's id, the end's role, the view and the dimension
+# Keyed by the equation's id, the end's role, the view and the dimension.
+Guards = dict[tuple[int, str, int, int], Guard]
 
 
 def guard_indices(call: Call, operands: Sequence[Range]) -> Call:
@@ -55,10 +54,8 @@ def guard_indices(call: Call, operands: Sequence[Range]) -> Call:
     for ref in (ref for ref in call.blocked if not analyse(call).placements[ref].known or call.prefetch):
         jaxpr = call.index_map_jaxpr(ref)
         ranges = Ranges(jaxpr, dict(zip(jaxprs.opened(jaxpr).invars, [*steps, *operands])), call.grid)
-        lookups, blocks = (
-            _guards(jaxpr, places_in(jaxpr, ids, [*ids, *tables_of(call)]), ranges)[0],
-            _block_guards(call, ref, ranges),
-        )
+        lookups = _guards(jaxpr, places_in(jaxpr, ids, [*ids, *tables_of(call)]), ranges)[0]
+        blocks = _block_guards(call, ref, ranges)
         if lookups or blocks:
             changes[ref] = _with_guarded_index_map(call, ref, _rules(lookups), blocks)
     body = call.jaxpr

@@ -49,9 +49,8 @@ class AccessSite:
 class Survey:
     sites: list[AccessSite]
     pinned: set[int | None]  # refs that something other than a site uses: a copy, a bitcast, a reshape
-    copies: dict[
-        int, tuple[AccessSite, ...]
-    ]  # the two ends of each copy of plain windows, by its equation's id
+    # The two ends of each DMA between plain windows, by the id of its equation.
+    copies: dict[int, tuple[AccessSite, ...]]
 
     def of(self, ref: int) -> list[AccessSite]:
         return [site for site in self.sites if site.ref == ref]
@@ -94,11 +93,9 @@ class _Finder(Alignments):
 
     def _access(self, visit: Visit[Alignment]) -> AccessSite | None:
         eqn, whole = visit.eqn, refs.decode_access(visit.eqn, visit.eqn.invars)
-        access, aval, ref = (
-            past_casts(whole),
-            whole.ref.aval,
-            self._numbers.get(visit.facts.origin(whole.ref)),
-        )
+        access = past_casts(whole)
+        aval = whole.ref.aval
+        ref = self._numbers.get(visit.facts.origin(whole.ref))
         if access is not whole:
             if not access.transforms or not eqn.outvars or space_of(aval) != "vmem":
                 return None

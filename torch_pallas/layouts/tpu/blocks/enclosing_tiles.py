@@ -51,10 +51,8 @@ class EnclosingTiles:
         """View the step's block in a ref that holds its enclosing tiles."""
         offsets = []
         for axis, (start, base) in enumerate(zip(reshaping.starts_of(self.operand, step), self.bases(step))):
-            size, multiple = (
-                self.operand.block_shape[axis],
-                int(np.gcd(self.multiples[axis], self.tiles[axis])),
-            )
+            size = self.operand.block_shape[axis]
+            multiple = int(np.gcd(self.multiples[axis], self.tiles[axis]))
             start = windows.within(start, self.reach[axis] - size)
             offsets.append(0 if multiple == self.tiles[axis] else pl.multiple_of(start - base, multiple))
         return reshaping.window(ref, self.operand, offsets)

@@ -22,10 +22,8 @@ def without_outer_bitcasts(call: Call, arguments: Sequence[Aval], tiling: Tiling
     """`arguments` are the user's. An operand is changed only if the bitcast is its last step before the kernel."""
     if call.before is None or call.after is None or all(o.dtype != np.uint16 for o in call.operands):
         return call
-    before, after = (
-        jaxprs.trace(call.before, arguments),
-        jaxprs.trace(call.after, [o.array for o in call.outputs]),
-    )
+    before = jaxprs.trace(call.before, arguments)
+    after = jaxprs.trace(call.after, [o.array for o in call.outputs])
     casts = {**_last_casts(before, -call.dynamic_sizes), **_first_casts(after, call.first_output)}
     casts = {
         ref: eqn

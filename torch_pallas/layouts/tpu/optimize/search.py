@@ -150,10 +150,8 @@ class _Maker:
             call, *rest = self(replace(recipe, has_direct_float16=False))
             self._made[name] = without_outer_bitcasts(call, self.arguments, self.bench.tiling), *rest  # type: ignore[assignment]
         else:
-            (source, merged), self._last = (
-                self._source(recipe),
-                Choices(frozenset(Way[w] for w in recipe.ways)),
-            )
+            source, merged = self._source(recipe)
+            self._last = Choices(frozenset(Way[w] for w in recipe.ways))
             self._made[name] = self.bench.finish(source, self._last), self._last.offered, merged
         return self._made[name]
 

@@ -93,10 +93,8 @@ def _largest(key: Any, count: int, axis: int) -> tuple[Any, Any]:
     for rank in range(count):
         best = jnp.max(key, axis, keepdims=True)
         place = jnp.min(jnp.where(key == best, index, size), axis, keepdims=True)
-        keys, places = (
-            jnp.where(slot == rank, best, keys),
-            jnp.where(slot == rank, place.astype(jnp.int32), places),
-        )
+        keys = jnp.where(slot == rank, best, keys)
+        places = jnp.where(slot == rank, place.astype(jnp.int32), places)
         key, index = jnp.where(index == place, SIGN, key), jnp.where(index == place, size, index)
     return keys, places
 

@@ -25,9 +25,8 @@ class _Row(NamedTuple):
     span: int = LANES  # how many elements of one row a register holds
     start: int = 0  # where the first of them lies
     repeated: bool = False  # by a broadcast, which Mosaic does after the slices that follow it
-    alone: bool = (
-        True  # it was loaded by itself. The slices of a row that is one of several stay where they are
-    )
+    # Whether it was loaded by itself. The slices of a row that is one of several stay where they are.
+    alone: bool = True
 
     def moved(self, lanes: int) -> "_Row":
         return self._replace(start=(self.start + lanes) % self.span)
