@@ -303,8 +303,8 @@ ARITHMETIC = {
     "other types of products": (
         lambda x, i: (
             lax.dot(i, i.T, preferred_element_type=np.float32),
-            lax.dot(i, i.T, "highest", np.int32),
-            lax.dot(x, x.T, "high"),
+            lax.dot(i, i.T, precision="highest", preferred_element_type=np.int32),
+            lax.dot(x, x.T, precision="high"),
             lax.pow(x, i[:1].astype(np.int32) & 3),
         ),
         f(2, 4),
