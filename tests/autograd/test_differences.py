@@ -306,7 +306,7 @@ def primal_of(forward):
         {"top": "stop(jnp.maximum(old, x[...].max(1)[:, None]))", "finish": "total[...] + peak[...]"},
         {"finish": "total[...] * 0 + peak[...] + jnp.log(mass[...])"},
         {"finish": "total[...] / (mass[...] + 1) + sin(peak[...])"},
-        {"weights": "exp(x[...] - top) * exp(top) * exp(-top)"},
+        {"weights": "exp(x[...] - top) * lax.cond(j > 0, exp, exp, top) * exp(-top)"},
     ],
     ids=range(7),
 )

@@ -14,7 +14,9 @@ from torch_pallas.autograd import pullback
 from torch_pallas.executor import run_program
 from torch_pallas.executor.indices import TRACED
 from torch_pallas.ir import window
+from torch_pallas.ir.analyses.boxes import boxes_of
 from torch_pallas.ir.analysis import analyse
+from torch_pallas.ir.grid.per_step import PerStep
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.window import Span, Window
 
@@ -112,6 +114,8 @@ def test_which_indexers_cover_a_ref(parts, covers):
 def test_arrays_of_indices_are_not_plain_and_cover_nothing():
     arrays = refs.Indexer((np.zeros(2, np.int32),), (1,), (2,))
     assert not window.covers([arrays]) and not window.is_plain(arrays) and window.is_plain(indexer((1,), 0))
+    at_zero = lambda _: PerStep.of(0)
+    assert boxes_of([arrays], at_zero) == [] and boxes_of([indexer((1,), 0)], at_zero) == [((0, 1),)]
 
 
 @pytest.mark.parametrize(
