@@ -1,6 +1,5 @@
 """The chips that kernels can be lowered for."""
 
-import math
 import os
 import re
 from dataclasses import dataclass, replace
@@ -43,10 +42,6 @@ class TpuTarget(Target):
     def smem_bytes(self) -> int:
         """What a kernel may use. The runtime keeps a little: a table of exactly 1 MiB was 136 bytes too large."""
         return MIB - 4 * KIB if self.generation >= 4 else 15 * KIB
-
-    @property
-    def chips(self) -> int:
-        return math.prod(int(side) for side in self.topology.partition(":")[2].split("x"))
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from torch_pallas._private import jaxprs, refs
 from torch_pallas._private.types import Atom, Literal
 from torch_pallas.costs.sampling import Steps, sample
 from torch_pallas.costs.tables import Tables
+from torch_pallas.ir.analyses.scalars import is_integer_scalar
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.grid.per_step import OPERATIONS
 from torch_pallas.ir.record import Call
@@ -70,11 +71,11 @@ class _Scalars(Domain[Indices]):
         return None
 
     def literal(self, atom: Literal) -> Indices:
-        return np.asarray(atom.val, atom.aval.dtype) if _is_integer(atom) else None
+        return np.asarray(atom.val, atom.aval.dtype) if is_integer_scalar(atom.aval) else None
 
     def transfer(self, visit: Visit[Indices]) -> Sequence[Indices]:
         eqn, args = visit.eqn, [arg for arg in visit.args if arg is not None]
-        if len(eqn.outvars) != 1 or not _is_integer(eqn.outvars[0]) or len(args) < len(eqn.invars):
+        if len(eqn.outvars) != 1 or not is_integer_scalar(eqn.outvars[0].aval) or len(args) < len(eqn.invars):
             return self.unknowns(visit)
         if visit.name == "program_id":
             return [self.ids[eqn.params["axis"]] if eqn.params["axis"] < len(self.ids) else None]
@@ -91,11 +92,6 @@ class _Scalars(Domain[Indices]):
         sides, index = [visit.enter(branch).results for branch in branches], visit.args[0]
         is_known = lambda own: index is not None and all(side is not None for side in own)
         return [OPERATIONS["select_n"](index, *own) if is_known(own) else None for own in zip(*sides)]
-
-
-def _is_integer(atom: Atom) -> bool:
-    dtype = getattr(atom.aval, "dtype", None)
-    return isinstance(dtype, np.dtype) and dtype.kind in "biu" and atom.aval.shape == ()
 
 
 def _looked_up(visit: Visit[Indices], table: np.ndarray) -> Indices:

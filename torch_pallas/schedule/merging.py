@@ -8,7 +8,6 @@ index becomes a vector along the dimension, so masks such as `program_id(0) * 12
 """
 
 import functools
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -25,7 +24,7 @@ from torch_pallas.ir.effects import uses_of
 from torch_pallas.ir.grid.per_step import PerStep, compute, grid_indices
 from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.operands import inlined_body
-from torch_pallas.ir.record import Call, space_of
+from torch_pallas.ir.record import Call, once_per_call, space_of
 from torch_pallas.ir.regions import TRANSPARENT, rebuild
 from torch_pallas.schedule import groups, tiles
 from torch_pallas.schedule.dimensions import pointwise_dimensions
@@ -183,16 +182,8 @@ def _divmod(positions: Array, size: int) -> tuple[Array, Array]:
     return quotients, positions - quotients * size
 
 
-_FOUND: weakref.WeakKeyDictionary[Call, dict[int, _Widening]] = weakref.WeakKeyDictionary()
-
-
+@once_per_call
 def _widening(call: Call, axis: int) -> _Widening:
-    if axis not in _FOUND.setdefault(call, {}):
-        _FOUND[call][axis] = _find_widening(call, axis)
-    return _FOUND[call][axis]
-
-
-def _find_widening(call: Call, axis: int) -> _Widening:
     dims = groups.followed_dims(call, axis) or {}
     require(dims, "the blocks of neighbouring steps do not lie side by side")
     positions = {ref: groups.ref_position(call.operands[ref], dim) for ref, dim in dims.items()}
