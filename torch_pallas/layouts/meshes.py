@@ -115,7 +115,7 @@ def _mesh_kernel(
         evaluate(body, body_refs, {"axis_index": axis_index})
 
     call = Call(
-        name=str(eqn.params["name"]),
+        name=eqn.params["name"] or "kernel",
         location=jaxprs.location_of(eqn),
         grid=tuple(shape.values()),
         inputs=tuple(operands[:given]),
