@@ -139,7 +139,7 @@ def test_llama_on_a_simulated_sm90(pair):
 def test_a_training_step_lowers_with_no_array_of_all_the_scores(xla, pair):
     model = pair()[1].to("xla")
     step = tp.lower_step(loss_and_gradients, model, on("xla", batch("left", length=1024)), target="v5e")
-    assert len({payload.name for payload in step.payloads}) == 3
+    assert {payload.name for payload in step.payloads} == {"attention", "attention_backward"}
     assert "1024x1024" not in step.stablehlo
     judged(step)
 

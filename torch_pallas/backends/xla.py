@@ -81,8 +81,7 @@ def load(job: Job) -> Runner:
 
 def lower_for(marker: str, target: Target) -> Module:
     """Return the module that the marked program would put in the graph on another chip."""
-    with meshes.as_gspmd():
-        module = _LOADED[marker].lower_for(target)
+    module = _LOADED[marker].lower_for(target)
     return dataclasses.replace(module, stablehlo=spmd.fit(module, spmd.devices_for(module.program)).as_text())
 
 

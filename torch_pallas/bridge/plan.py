@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 
 from torch_pallas import autograd
-from torch_pallas._private import debugging, jax_config, jaxprs, torch_state
+from torch_pallas._private import debugging, jax_config, jaxprs, meshes, torch_state
 from torch_pallas.backends import health
 from torch_pallas.backends.dtypes import FOUR_BITS, TO_TORCH
 from torch_pallas.backends.family import Module
@@ -307,7 +307,7 @@ class Plan:
         plan = Plan.traced_for(replace(self.signature, target=target, recorded_for=None)).following(
             self.steps
         )
-        with plan.running():
+        with plan.running(), meshes.as_gspmd():  # in this order, since the first puts back JAX's settings
             return family_of(target).lower(plan.repaired, target)
 
     def cache_key(self) -> str | None:
