@@ -66,7 +66,9 @@ def test_the_machine_code_gives_the_floors_that_can_be_worked_out_by_hand():
     lowered = tp.lower(tp.kernel(repeated), (meta(264 * 64, 64, dtype=BF16), counts), target="sm90")
     [kernel] = kernels_in(lowered.module.program)
     floors = gpu.launch_of(kernel, lowered.target, Tables([counts.numpy()]), True).machine_code.floors
-    assert floors["matrix"] == pytest.approx(int(counts.sum()) * PRODUCT / 4096 / chip.cores / chip.hertz)
+    assert floors["matrix"] == pytest.approx(
+        int(counts.sum()) * PRODUCT / 4096 / chip.cores / chip.hertz, rel=0.02
+    )
     assert lowered.estimate().seconds > max(floors.values())
 
 

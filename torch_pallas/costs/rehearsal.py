@@ -208,7 +208,7 @@ class _Rehearsal:
             )
             runs = list(map(float.__add__, runs, counts))
         done = ~np.isnan(seconds)
-        share = weights[done].sum() / weights.sum() if weights.sum() else 1
+        share = float(weights[done].sum() / weights.sum()) if weights.sum() else 1
         seconds[~done] = (seconds[done] * weights[done]).sum() / (weights[done].sum() or 1)
         copied, waiting, exposed = (total / share for total in (run.copied, run.waiting, run.exposed))
         assumed = (*self.filled, *self._said(run))

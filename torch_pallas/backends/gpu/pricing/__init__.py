@@ -8,7 +8,7 @@ from torch_pallas.backends.gpu import compiler
 from torch_pallas.backends.gpu.kernel import Kernel
 from torch_pallas.backends.gpu.pricing.demands import Demands
 from torch_pallas.backends.gpu.pricing.floors import Code, floors_of
-from torch_pallas.backends.gpu.pricing.turns import Follower, Kinds, Memory, sampled
+from torch_pallas.backends.gpu.pricing.turns import Follower, Group, Memory
 from torch_pallas.backends.gpu.ttir import passes
 from torch_pallas.costs import gpu
 from torch_pallas.costs.chips import chip_of
@@ -16,8 +16,6 @@ from torch_pallas.costs.registers import plain_bytes
 from torch_pallas.costs.tables import Tables
 from torch_pallas.errors import CompileError, MissingPackageError
 from torch_pallas.targets import GpuTarget
-
-_MOST_OPERATIONS = 20_000
 
 
 @gpu.launch_of.register
@@ -30,13 +28,14 @@ def _launch_of(kernel: Kernel, target: GpuTarget, tables: Tables, compiles: bool
     follower = Follower(
         body, memory, [math.prod(array.shape) for array in (*kernel.operands, *kernel.results)]
     )
-    kinds = follower.sample(kernel.programs)
-
-    def demand_of(program: int) -> gpu.Demand:
-        entered = follower.follow(program)
-        return gpu.Demand.total((demands.of_blocks[block], times) for block, times in entered.items())
-
-    programs = sampled(kinds, demand_of, lambda: follower.spent > _MOST_OPERATIONS)
+    groups = follower.groups(kernel.programs)
+    programs = [
+        (
+            gpu.Demand.total((demands.of_blocks[part], times) for part, times in group.entered.items()),
+            group.count,
+        )
+        for group in groups
+    ]
     names = [*tables.names, *[None] * len(operands)][: len(kernel.operands)] + [None] * len(kernel.results)
     arrays = [
         (name or array.name, plain_bytes(array.shape, array.dtype))
@@ -45,7 +44,7 @@ def _launch_of(kernel: Kernel, target: GpuTarget, tables: Tables, compiles: bool
     machine_code, assumed = None, tuple(follower.assumed)
     if compiles and target.arch == 90:
         try:
-            machine_code = _machine_code(kernel, target, kinds, memory)
+            machine_code = _machine_code(kernel, target, groups, memory)
         except (CompileError, MissingPackageError) as error:
             assumed += (f"Its machine code was not read, so spills are guessed. {error.summary}",)
     return gpu.Launch(
@@ -62,10 +61,10 @@ def _launch_of(kernel: Kernel, target: GpuTarget, tables: Tables, compiles: bool
     )
 
 
-def _machine_code(kernel: Kernel, target: GpuTarget, kinds: Kinds, memory: Memory) -> gpu.MachineCode:
+def _machine_code(kernel: Kernel, target: GpuTarget, groups: list[Group], memory: Memory) -> gpu.MachineCode:
     reply = compiler.compiled(kernel, target)
     code, shape = _code_of(reply["binary"]), (kernel.programs, kernel.num_warps, reply["shared_bytes"])
-    return gpu.MachineCode(floors_of(code, kinds, *shape, memory, chip_of(target)), code.stack)
+    return gpu.MachineCode(floors_of(code, groups, *shape, memory, chip_of(target)), code.stack)
 
 
 @functools.lru_cache(maxsize=8)

@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 
-from torch_pallas.backends.gpu.pricing.turns import guards_of, shown_share
+from torch_pallas.backends.gpu.pricing.sources import guards_of, shown_share
 from torch_pallas.backends.gpu.pricing.values import VIEWS, WRITES, Values, bytes_of, size_of
 from torch_pallas.backends.gpu.ttir.ops import Block, Op, Value, walk
 from torch_pallas.backends.gpu.ttir.tensors import is_float

@@ -17,14 +17,14 @@ from types import CodeType
 from typing import Any
 
 from torch_pallas.backends.gpu.pricing.sass import ADDRESS_BITS, HELPERS, REGISTER, Instruction, term
-from torch_pallas.backends.gpu.pricing.turns import Kinds, Memory, sampled
+from torch_pallas.backends.gpu.pricing.turns import Group, Memory
 from torch_pallas.costs.chips import Chip
 from torch_pallas.costs.estimate import Bound
 
 _LINE = re.compile(r"\s+/\*\w+\*/\s+(?:@(\S+) )?([\w.]+)\s*(.*?)\s*;")
 _MOST_BLOCKS, _LONGEST_PROGRAM = 100_000, 2_000_000  # entered
 _L2_CYCLES, _TENSOR_FLOPS, _L1_BYTES = 200, 4096, 128  # the last two in a cycle of one multiprocessor
-_END = -1
+_EXAMPLES, _END = 32, -1
 
 
 def _tool(name: str, option: str, cubin: bytes) -> str:
@@ -58,7 +58,6 @@ class Code:
                 self.blocks += [[]] * (name in ("BRA", "EXIT"))
         self.exits = [_exit_of(block, labels) for block in self.blocks]
         self.steering: set[Instruction] = set()  # those that a branch depends on
-        self.spent = 0  # blocks entered
         self.sources = self._sources()
         self.counts = functools.cache(self._counts)
         self._scripts: list[CodeType] = [compile(source, "sass", "exec") for source in self.sources]
@@ -111,7 +110,6 @@ class Code:
             entered[at] += 1
             exec(self._scripts[at], state)
             at = self.exits[at][1] if state["jumps"] else at + 1
-        self.spent += entered.total()
         return entered
 
     def _counts(self, at: int) -> collections.Counter[str]:
@@ -152,14 +150,16 @@ def _exit_of(block: Sequence[Instruction], labels: dict[str, int]) -> tuple[str,
 
 
 def floors_of(
-    code: Code, kinds: Kinds, programs: int, warps: int, shared: int, memory: Memory, chip: Chip
+    code: Code, groups: Sequence[Group], programs: int, warps: int, shared: int, memory: Memory, chip: Chip
 ) -> dict[Bound, float]:
     """`shared` is in bytes."""
-    entered, spent = collections.Counter[int](), code.spent
-    for own, count in sampled(
-        kinds, lambda program: code.follow(program, memory), lambda: code.spent > spent + _MOST_BLOCKS
-    ):
-        entered.update({at: times * count for at, times in own.items()})
+    entered = collections.Counter[int]()
+    for group in groups:
+        own, taken = collections.Counter[int](), 0
+        while taken < min(len(group.examples), _EXAMPLES) and own.total() < _MOST_BLOCKS / len(groups):
+            own.update(code.follow(group.examples[taken], memory))
+            taken += 1
+        entered.update({at: times * group.count / taken for at, times in own.items()})
     total = lambda name: warps * sum(code.counts(at)[name] * times for at, times in entered.items())
     resident = min(
         2**16 // (-(-code.registers // 8) * 8 * 32 * warps), 228 * 1024 // (shared + 1024), 64 // warps, 32

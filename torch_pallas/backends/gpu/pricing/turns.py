@@ -1,123 +1,106 @@
-"""How often one program of a Triton kernel enters each block of its code.
+"""How often the programs of a Triton kernel enter each block of its code.
 
-Only what a loop's bounds or a branch's condition depends on is computed, with NumPy, from the program's number and
-the values of tables. A loop whose turns all do the same is not stepped through.
+Only what a loop's bounds or a branch's condition depends on is computed, from the program's number and the values of
+tables. Thousands of programs are followed in lockstep, since in a grouped matmul all but a few may have nothing to
+do: a scalar is then an array with an entry for each program, and a program that is not in a block has weight 0 there.
 """
 
-import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from torch_pallas.backends.gpu.pricing.sources import (
+    NOT_COMPUTED,
+    Number,
+    behind,
+    guards_of,
+    sources_in,
+    steering_of,
+)
 from torch_pallas.backends.gpu.ttir.ops import Block, Op, Value, walk
 from torch_pallas.backends.gpu.ttir.semantics import function_of
 from torch_pallas.backends.gpu.ttir.tensors import is_float
-from torch_pallas.costs.sampling import sample_of_turns
+from torch_pallas.costs.sampling import spread
 
-Number = np.ndarray | None
 Memory = Callable[[int], np.ndarray | None]  # the values of a pointer argument
-_FREE_TURNS, _CHAINED_TURNS, _MOST_GUESSED = 16, 2**10, 2**20
-_NOT_COMPUTED = ("tt.load", "tt.dot", "tt.elementwise_inline_asm", "tt.get_program_id")
-_SORTED, _KINDS, _EACH = 2**17, 31, 256
+_IN_LOCKSTEP, _ONE_BY_ONE = 2**14, 64  # programs
+# Past this many operations, loops are sampled more thinly.
+_MOST_OPERATIONS, _MANY_TURNS, _FEW_TURNS = 20_000, 256, 8
+_CHAINED_TURNS, _MOST_GUESSED = 2**10, 2**20
 
 
-T = TypeVar("T")
-Kinds = Sequence[tuple[float, Sequence[int]]]
+@dataclass(frozen=True)
+class Group:
+    """Programs that do about as much as each other."""
 
-
-def sampled(kinds: Kinds, follow: Callable[[int], T], is_enough: Callable[[], bool]) -> list[tuple[T, float]]:
-    """Follow a program of each kind in turn. Return what each gave, and how many programs it stands for."""
-    found: list[list[T]] = [[] for _ in kinds]
-    for programs in itertools.zip_longest(*(programs for _, programs in kinds)):
-        for own, program in zip(found, programs):
-            own += [] if program is None else [follow(program)]
-        if is_enough():
-            break
-    return [(each, count / len(own)) for (count, _), own in zip(kinds, found) for each in own]
+    count: float
+    examples: list[int]
+    entered: dict[Block | Op, float]  # how often one enters each block, and makes each load that has guards
 
 
 class Follower:
     def __init__(self, body: Block, memory: Memory, sizes: Sequence[int]) -> None:
         """`sizes` has the number of elements of each argument."""
         self.body, self.memory, self.sizes, self.sources = body, memory, sizes, sources_in(body)
-        self.guards = {op: guards for op in walk(body) if (guards := guards_of(op))}
-        self.steering = _steering(body, self.sources)
+        self.steering = steering_of(body, self.sources)
         self.assumed: dict[str, None] = {}
-        self.spent = 0  # operations computed
+        self._spent, self._program = 0, np.zeros((), np.int32)
         self._kept: dict[Block, list[tuple[Op, Callable[..., Number] | None]]] = {}
+        self._guards = {op: guards for op in walk(body) if (guards := guards_of(op))}
         self._values: dict[Value, Number] = {}
-        self._entered: dict[Block | Op, float] = {}
+        self._entered: dict[Block | Op, Any] = {}
 
-    def sample(self, programs: int) -> Kinds:
-        """Return for each kind of program how many there are, and some of them.
-
-        In a grouped matmul most programs may have nothing to do, so many are first sorted into kinds, all at once, by
-        their conditions and lengths of loops in the first turn of each loop.
-        """
-        count, draw = min(programs, _SORTED), np.random.default_rng(0)
-        ends = np.arange(count + 1) * programs // count
-        self._program, self._values = draw.integers(ends[:-1], ends[1:]).astype(np.int32), {}
-        with np.errstate(all="ignore"):
-            keys = self._keys(self.body, [np.zeros((), np.int64)] * len(self.body.args))
-            key = functools.reduce(
-                lambda key, more: (key * 37 + more.astype(int)) % 2**31, keys, np.zeros(count, int)
-            )
-        _, kind_of = np.unique(key % _KINDS, return_inverse=True)
-        kinds = [draw.permutation(self._program[kind_of == kind]) for kind in range(kind_of.max() + 1)]
+    def groups(self, programs: int) -> list[Group]:
+        has_tensors = any(value.shape for value in self.steering)
         is_varied = any(value.op and value.op.name == "tt.get_program_id" for value in self.steering)
-        return [(len(kind) * programs / count, kind[: _EACH if is_varied else 1].tolist()) for kind in kinds]
+        count = min(programs, (_ONE_BY_ONE if has_tensors else _IN_LOCKSTEP) if is_varied else 1)
+        ends, draw = np.arange(count + 1) * programs // count, np.random.default_rng(0)
+        numbers = draw.permutation(draw.integers(ends[:-1], ends[1:]).astype(np.int32))
+        runs = [self._follow(batch) for batch in (numbers if has_tensors else [numbers])]
+        entered = {
+            part: np.hstack([np.broadcast_to(run.get(part, 0), count // len(runs)) for run in runs])
+            for part in dict.fromkeys(itertools.chain(*runs))
+        }
+        ranks = np.round(2 * np.log2(sum(entered.values())))
+        return [
+            Group(
+                int(own.sum()) * programs / count,
+                numbers[own].tolist(),
+                {part: float(times[own].mean()) for part, times in entered.items()},
+            )
+            for own in (ranks == rank for rank in np.unique(ranks))
+        ]
 
-    def _keys(self, block: Block, args: Sequence[Number]) -> Iterator[np.ndarray]:
-        """A scalar is an array here, with an entry for each program."""
-        values = self._values
-        values.update(zip(block.args, args))
-        for op in block.ops:
-            first, *others = operands = [values.get(operand) for operand in op.operands] or [np.zeros(())]
-            is_known = not any(operand is None for operand in operands)
-            if op.name == "scf.if" and first is not None:
-                yield first
-            elif op.name == "scf.for" and first is not None and others[0] is not None:
-                yield np.log2(np.maximum(others[0] - first, 0) + 1).round()
-            for region in op.regions:
-                yield from self._keys(region, [first] * (op.name == "scf.for"))
-            is_scalar = not any(value.shape for value in (*op.operands, *op.results))
-            if is_known and is_scalar and not op.regions and not self.steering.isdisjoint(op.results):
-                function = self._function(op)
-                values[op.results[0]] = function and function(*operands[: len(op.operands)])
-
-    def follow(self, program: int) -> dict[Block | Op, float]:
-        """Return how often it enters each block, and makes each load that has guards."""
-        self._entered, self._program = defaultdict(float), np.asarray(program, np.int32)
+    def _follow(self, program: np.ndarray) -> dict[Block | Op, Any]:
+        self._entered, self._program = defaultdict(float), np.asarray(program)
         with np.errstate(all="ignore"):
-            self._run(self.body, [np.zeros((), np.int64)] * len(self.body.args), 1.0)
+            self._run(self.body, [np.zeros((), np.int64)] * len(self.body.args), np.ones(()))
         return self._entered
 
-    def _run(self, block: Block, args: Sequence[Number], weight: float) -> list[Number]:
+    def _run(self, block: Block, args: Sequence[Number], weight: np.ndarray) -> list[Number]:
         values = self._values
         values.update(zip(block.args, args))
-        self._entered[block] += weight
+        self._entered[block] = self._entered[block] + weight
         if block not in self._kept:
             ops = [op for op in block.ops if op.regions or not self.steering.isdisjoint(op.results)]
             self._kept[block] = [(op, None if op.regions else self._function(op)) for op in ops]
-        self.spent += 1 + len(self._kept[block])
+        self._spent += 1 + len(self._kept[block])
         for op, function in self._kept[block]:
             operands = [values.get(operand) for operand in op.operands]
             if op.regions:
                 control = {"scf.for": self._for, "scf.if": self._if, "scf.while": self._while}[op.name]
                 values.update(zip(op.results, control(op, operands, weight)))
+            elif function and not any(operand is None for operand in operands):
+                values[op.results[0]] = function(*operands)
             else:
-                is_known = function is not None and not any(operand is None for operand in operands)
-                values[op.results[0]] = (
-                    function(*operands) if function and is_known else _only_value(op, operands)
-                )
-        for op in block.ops if self.guards else ():
-            if op in self.guards and all(
-                values.get(guard) is None or values[guard] for guard in self.guards[op]
-            ):
-                self._entered[op] += weight
+                values[op.results[0]] = _only_value(op, operands)
+        for op in filter(self._guards.__contains__, block.ops if self._guards else ()):
+            known = [holds for guard in self._guards[op] if (holds := values.get(guard)) is not None]
+            self._entered[op] = self._entered[op] + weight * np.prod(np.broadcast_arrays(True, *known), 0)
         return [values.get(value) for value in block.yields]
 
     def _function(self, op: Op) -> Callable[..., Number] | None:
@@ -131,41 +114,47 @@ class Follower:
             return lambda at, mask=True, other=0: np.where(mask, flat.take(at, mode="clip"), other).astype(
                 flat.dtype
             )
-        is_plain = op.pure and op.name not in _NOT_COMPUTED
+        is_plain = op.pure and op.name not in NOT_COMPUTED
         return function_of(op) if is_plain else None
 
-    def _if(self, op: Op, operands: list[Number], weight: float) -> Iterable[Number]:
-        if (holds := operands[0]) is not None:
-            return self._run(op.regions[0 if holds else 1], (), weight)
-        self._assume(op, "the branch", "its costliest side is taken to run every time")
-        return self._run(max(op.regions, key=_size), (), weight)
+    def _if(self, op: Op, operands: list[Number], weight: np.ndarray) -> Iterable[Number]:
+        if (holds := operands[0]) is None:
+            self._assume(op, "the branch", "its costliest side is taken to run every time")
+            return self._run(max(op.regions, key=_size), (), weight)
+        sides = [(arm, own) for arm, own in zip(op.regions, (weight * holds, weight * ~holds)) if own.any()]
+        results = [self._run(arm, (), own) for arm, own in sides]
+        return _chosen(holds, results[0], results[-1])
 
-    def _for(self, op: Op, operands: list[Number], weight: float) -> Iterable[Number]:
+    def _for(self, op: Op, operands: list[Number], weight: np.ndarray) -> Iterable[Number]:
         (first, last, step, *carried), [body] = operands, op.regions
         if first is None or last is None:
             first, last = self._guessed(op, first, last)
-        turns = range(int(first), int(last), 1 if step is None else int(step))
-        if not turns:
-            return carried
-        is_chained = not self.steering.isdisjoint(body.args[1:])
-        if is_chained:
-            chosen = [
-                (turn, max(len(turns) / _CHAINED_TURNS, 1)) for turn in range(min(len(turns), _CHAINED_TURNS))
-            ]
+        stride = 1 if step is None else step
+        trips = np.where(weight > 0, np.maximum(-((first.astype(np.int64) - last) // stride), 0), 0)
+        most, kept = int(trips.max()), _MANY_TURNS if self._spent < _MOST_OPERATIONS else _FEW_TURNS
+        turns: Iterable[tuple[Any, np.ndarray]]
+        if not self.steering.isdisjoint(body.args[1:]):
+            turns = (
+                (n, (n < trips) * np.maximum(trips / _CHAINED_TURNS, 1))
+                for n in range(min(most, _CHAINED_TURNS))
+            )
         elif body.args[0] not in self.steering:
-            chosen = [(0, len(turns))]
+            turns = [(0, trips)]
+        elif most <= kept:
+            turns = ((n, n < trips) for n in range(most))
         else:
-            kept = sample_of_turns(len(turns), _FREE_TURNS, self.spent)
-            chosen = [(turn, share) for turn, share in kept if share]
-        for turn, share in chosen:
-            carried = self._run(body, [np.asarray(turns[turn], body.args[0].dtype), *carried], weight * share)
+            turns = (spread(trips, np.asarray(n), kept, self._program + n) for n in range(kept))
+        for turn, share in turns:
+            if share.any():
+                counter = np.asarray(first + turn * stride).astype(body.args[0].dtype)
+                carried = _chosen(share > 0, self._run(body, [counter, *carried], weight * share), carried)
         return carried
 
     def _guessed(self, op: Op, first: Number, last: Number) -> tuple[np.ndarray, np.ndarray]:
         """Loops that share a range, each from its own entry of a table, share it evenly. Any other gets all of it."""
         low, high = op.regions[0].args[0].span or (0, 0)
-        start = low if first is None else int(first)
-        length = (high + 1 if last is None else int(last)) - start
+        start = np.asarray(low) if first is None else first
+        length = int(np.max((high + 1 if last is None else last) - start.astype(np.int64)))
         if length >= _MOST_GUESSED:
             length, guess = 1, "it is taken to make 1 turn, for want of any bound"
         elif table := self._offsets(op, length):
@@ -176,7 +165,9 @@ class Follower:
         else:
             guess = "the work is taken to be full and even, with every turn that its bounds allow"
         self._assume(op, "the length of the loop", guess)
-        return np.asarray(start), np.asarray(start + length)
+        return start, np.minimum(
+            start.astype(np.int64) + length, high + 1 if length > 1 else _MOST_GUESSED**2
+        )
 
     def _offsets(self, loop: Op, length: int) -> Op | None:
         """The load of where this program's part of a range starts, as in `first[p]` to `first[p + 1]`."""
@@ -196,16 +187,16 @@ class Follower:
                     return offsets.pop()
         return None
 
-    def _while(self, op: Op, operands: list[Number], weight: float) -> Iterable[Number]:
-        for turn in range(_CHAINED_TURNS**2 // 16):
+    def _while(self, op: Op, operands: list[Number], weight: np.ndarray) -> Iterable[Number]:
+        for turn in range(_CHAINED_TURNS * 16):
             holds, *operands = self._run(op.regions[0], operands, weight)
             if holds is None:
                 self._assume(
                     op, "the length of the loop", "it is taken to make 1 turn, for want of any bound"
                 )
-            if not (turn == 0 if holds is None else holds):
+            if not (weight := weight * (turn == 0 if holds is None else holds)).any():
                 return operands
-            operands = self._run(op.regions[1], operands, weight)
+            operands = _chosen(weight > 0, self._run(op.regions[1], operands, weight), operands)
         self._assume(op, "the length of the loop", "it is too long to follow, and is cut short")
         return operands
 
@@ -213,6 +204,12 @@ class Follower:
         self.assumed[f"Data decides {what}{f' at {op.location.short}' if op.location else ''}: {guess}."] = (
             None
         )
+
+
+def _chosen(holds: np.ndarray, firsts: Sequence[Number], seconds: Sequence[Number]) -> list[Number]:
+    if firsts is seconds or holds.all():
+        return list(firsts)
+    return [None if a is None or b is None else np.where(holds, a, b) for a, b in zip(firsts, seconds)]
 
 
 def _only_value(op: Op, operands: Sequence[Number]) -> Number:
@@ -225,77 +222,3 @@ def _only_value(op: Op, operands: Sequence[Number]) -> Number:
 
 def _size(block: Block) -> int:
     return sum(int(np.prod(value.shape)) for op in walk(block) for value in (*op.operands, *op.results))
-
-
-def sources_in(body: Block) -> dict[Value, list[Value]]:
-    """What each value is computed from, across the edges of loops and branches too."""
-    sources: dict[Value, list[Value]] = defaultdict(list)
-    for op in walk(body):
-        if not op.regions:
-            sources.update((result, op.operands) for result in op.results)
-        elif op.name == "scf.if":
-            sources.update(zip(op.results, map(list, zip(*(arm.yields for arm in op.regions)))))
-        else:
-            count = len(op.results)
-            ends = [
-                op.operands,
-                op.results,
-                *(own for each in op.regions for own in (each.args, each.yields)),
-            ]
-            for same in zip(*(values[len(values) - count :] for values in ends)):
-                for value in (same[1], *same[2::2]):
-                    sources[value] = list(same)
-    return sources
-
-
-def behind(
-    values: Iterable[Value], sources: dict[Value, list[Value]], stops: Callable[[Value], bool]
-) -> set[Value]:
-    """The values and all that they are computed from, but for what only leads to a value that `stops`."""
-    found, waiting = set[Value](), list(values)
-    while waiting:
-        if (value := waiting.pop()) not in found:
-            found.add(value)
-            waiting += () if stops(value) else sources.get(value, ())
-    return found
-
-
-def guards_of(op: Op) -> list[Value]:
-    """The scalar conditions without which a load's mask hides everything."""
-    guards, waiting = [], op.operands[1:2] if op.name == "tt.load" and op.results[0].shape else []
-    while waiting:
-        if not (mask := waiting.pop()).shape:
-            guards.append(mask)
-        elif mask.op and mask.op.name in ("arith.andi", "tt.splat", "tt.broadcast", "tt.expand_dims"):
-            waiting += mask.op.operands
-    return guards
-
-
-def shown_share(load: Op) -> float:
-    """How much of a load is left by the parts of its mask that never change."""
-    shown, waiting = np.asarray(True), load.operands[1:2]
-    while waiting:
-        if (mask := waiting.pop()).op and mask.op.name == "arith.andi":
-            waiting += mask.op.operands
-        elif (fixed := _constant(mask, {})) is not None:
-            shown = shown & fixed
-    return float(shown.mean())
-
-
-def _constant(value: Value, known: dict[Value, Number]) -> Number:
-    if value not in known:
-        op = value.op
-        is_plain = op is not None and op.pure and not is_float(value.dtype) and op.name not in _NOT_COMPUTED
-        operands = [_constant(operand, known) for operand in op.operands] if op and is_plain else [None]
-        known[value] = None if op is None or any(x is None for x in operands) else function_of(op)(*operands)
-    return known[value]
-
-
-def _steering(body: Block, sources: dict[Value, list[Value]]) -> set[Value]:
-    bounds = {"scf.for": lambda op: op.operands[:3], "scf.if": lambda op: op.operands}
-    bounds["scf.while"] = lambda op: op.regions[0].yields[:1]
-    deciding = [value for op in walk(body) if op.regions for value in bounds[op.name](op)]
-    is_data = lambda value: (
-        bool(value.op) and value.op.name in ("tt.load", "tt.dot") and is_float(value.dtype)
-    )
-    return behind([*deciding, *(guard for op in walk(body) for guard in guards_of(op))], sources, is_data)

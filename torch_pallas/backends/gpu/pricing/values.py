@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
-from torch_pallas.backends.gpu.pricing.turns import behind, sources_in
+from torch_pallas.backends.gpu.pricing.sources import behind, sources_in
 from torch_pallas.backends.gpu.ttir.ops import BOOL, Block, Op, Value, walk
 
 WRITES = ("tt.store", "tt.atomic_rmw", "tt.atomic_cas")
