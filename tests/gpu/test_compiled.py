@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from corpus.random_kernels import random_kernel
-from gpu import ptx
+from gpu import ptx, test_guards
 from gpu.operations import BF16, OPERATIONS, f
 from gpu.support import as_kernel, assert_close, interpreted, repaired
 from jax import lax
@@ -16,6 +16,8 @@ from torch_pallas.backends.host.launches import kernels_in
 from torch_pallas.targets import find_target
 
 pytest.importorskip("triton")
+
+GUARDS = test_guards.BOUNDS | test_guards.HOLES
 
 
 @pytest.fixture
@@ -156,3 +158,54 @@ def test_a_loop_whose_product_shares_a_load_is_pipelined(other_use, executed):
     chip = find_target("sm90")
     (kernel,) = kernels_in(repaired(function, a, b, target=chip))
     assert "cp.async" in compiler.report_on(kernel, chip).assembly
+
+
+@pytest.mark.parametrize(
+    ("guards", "mask"),
+    [
+        (["a length"], "a window"),
+        (["a table", "one turn"], None),
+        *(pytest.param([name], "causal", marks=pytest.mark.slow) for name in GUARDS),
+    ],
+)
+def test_loops_with_their_branches_taken_out(guards, mask, executed):
+    guards, mask, args = (
+        [GUARDS[name] for name in guards],
+        test_guards.MASKS.get(mask),
+        test_guards.arguments(3),
+    )
+    found = executed(test_guards.function(guards, mask), *args)
+    assert_close(found, test_guards.expected(guards, mask, *args), tolerance=1e-2)  # the products are in TF32
+
+
+def test_a_recurrence_loads_ahead(executed):
+    def recurrence(a, x):
+        def body(a, x, out):
+            def turn(t, h):
+                out[t] = h = a[t] * h + x[t]
+                return h
+
+            lax.fori_loop(0, len(x), turn, jnp.zeros(128))
+
+        return pl.pallas_call(body, x)(a, x)
+
+    args = f(40, 128) / 4, f(40, 128)
+    assert_close(executed(recurrence, *args), interpreted(recurrence, *args))
+    (kernel,) = kernels_in(repaired(recurrence, *args))
+    assert "gpu.barrier" not in kernel.text
+    assert "cp.async" in compiler.report_on(kernel, find_target("sm90")).assembly
+
+
+def test_a_long_unrolled_body_has_each_access_in_a_loop_that_triton_removes(executed):
+    def unrolled(x):
+        def body(x, out):
+            for row in range(16):
+                out[row] = x[row] + x[15 - row] * row + (out[row - 1] if row else 0)
+
+        return pl.pallas_call(body, x)(x)
+
+    x = f(16, 128)
+    assert_close(executed(unrolled, x), interpreted(unrolled, x))
+    (kernel,) = kernels_in(repaired(unrolled, x))
+    assert kernel.text.count("scf.for") == kernel.text.count("tt.load") + kernel.text.count("tt.store")
+    assert "bra" not in compiler.report_on(kernel, find_target("sm90")).assembly.split()
