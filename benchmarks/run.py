@@ -18,6 +18,8 @@ import cpu
 import cpu_other
 import estimates
 import first_call
+import gpu_floors
+import gpu_floors_other
 import memory
 import plot
 import races
@@ -30,6 +32,8 @@ SECTIONS = {
     "first_call": first_call,
     "cpu": cpu,
     "cpu_other": cpu_other,
+    "gpu_floors": gpu_floors,
+    "gpu_floors_other": gpu_floors_other,
     "backward": backward,
     "backward_on_tpu": backward_on_tpu,
     "memory": memory,

@@ -74,6 +74,10 @@ class Side:
         return sum(size for _, size in self.around)
 
     @property
+    def moved(self):
+        return self.total("loaded", "stored", "spilled") + self.around_bytes
+
+    @property
     def floor(self):
         return sum(launch.floor for launch in self.launches) + self.around_bytes / HBM
 

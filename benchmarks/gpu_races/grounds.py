@@ -12,7 +12,6 @@ def faults(our, peer):
     narrow, fill = ("loads of 8", "loads of 16", "loads of 32"), lambda side: min(side.main.programs / SMS, 1)
     waits = lambda side: side.total("cp.async") < side.total("loaded") / 2 and not side.total("UTMALDG")
     uses_wgmma = lambda side: side.main.most("wgmma", "mma").startswith("wgmma")
-    moved = lambda side: side.total("loaded", "stored", "spilled") + side.around_bytes
     grounds = {
         "spills": our.total("spilled") > max(2 * peer.total("spilled"), our.total("loaded") / 10),
         f"{our.main.programs} programs": fill(our) < fill(peer) * 0.6,
@@ -24,7 +23,7 @@ def faults(our, peer):
         # Instructions count only where they could be felt: issuing them takes half the peer's floor.
         f"{ratio('instructions'):.1f}x the instructions": ratio("instructions") > 2
         and our.total("instructions") / (4 * SMS * HERTZ) > peer.floor / 2,
-        f"{moved(our) / moved(peer):.1f}x the bytes": moved(our) > 1.75 * moved(peer),
+        f"{our.moved / peer.moved:.1f}x the bytes": our.moved > 1.75 * peer.moved,
         f"{our.floor / peer.floor:.1f}x the floor": our.floor > 1.5 * peer.floor,
         "a loop could not be followed": any(
             launch.guessed for side in (our, peer) for launch in side.launches
