@@ -14,6 +14,10 @@ UPDATES = (
     "total + out[:, W].sum(1, keepdims=True)",
 )
 STORES = ("pass", "out[:, W] = x[:, W] + j", "out[:, W] += y[:, V]", "out[:, W] = total + first + x[:, W]")
+GATHERS = (
+    "x[...] + jnp.tile(y[...][ids[:4]], (2, 1))",
+    "x[...] + jnp.tile(jnp.take(y[...], ids[4:] * 2 - 3, 0, fill_value=2), (2, 1))",
+)
 LOOP = """\
 out[...] = y[...]
 first = {first}
@@ -23,9 +27,10 @@ def turn(j, total):
     return {update}
 column[...] = lax.fori_loop({turns}, turn, {start}) * 2 + {late}"""
 ROWS = """\
-@pl.loop({turns})
-def _(j):
+out[...] = y[...]
+def turn(j):
     out[pl.ds(j * 2, 2)] = {row} * j
+{guard}(lambda: pl.loop({turns})(turn))
 column[...] = y[:, :1]"""
 SCAN = """\
 total, rows = lax.scan(lambda h, row: (h / 2 + row, h * row), y[0], x[...], reverse={reverse})
@@ -70,7 +75,11 @@ CHOICES = {
         "start": ("jnp.zeros((8, 1))", "out[:, 2:3]"),
         "late": ("0", "first", "out[:, :1]"),
     },
-    ROWS: {"turns": ("0, 4",), "row": ("x[pl.ds(j * 2, 2)]", "jnp.tile(x[pl.ds(ids[j + i], 1)], (2, 1))")},
+    ROWS: {
+        "turns": ("0, 4", "1, 3"),
+        "guard": ("pl.when(True)", "pl.when(i > 0)", "pl.when(ids[i] > 3)"),
+        "row": ("x[pl.ds(j * 2, 2)]", "jnp.tile(x[pl.ds(ids[j + i], 1)], (2, 1))"),
+    },
     SCAN: {"reverse": (False, True), "rows": ("rows", "rows", "rows[::-1]")},
     COLUMNS: {
         "start": ("jnp.zeros((8, 4))", "jnp.broadcast_to(y[:, :1], (8, 4))", "y[:, :4]"),
@@ -83,7 +92,7 @@ CHOICES = {
         "spread": ("jnp.tile(wide[...], (1, 3))", "jnp.concatenate([wide[...]] * 3, 1)"),
     },
     FOLDS: {
-        "value": ("x[...] * y[...]", "x[...] + lax.broadcasted_iota(jnp.int32, (8, 12), 1)"),
+        "value": ("x[...] * y[...]", *GATHERS, "x[...] + lax.broadcasted_iota(jnp.int32, (8, 12), 1)"),
         "wide": ("v + 1", "v + 1", "v - v.max(1, keepdims=True)"),
         "folded": (
             "jnp.tanh(v.sum(1, keepdims=True)) + v.min(1, keepdims=True)",

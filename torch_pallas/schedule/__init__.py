@@ -6,8 +6,10 @@ apply(call, PartialSums(axis=2, runs=8, length=4))     a call with the same resu
 
 from torch_pallas.schedule.axes import Kind, Order, axes_of, loops_of
 from torch_pallas.schedule.columns import AsColumns
+from torch_pallas.schedule.first_terms import StartFromNothing
+from torch_pallas.schedule.gathers import GatherFromRefs
 from torch_pallas.schedule.grids import Reorder, Split
-from torch_pallas.schedule.loops import LiftLoop, StoreRows
+from torch_pallas.schedule.loops import GuardInside, LiftLoop, StoreRows
 from torch_pallas.schedule.merging import Merge
 from torch_pallas.schedule.ops import Illegal, Op, apply, is_legal
 from torch_pallas.schedule.owners import Owners
@@ -21,6 +23,8 @@ from torch_pallas.schedule.windows import Narrow
 __all__ = [
     "AsColumns",
     "FinishInBranch",
+    "GatherFromRefs",
+    "GuardInside",
     "Illegal",
     "Kind",
     "LiftLoop",
@@ -34,6 +38,7 @@ __all__ = [
     "Separate",
     "Split",
     "Stage",
+    "StartFromNothing",
     "StartInBranches",
     "StoreRows",
     "Tile",

@@ -57,6 +57,10 @@ def _keeps_rows(eqn: Equation) -> bool:
     )
 
 
+def _is_matrix(shape: tuple[int, ...]) -> bool:
+    return len(shape) > 1 and min(shape[-2:]) > 1 and max(shape[:-2], default=1) == 1
+
+
 def _typed(x: Any, aval: Any) -> Any:
     return x if isinstance(x, jax.Array) else np.asarray(x, aval.dtype)
 
@@ -106,15 +110,10 @@ class AsColumns(Op):
         body = inlined_body(call)
 
         def is_whole(eqn: Equation) -> bool:
-            is_plain = (
-                eqn.primitive.name in ("get", "swap")
-                and eqn.outvars[0].aval.shape == eqn.invars[0].aval.shape
-            )
-            return is_plain and covers(refs.transforms_of(eqn))
+            is_plain = eqn.primitive.name in ("get", "swap") and covers(refs.transforms_of(eqn))
+            return is_plain and eqn.outvars[0].aval.shape[-2:] == eqn.invars[0].aval.shape[-2:]
 
-        scratch = [
-            var for var in body.invars[len(call.operands) :] if var.aval.ndim == 2 and min(var.aval.shape) > 1
-        ]
+        scratch = [var for var in body.invars[len(call.operands) :] if _is_matrix(var.aval.shape)]
         columns = {var for var in scratch if all(map(is_whole, uses_of(body, var)))}
         while True:
             walk(body, rows := _Rows(columns))
@@ -142,9 +141,9 @@ class AsColumns(Op):
                 if id(eqn) not in even or aval is None or (rows := _rows(aval.shape)) in (None, aval.size):
                     return NotImplemented
                 if name in refs.ACCESSES:
-                    result = args[0][...]
+                    result = args[0][...].reshape(rows, 1)
                     if name == "swap":
-                        args[0][...] = jnp.broadcast_to(column(args[1]), (rows, 1))
+                        args[0][...] = jnp.broadcast_to(column(args[1]), args[0].shape)
                 elif name in ELEMENTWISE:
                     operands = (
                         jnp.broadcast_to(column(_typed(x, v.aval)), (rows, 1))
@@ -161,7 +160,7 @@ class AsColumns(Op):
             evaluate(body, given, {"*": rule})
 
         scratch = [
-            resized_scratch(own, 1, 1) if ref in narrow else own
+            resized_scratch(own, len(own.shape) - 1, 1) if ref in narrow else own
             for ref, own in enumerate(call.scratch, len(call.operands))
         ]
         return without_dead_code(call.replace(body=new_body, scratch=tuple(scratch)))

@@ -85,9 +85,14 @@ def _access(eqn: Equation) -> Iterator[Group]:
     access = refs.decode_access(eqn, eqn.invars)
     axes: list[int | None] = list(range(len(_shape(access.ref))))
     for indexer in access.transforms:
-        if not isinstance(indexer, refs.Indexer) or indexer.int_indexer_shape:
+        if not isinstance(indexer, refs.Indexer):
             return
-        axes = [
+        # Rows that an array picks come first, and no other dimension can be followed through such an array.
+        if indexer.int_indexer_shape and not all(
+            isinstance(index, pl.Slice) for index in indexer.indices[1:]
+        ):
+            return
+        axes = [None] * len(indexer.int_indexer_shape) + [
             axis if isinstance(index.size, int) and index.size == size else None
             for axis, index, size in zip(axes, indexer.indices, indexer.shape)
             if isinstance(index, pl.Slice)

@@ -94,9 +94,9 @@ def edges_where(body: OpenJaxpr, is_first: Callable[[int], bool], is_last: Calla
     return Edges(body, [body.eqns[n] for n in first], [body.eqns[n] for n in last], fixed)
 
 
-def fixed_in(body: OpenJaxpr) -> frozenset[Var]:
-    """The variables that have the same value wherever in a step they are computed."""
-    fixed = set(body.invars) - effects.written_by(body.eqns)
+def fixed_in(body: OpenJaxpr, given: Iterable[Var] | None = None) -> frozenset[Var]:
+    """The variables that have the same value wherever in a step they are computed, if those `given` have."""
+    fixed = set(body.invars if given is None else given) - effects.written_by(body.eqns)
     for eqn in body.eqns:
         if fixed.issuperset(jaxprs.variables(eqn.invars)) and not _has_order(eqn):
             fixed.update(var for var in eqn.outvars if not refs.is_ref(var.aval))

@@ -25,7 +25,7 @@ from torch_pallas.ir.grid.per_step import grid_indices
 from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.operands import inlined_body
 from torch_pallas.ir.record import Call
-from torch_pallas.ir.regions import Loop
+from torch_pallas.ir.regions import Loop, regions
 from torch_pallas.ir.window import covers
 from torch_pallas.schedule.edges import fixed_in, recomputed
 from torch_pallas.schedule.ops import Op, check_refs_tell_all, require
@@ -192,3 +192,70 @@ class StoreRows(Op):
 
     def describe(self, call: Call) -> str:
         return "stored each row of a scan in its own turn"
+
+
+@dataclass(frozen=True)
+class GuardInside(Op):
+    """The `pl.when` at `position` holds a loop that carries nothing. The loop then holds the `pl.when`."""
+
+    position: int
+
+    def _loop(self, call: Call) -> tuple[OpenJaxpr, Loop, int]:
+        """The branch, its loop and the number of turns."""
+        body = inlined_body(call)
+        eqn = body.eqns[self.position]
+        is_when = eqn.primitive.name == "cond" and not eqn.outvars and len(regions(eqn)) == 2
+        require(
+            is_when and not regions(eqn)[0].jaxpr.eqns and regions(eqn)[1].jaxpr.eqns, "there is no `pl.when`"
+        )
+        branch = jaxprs.opened(regions(eqn)[1].jaxpr)
+        require(branch.eqns[-1].primitive.name in ("scan", "while"), "the branch does not end in a loop")
+        loop, known = Loop(branch.eqns[-1]), scalars_in(branch, ())
+        early = {var for each in branch.eqns[:-1] for var in each.outvars}
+        require(
+            early <= fixed_in(branch) and not effects.written_by(branch.eqns[:-1]), "the branch does more"
+        )
+        carries = [
+            (n in loop.counters, loop.body.results[n] is var) for n, (var, _) in enumerate(loop.body.carries)
+        ]
+        require(
+            all(map(any, carries)) and len(loop.eqn.outvars) == loop.carried and not loop.body.rows,
+            "the loop carries a value",
+        )
+        if loop.length is not None:
+            return branch, loop, loop.length
+        ends = (
+            [known[atom] for atom in (loop.body.carries[loop.bound[0]].start, loop.bound[1])]
+            if loop.bound
+            else []
+        )
+        first, stop = (end.constant for end in ends) if ends and all(ends) else (None, None)  # type: ignore[union-attr]
+        require(first is not None and stop is not None, "the number of turns is no constant")
+        return branch, loop, (stop or 0) - (first or 0)
+
+    def check(self, call: Call) -> None:
+        check_refs_tell_all(call)
+        require(not aliases.shared_pairs(call), "an aliased input may show what an earlier turn wrote")
+        self._loop(call)
+
+    def rewrite(self, call: Call) -> Call:
+        body, (branch, loop, turns) = inlined_body(call), self._loop(call)
+
+        def cond(eqn: Equation, index: Array, *args: Any) -> Any:
+            if eqn is not body.eqns[self.position]:
+                return NotImplemented
+
+            def turn(number: Array) -> None:
+                values = recomputed(branch, list(loop.body.operands.values()), args)
+                for n in loop.counters:
+                    at = len(loop.body.fixed) + n
+                    values[at] = values[at] + number.astype(loop.body.carries[n].var.aval.dtype)
+                evaluate(loop.body.jaxpr, values)
+
+            lax.fori_loop(0, turns, lambda number, _: pl.when(index != 0)(lambda: turn(number)), None)
+            return []
+
+        return call.replace(body=lambda *given: evaluate(body, given, {"cond": cond}))
+
+    def describe(self, call: Call) -> str:
+        return "moved a `pl.when` inside its loop"

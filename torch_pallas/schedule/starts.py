@@ -6,7 +6,7 @@
 As it was written, each step reads what the one before it left, so the whole grid would run in order.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,46 +15,75 @@ import numpy as np
 from jax.experimental import pallas as pl
 
 from torch_pallas._private import jaxprs, refs
-from torch_pallas._private.types import Atom, Equation, Ref, Var
+from torch_pallas._private.types import Atom, Equation, OpenJaxpr, Ref, Var
 from torch_pallas.ir import effects
-from torch_pallas.ir.analyses.scalars import scalars_in
-from torch_pallas.ir.grid.per_step import grid_indices
+from torch_pallas.ir.analyses.scalars import Scalars, scalars_in
+from torch_pallas.ir.grid.per_step import Known, grid_indices
 from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.operands import inlined_body
 from torch_pallas.ir.record import Call
-from torch_pallas.ir.traits import JOINS, identity_of
+from torch_pallas.ir.regions import regions
+from torch_pallas.ir.traits import COMBINES, identity_of
+from torch_pallas.ir.walk import Facts, walk
 from torch_pallas.ir.window import covers
 from torch_pallas.schedule.axes import axes_of
 from torch_pallas.schedule.edges import fixed_in, recomputed
 from torch_pallas.schedule.ops import Op, check_refs_tell_all, require
 
 
-def _is_whole(eqn: Equation, name: str) -> bool:
+def is_whole(eqn: Equation, name: str) -> bool:
     """Whether it is a plain load or store of all of a ref, in the ref's own shape."""
     if eqn.primitive.name != name or not covers(refs.transforms_of(eqn)):
         return False
     return eqn.outvars[0].aval.shape == eqn.invars[0].aval.shape
 
 
+def neutral_for(join: Equation, dtype: np.dtype) -> np.ndarray | None:
+    """What a total holds so that `join` gives its term to the bit, or None if it is no associative operation."""
+    if (name := join.primitive.name) not in COMBINES:
+        return None
+    is_float_sum = name == "add" and jnp.issubdtype(dtype, jnp.floating)
+    return np.asarray(-0.0, dtype) if is_float_sum else identity_of(name, dtype)
+
+
 class _Start(NamedTuple):
-    load: Equation
+    ref: Var
     select: Equation
     test: Atom  # a scalar
     kept: int  # the case of the select that depends on the load
     value: Any  # that the ref starts from: a number, or an atom that can be computed again
     is_exact: bool  # whether the kept case then equals the other
+    cond: Equation | None = None  # whose second branch all this lies in
 
 
 def _starts(call: Call) -> Iterator[_Start]:
-    body = inlined_body(call)
-    known, fixed = scalars_in(body, grid_indices(call.grid)), fixed_in(body)
+    """Those of the body, and those of a `pl.when` that is the first to use the ref, and that each start takes."""
+    body, ids = inlined_body(call), grid_indices(call.grid)
+    known, fixed, written = scalars_in(body, ids), fixed_in(body), body.invars[call.first_output :]
+    yield from _starts_in(body, written, known, fixed)
+    for position, eqn in enumerate(body.eqns):
+        if eqn.primitive.name != "cond" or len(regions(eqn)) != 2 or (index := known[eqn.invars[0]]) is None:
+            continue
+        branch, used = regions(eqn)[1], jaxprs.used_by(body.eqns[:position])
+        inner, outer = jaxprs.opened(branch.jaxpr), branch.fixed
+        facts = walk(inner, Scalars(ids), {var: known[atom] for var, atom in outer.items()})
+        own = [
+            var for var, atom in outer.items() if not jaxprs.is_literal(atom) and atom in set(written) - used
+        ]
+        steady = fixed_in(inner, {v for v, atom in outer.items() if jaxprs.is_literal(atom) or atom in fixed})
+        for start in _starts_in(inner, own, facts, steady):
+            if not (facts[start.test].differs(start.kept) & index.differs(1)).any():  # type: ignore[union-attr]
+                yield start._replace(ref=body.invars[body.invars.index(outer[start.ref])], cond=eqn)
+
+
+def _starts_in(
+    body: OpenJaxpr, candidates: Sequence[Var], known: Facts[Known], fixed: Collection[Var]
+) -> Iterator[_Start]:
     makers = {var: eqn for eqn in body.eqns for var in eqn.outvars}
     users = lambda var: [eqn for eqn in body.eqns if any(atom is var for atom in eqn.invars)]
-    for ref in body.invars[call.first_output :]:
-        load, store, *_ = *users(ref), None, None
-        if not (load and store and _is_whole(load, "get") and _is_whole(store, "swap")) or users(
-            store.outvars[0]
-        ):
+    for ref in (ref for ref in candidates if len(users(ref)) > 1):
+        load, store, *_ = users(ref)
+        if not (is_whole(load, "get") and is_whole(store, "swap")) or users(store.outvars[0]):
             continue
         chain = [load]
         while (
@@ -69,26 +98,23 @@ def _starts(call: Call) -> Iterator[_Start]:
         test, *cases = select.invars
         while (
             not jaxprs.is_literal(test)
-            and test.aval.shape
+            and test in makers
             and makers[test].primitive.name == "broadcast_in_dim"
         ):
             test = makers[test].invars[0]
-        if known[test] is None or sum(case is chain[-2].outvars[0] for case in cases) != 1:
+        is_returned = not jaxprs.used_by((), body.outvars).isdisjoint(
+            eqn.outvars[0] for eqn in (store, *chain[:-1])
+        )
+        if known[test] is None or is_returned or sum(case is chain[-2].outvars[0] for case in cases) != 1:
             continue
         kept = int(cases[1] is chain[-2].outvars[0])
-        other, join = cases[1 - kept], chain[1]
+        other, neutral = cases[1 - kept], neutral_for(chain[1], ref.aval.dtype)
         if len(chain) == 2 and (jaxprs.is_literal(other) or other in fixed):
-            yield _Start(load, select, test, kept, other, True)
-        elif (
-            len(chain) == 3
-            and JOINS.get(join.primitive.name) == join.primitive.name
-            and any(a is other for a in join.invars)
-        ):
-            neutral = identity_of(join.primitive.name, ref.aval.dtype)
-            is_float_sum = join.primitive.name == "add" and jnp.issubdtype(neutral.dtype, jnp.floating)
-            yield _Start(load, select, test, kept, -neutral if is_float_sum else neutral, True)
+            yield _Start(ref, select, test, kept, other, True)
+        elif len(chain) == 3 and neutral is not None and any(atom is other for atom in chain[1].invars):
+            yield _Start(ref, select, test, kept, neutral, True)
         else:
-            yield _Start(load, select, test, kept, np.zeros((), ref.aval.dtype), False)
+            yield _Start(ref, select, test, kept, np.zeros((), ref.aval.dtype), False)
 
 
 @dataclass(frozen=True)
@@ -104,15 +130,19 @@ class StartInBranches(Op):
         exact = {id(start.select): start.kept for start in starts if start.is_exact}
 
         def restart(start: _Start, given: tuple[Ref, ...]) -> None:
-            ref, value = given[body.invars.index(start.load.invars[0])], start.value
+            def again(atom: Atom) -> Any:
+                if start.cond is None:
+                    return recomputed(body, [atom], given)[0]
+                branch = regions(start.cond)[1]
+                eqns = effects.needed(branch.jaxpr.eqns, [atom], lambda eqn: False)
+                taken = [var for var in branch.fixed if var in jaxprs.used_by(eqns, [atom])]
+                operands = recomputed(body, [branch.fixed[var] for var in taken], given)
+                return evaluate(jaxprs.part(taken, eqns, [atom]), operands)[0]
 
-            @pl.when(jnp.int32(recomputed(body, [start.test], given)[0]) != start.kept)
+            @pl.when(jnp.int32(again(start.test)) != start.kept)
             def _() -> None:
-                filler = (
-                    value
-                    if isinstance(value, np.ndarray | np.generic)
-                    else recomputed(body, [value], given)[0]
-                )
+                ref = given[body.invars.index(start.ref)]
+                filler = start.value if isinstance(start.value, np.ndarray) else again(start.value)
                 ref[...] = jnp.broadcast_to(jnp.asarray(filler, ref.dtype), ref.shape)
 
         def new_body(*given: Ref) -> None:
@@ -190,6 +220,6 @@ def _held_at_the_end(eqns: Sequence[Equation]) -> dict[Var, Var]:
     for eqn in eqns:
         changed = effects.written_by([eqn])
         held = {var: ref for var, ref in held.items() if ref not in changed}
-        if _is_whole(eqn, "get") or (_is_whole(eqn, "swap") and not jaxprs.is_literal(eqn.invars[1])):
+        if is_whole(eqn, "get") or (is_whole(eqn, "swap") and not jaxprs.is_literal(eqn.invars[1])):
             held.setdefault(eqn.invars[1] if changed else eqn.outvars[0], eqn.invars[0])
     return held

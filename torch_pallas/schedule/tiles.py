@@ -238,7 +238,7 @@ def _resized_access(
     access, indexers, size = refs.decode_access(eqn, args), [], size_of(ref.aval.shape[axis])
     for old in access.transforms:
         indices = _with(old.indices, axis, pl.Slice(0, size))
-        indexers.append(refs.Indexer(indices, _with(old.shape, axis, size), ()))
-        axis = sum(isinstance(index, pl.Slice) for index in old.indices[:axis])
+        indexers.append(refs.Indexer(indices, _with(old.shape, axis, size), old.int_indexer_shape))
+        axis = len(old.int_indexer_shape) + sum(isinstance(index, pl.Slice) for index in old.indices[:axis])
     results = refs.bind_access(eqn, dataclasses.replace(access, transforms=tuple(indexers)))
     return results if eqn.primitive.multiple_results else results[0]

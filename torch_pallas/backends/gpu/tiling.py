@@ -4,10 +4,12 @@ A body with products gets the tile that loads least, among those whose accumulat
 whose operands fit in shared memory, some stages deep. Any other body gets tiles of a few thousand elements.
 """
 
+import collections
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from jax.experimental import pallas as pl
 
@@ -80,9 +82,16 @@ def is_worth_sharing(call: Call) -> bool:
 def pieces_for(call: Call, room: Room) -> Pieces:
     """Return the dimensions to cut, with their pieces."""
     is_idle = is_worth_sharing(call) and programs_of(call, {}) < room.programs
-    if largest_value(call) <= min(room.value, _LARGE // (1 + has_products(call))) and not is_idle:
+    if largest_value(call) <= min(room.value, _AIM // 4) and not is_idle:
         return {}
-    pieces = _Products(call, room).best() if has_products(call) else _plain(call, room)
+    if not has_products(call):
+        pieces = _plain(call, room)
+    else:
+        pieces = (
+            _Products(call, room).best()
+            if is_idle or largest_value(call) > min(room.value, _LARGE // 2)
+            else {}
+        )
     return {cut: piece for cut, piece in pieces.items() if piece < cut.size}
 
 
@@ -91,7 +100,8 @@ def has_good_tile(call: Call, room: Room) -> bool:
     if not has_products(call):
         return True
     products = _Products(call, room)
-    return products.cost(products.best())[:2] == (1, 0)
+    cost = products.cost(products.best())
+    return cost.total == cost.loaded
 
 
 def _values(body: OpenJaxpr) -> list[Var]:
@@ -138,14 +148,15 @@ def _plain(call: Call, room: Room) -> Pieces:
     blocks = [var for var in inlined_body(call).invars if _elements(var, {}) >= largest(values)]
     is_minor = lambda cut: any(cut.axes.get(var) == var.aval.ndim - 1 for var in blocks)
 
-    large = min(room.value, _LARGE)
+    sorts = "sort" in jaxprs.primitives_in(call.jaxpr)  # whose code grows with the elements of each thread
+    large = min(room.value, _AIM // 4 if sorts else _LARGE)
 
     def shrink(cut: Cut, aim: int) -> None:
         across = largest(var for var in values if var in cut.axes) // pl.next_power_of_2(cut.size)
         pieces[cut] = cut.at_most(max(aim // max(across, 1), _ROW if is_minor(cut) else 1))
 
     for cut in cuts if largest(values) > large else ():
-        shrink(cut, min(room.value, _AIM))
+        shrink(cut, min(room.value, _AIM // 4 if sorts else _AIM))
     for cut in _into_turns(call, cuts) if largest(values) > large else ():
         if any(_elements(var, pieces) > large for var in values if var in cut.axes):
             shrink(cut, min(room.value, _AIM))
@@ -169,6 +180,19 @@ def _is_only_added(dot: Equation, body: OpenJaxpr) -> bool:
     return users in (["add"], ["addupdate"])
 
 
+class _Cost(NamedTuple):
+    loaded: float  # about the bytes that the card moves, and more where programs are few
+    registers: float  # as a part of the room
+    shared: float
+    narrow: int  # sides that are too short for the fastest instructions
+
+    @property
+    def total(self) -> float:
+        """Values past the registers go through main memory. Too little shared memory costs stages."""
+        spills = min(3 * self.registers**2, 5) if self.registers > 1 else 1
+        return self.loaded * spills * min(2 * self.shared if self.shared > 1 else 1, 4) * 1.5**self.narrow
+
+
 class _Products:
     def __init__(self, call: Call, room: Room) -> None:
         self.call, self.room, self.body = call, room, inlined_body(call)
@@ -178,6 +202,7 @@ class _Products:
         self.state = [
             v for n, v in enumerate(self.body.invars) if analysis.is_read(n) and analysis.is_written(n)
         ]
+        self.homes: dict[int, int] = {}  # the id of the jaxpr that each equation lies in, by its own
         self.accumulated: set[Var] = set()  # the products that are made in the registers of a total
         self.live = {(*self.state, *live) for live in self._live(self.body, ())}
         self.cuts = _among_programs(call)
@@ -197,6 +222,7 @@ class _Products:
         last = {var: n for n, eqn in enumerate(body.eqns) for var in jaxprs.variables(eqn.invars)}
         live: list[Var] = []
         for n, eqn in enumerate(body.eqns):
+            self.homes[id(eqn)] = id(body)
             for region in regions(eqn):
                 self.computed.update(v for v, atom in region.operands.items() if self._is_computed(atom))
                 carried = [carry.var for carry in region.carries]
@@ -233,38 +259,46 @@ class _Products:
 
     def best(self) -> Pieces:
         choices = itertools.product(*map(self._options, self.cuts))
-        return min((dict(zip(self.cuts, choice)) for choice in choices), key=self.cost)
+        return min((dict(zip(self.cuts, choice)) for choice in choices), key=self._rank)
 
-    def cost(self, pieces: Pieces) -> tuple[float, ...]:
-        """How far the tile is from fitting, and then about the bytes that the card moves for it."""
+    def _rank(self, pieces: Pieces) -> tuple[float, int]:
+        return self.cost(pieces).total, -_shape(self.dots[-1].outvars[0], pieces)[-1]
+
+    def _tiles(self, dot: Equation, pieces: Pieces) -> list[tuple[Atom, int, int]]:
+        """Each operand that is loaded, with its bytes and those that shared memory holds of it at a time."""
+        pairs = zip(dot.invars, dot.params["dimension_numbers"][0])
+        loaded = [(atom, _shape(atom, pieces), axes) for atom, axes in pairs if not self._is_computed(atom)]
+        sizes = [math.prod(shape) * atom.aval.dtype.itemsize for atom, shape, _ in loaded]
+        is_deep = len(loaded) == 2 and sum(sizes) > self.room.shared // 2  # and so gets a loop of its own
+        rows = (math.prod(shape) // math.prod(shape[axis] for axis in axes) for _, shape, axes in loaded)
+        return [
+            (atom, size, min(n * DEPTH_BYTES, size) if is_deep else size)
+            for (atom, _, _), size, n in zip(loaded, sizes, rows)
+        ]
+
+    def cost(self, pieces: Pieces) -> _Cost:
         parts = {cut: pl.cdiv(cut.size, piece) for cut, piece in pieces.items()}
         loop = next((cut for cut in pieces if cut.kind is not Tile), None)
-        registers = max(sum(_elements(var, pieces) for var in live) for live in self.live)
-        loaded, shared, narrow = 0.0, 0, 0
+        # Each turn rescales the totals, waits for its stage and works out addresses.
+        loaded = sum(_elements(var, pieces) for var in self.state) * math.prod(parts.values()) / 16
+        shared = collections.Counter[Hashable]()  # for each loop or branch, of which one runs at a time
         for dot in self.dots:
-            is_deep = False
-            for atom, contracted in zip(dot.invars, dot.params["dimension_numbers"][0]):
-                shape, width = _shape(atom, pieces), atom.aval.dtype.itemsize
-                depth = math.prod(shape[axis] for axis in contracted)
-                is_deep = depth * width > 4 * DEPTH_BYTES and not any(map(self._is_computed, dot.invars))
-                if self._is_computed(atom):
-                    continue
-                is_streamed = is_deep or loop is None or (not jaxprs.is_literal(atom) and atom in loop.axes)
-                tile = math.prod(shape) * width if not is_deep else math.prod(shape) // depth * DEPTH_BYTES
-                shared += tile * (self.room.stages if is_streamed else 1)
-                loaded += (
-                    math.prod(shape)
-                    * width
-                    * math.prod(n for c, n in parts.items() if is_streamed or c is not loop)
+            for atom, size, held in self._tiles(dot, pieces):
+                is_streamed = (
+                    held < size or loop is None or (not jaxprs.is_literal(atom) and atom in loop.axes)
                 )
-            if is_deep and dot.outvars[0] in self.accumulated:  # its own loop has its own total
-                registers += _elements(dot.outvars[0], pieces)
-        for cut, piece in pieces.items():
-            narrow += cut.kind is Tile and piece < min(cut.size, _TENSOR_ROWS) and not self._is_batched(cut)
-        # Each turn rescales the totals, waits for the stages and works out addresses.
-        loaded += sum(_elements(var, pieces) for var in self.state) * math.prod(parts.values()) / 16
-        idle = (
-            max(self.room.programs / programs_of(self.call, pieces), 1) if is_worth_sharing(self.call) else 1
+                shared[id(dot) if held < size else self.homes[id(dot)]] += held * (
+                    self.room.stages if is_streamed else 1
+                )
+                loaded += size * math.prod(n for cut, n in parts.items() if is_streamed or cut is not loop)
+        if is_worth_sharing(self.call):
+            loaded *= max(self.room.programs / programs_of(self.call, pieces), 1)
+        sides = (
+            n for cut, n in pieces.items() if cut.kind is Tile and n < cut.size and not self._is_batched(cut)
         )
-        excess = max(registers / self.room.registers, shared / self.room.shared, 1)
-        return excess, narrow, loaded * idle, -_shape(self.dots[-1].outvars[0], pieces)[-1]
+        return _Cost(
+            loaded,
+            max(sum(_elements(var, pieces) for var in live) for live in self.live) / self.room.registers,
+            max(shared.values(), default=0) / self.room.shared,
+            sum(side < _TENSOR_ROWS for side in sides),
+        )

@@ -90,6 +90,7 @@ def _finished(block: Block, target: GpuTarget) -> Block:
     block = passes.pruned(block, checks=True)
     passes.negate_differences(block)
     passes.accumulate_in_dots(block)
+    passes.accumulate_in_loops(block)
     passes.skip_idle_updates(block)
     block = passes.pruned(block, checks=True)
     barriers.insert_barriers(block)

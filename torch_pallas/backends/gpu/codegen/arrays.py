@@ -36,6 +36,7 @@ class Array:
     cost: int = 0  # the operations behind `formula`
     shuffles: bool = False  # whether taking a part of it moves data between threads
     zero_padded: bool = False  # whether it is 0 at indices past its shape
+    exact_in: np.dtype | None = None  # the narrow float that it was widened from
 
     def at(self, window: Window) -> Value:
         """The elements at `window`. Those at indices outside the shape may be anything."""

@@ -91,7 +91,9 @@ def _dot(eqn: Equation, a: Array, b: Array) -> Array:
     (a_contracted, b_contracted), (a_batch, b_batch) = eqn.params["dimension_numbers"]
     left, right = _Factor(a, a_batch, a_contracted), _Factor(b, b_batch, b_contracted)
     aval = eqn.outvars[0].aval
-    dtype, precision = _precision(eqn, _operand_dtype(a.dtype, b.dtype, aval.dtype))
+    dtype, precision = _precision(
+        eqn, _operand_dtype(a.exact_in or a.dtype, b.exact_in or b.dtype, aval.dtype)
+    )
     groups = [left.sizes(a_batch), left.sizes(left.free), right.sizes(right.free), left.sizes(a_contracted)]
     batch, rows, columns, depth = (math.prod(tiles.padded(group)) for group in groups)
     supported = _has_tensor_cores() if dtype == I8 else tensors.is_float(dtype) and dtype != F64
@@ -129,8 +131,8 @@ def _tile_sides(left: _Factor, right: _Factor, sides: Shape, dtype: np.dtype, pr
     is_exact = dtype == F32 and precision == "ieee" and current.target.platform == "cuda"
     unrolled = is_exact or not _has_tensor_cores()
 
-    if cheap and depth * dtype.itemsize > 4 * DEPTH_BYTES and min(rows, columns) >= 4 * _SIDE:
-        depth = DEPTH_BYTES // dtype.itemsize
+    if cheap and (rows + columns) * depth > room and min(rows, columns) >= 4 * _SIDE:
+        depth = min(depth, DEPTH_BYTES // dtype.itemsize)
 
     def too_big() -> bool:
         operands = (

@@ -1,5 +1,6 @@
 """Operations on each element alone."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -146,6 +147,13 @@ def _product(eqn: Equation, a: Value, b: Value) -> Value:
     return arith.mul(*(widened(casts.convert(value, dtype), 2) for value in (a, b)))
 
 
+def _converted(eqn: Equation, x: Array) -> Array:
+    """A product of widened operands is exact in their own type, at twice the speed."""
+    result, source = _rule(lambda x: x, 0)(eqn, x), x.exact_in or x.dtype
+    is_widened = result.dtype == F32 and source.itemsize == 2 and tensors.is_float(source)
+    return dataclasses.replace(result, exact_in=source) if is_widened else result
+
+
 def _bitcast(eqn: Equation, x: Array) -> Any:
     aval = eqn.outvars[0].aval
     if aval.dtype.itemsize != x.dtype.itemsize:
@@ -181,7 +189,7 @@ RULES: dict[str, Emitter] = {
     "clamp": _rule(lambda low, x, high: arith.minimum(arith.maximum(x, low), high)),
     "select_n": _rule(_chosen, 2),
     "nextafter": _rule(_next_after, 0),
-    "convert_element_type": _rule(lambda x: x, 0),
+    "convert_element_type": _converted,
     "bitcast_convert_type": _bitcast,
     **{f"elementwise_inline_asm{end}": _rule(_assembly, 0, takes_equation=True) for end in ("", "_p")},
 }

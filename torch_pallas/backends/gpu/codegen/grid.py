@@ -17,6 +17,7 @@ from torch_pallas.backends.gpu.ttir import arith, control, ops, tensors
 from torch_pallas.backends.gpu.ttir.ops import I32, Value
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.effects import uses_of
+from torch_pallas.ir.grid.per_step import ALWAYS
 from torch_pallas.ir.record import Call
 
 
@@ -80,7 +81,9 @@ class _Steps:
         """For an output that is worth keeping in registers, how many loops enclose the life of its block."""
         call, analysis = self._call, analyse(self._call)
         placement, var = analysis.placements[ref], call.jaxpr.invars[ref]
-        own = all(call.grid[axis] == 1 or axis in placement.follows for axis in self._plan.parallel)
+        met = analysis.visits(ref)
+        shared = analysis.moving_axes - set(placement.follows) if met is None else met.linked_axes(ALWAYS)
+        own = shared.isdisjoint(self._plan.parallel)
         tiled = call.operands[ref].is_tiled
         alone = sum(other is self._memories[ref] for other in self._memories) == 1
         steady = not any(analysis.is_written(scalars) for scalars in range(len(call.prefetch)))

@@ -17,7 +17,10 @@ from torch_pallas.backends.gpu.ttir.ops import Shape, Value
 
 
 def moved(like: Any, x: Array, source: Callable[[Window], Window], *, zero_padded: bool = False) -> Array:
-    return arrays.computed(like, lambda window: x.at(source(window)), [x], view=True, zero_padded=zero_padded)
+    array = arrays.computed(
+        like, lambda window: x.at(source(window)), [x], view=True, zero_padded=zero_padded
+    )
+    return dataclasses.replace(array, exact_in=x.exact_in)
 
 
 def _result(eqn: Equation) -> Any:

@@ -84,6 +84,23 @@ def skip_idle_updates(body: Block) -> None:
             ]
 
 
+def accumulate_in_loops(body: Block) -> None:
+    """Where a loop adds up products from 0, and its result is only added to a total, let it start from that total."""
+    uses = _uses(body)
+    for block in _blocks(body):
+        for loop in [op for op in block.ops if op.name == "scf.for" and len(op.results) == 1]:
+            (result,), (_, total), step = loop.results, loop.regions[0].args, loop.regions[0].yields[0].op
+            add = next((op for op in block.ops if op.name == "arith.addf" and result in op.operands), None)
+            is_plain = step and step.name == "tt.dot" and step.operands[2] is total and uses[total] == 1
+            if not (add and is_plain and number_of(loop.operands[3]) == 0 and uses[result] == 1):
+                continue
+            # The loop moves down to the addition, where the total is at hand.
+            if all(op.pure and "memory" not in op.attrs for op in loop.regions[0].ops):
+                loop.operands[3], loop.results = add.operands[add.operands[0] is result], add.results
+                loop.results[0].op = loop
+                block.ops = [loop if op is add else op for op in block.ops if op is not loop]
+
+
 def negate_differences(body: Block) -> None:
     """Where a loop only takes products from a total, carry the total's negation, to which tensor cores can add."""
     uses = _uses(body)
