@@ -13,6 +13,8 @@ def names(text: str) -> frozenset[str]:
 
 
 COMPARISONS = names("eq ne lt le gt ge")
+# Tests of whether a running maximum is still `-inf`, each with what it gives where that is so.
+EMPTY_IF = {"eq": True, "le": True, "ne": False, "gt": False, "is_finite": False}
 BITWISE = names("and or xor not")
 SHIFTS = names("shift_left shift_right_logical shift_right_arithmetic")
 ARITHMETIC = names(

@@ -5,7 +5,7 @@ TileFolds           out[...] = x[...].sum(0)        a new last axis, and an accu
 """
 
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -141,7 +141,7 @@ class TileReduction(_InPieces):
         for total in totals.of.values():
             is_exact = total.combine not in ("add", "mul") or for_sums(total.dtype) == total.dtype
             require(is_exact, "a total is rounded to a narrow float at each step")
-        require(_peaks(totals) <= effects.written_by(edges.first), "no branch starts a running maximum")
+        require(all(totals.shifts.values()), "a running maximum is taken away by more than a subtraction")
         check_cuts_do_not_show(edges, totals, axes, None)
 
     def rewrite(self, call: Call) -> Call:
@@ -152,34 +152,33 @@ class TileReduction(_InPieces):
         )
 
         def run(given: list[Ref], number: Array) -> None:
-            def replay(branch: Jaxpr, args: Sequence[Any], peaks: Collection[Var]) -> None:
+            def replay(branch: Jaxpr, args: Sequence[Any]) -> None:
                 evaluate(branch, args, remap.rules())
-                # All of a piece may be masked where its block was not, and `-inf - -inf` is NaN.
-                for peak in (ref for ref, var in zip(given, variables) if var in peaks):
-                    peak[...] = jnp.maximum(peak[...], jnp.finfo(peak.dtype).min)
 
             def edge(eqns: Sequence[Equation], is_due: Array) -> None:
                 def rule(eqn: Equation, index: Array, *args: Any) -> Any:
                     """A branch keeps its own test outermost, where the analysis of edges looks for it."""
                     if not any(eqn is own for own in eqns):
                         return NotImplemented
-                    peaks, branches = _peaks(totals) & effects.written_by([eqn]), regions(eqn)
-                    for n, branch in ((n, b.jaxpr) for n, b in enumerate(branches) if b.jaxpr.eqns):
-                        pl.when(is_due & (index == n))(functools.partial(replay, branch, args, peaks))
+                    for n, branch in ((n, b.jaxpr) for n, b in enumerate(regions(eqn)) if b.jaxpr.eqns):
+                        pl.when(is_due & (index == n))(functools.partial(replay, branch, args))
                     return []
 
                 edges.replay(eqns, given, {**remap.rules(), "cond": rule})
 
-            rule = resizing(axes, self.piece, lambda: number)
+            resized = resizing(axes, self.piece, lambda: number)
+
+            def rule(eqn: Equation, *args: Any) -> Any:
+                if id(eqn) not in totals.shifts:
+                    return resized(eqn, *args)
+                # All of a piece may be masked where its block was not, and `-inf - -inf` is NaN.
+                return jaxprs.bind(eqn, args[0], jnp.where(args[1] == -np.inf, 0, args[1]))[0]
+
             edge(edges.first, number == 0)
             evaluate(jaxprs.part(variables, edges.middle, ()), given, {**remap.rules(), "*": rule})
             edge(edges.last, number == parts - 1)
 
         return self._cut(remap, lambda at: lax.rem(at(axis), count), run)
-
-
-def _peaks(totals: Totals) -> set[Var]:
-    return {total.scale.peak for total in totals.of.values() if total.scale}
 
 
 class TileFolds(_InPieces):

@@ -25,7 +25,7 @@ import numpy as np
 
 from torch_pallas._private.types import Equation, Var
 from torch_pallas.ir.grid.per_step import Known
-from torch_pallas.ir.traits import IDENTITIES, JOINS, RESHAPES
+from torch_pallas.ir.traits import EMPTY_IF, IDENTITIES, JOINS, RESHAPES
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,6 @@ class Mixed:
 
 
 Fact: TypeAlias = Free | Running | Shifted | Scaled | Emptiness | Mixed
-_EMPTY_IF = {"eq": True, "le": True, "ne": False, "gt": False, "is_finite": False}  # of a maximum and `-inf`
 _LOG_2 = Fraction(math.log(2))
 
 
@@ -162,9 +161,9 @@ def result_of(eqn: Equation, facts: Sequence[Fact]) -> Fact:
         found: Fact | None = joined_with(old, JOINS[name], facts[position])
     elif name == "select_n":
         found = either(eqn, facts[1:]) if isinstance(first, Free) else _guarded(facts)
-    elif name in _EMPTY_IF and isinstance(first, Running) and (first.combine, first.window) == ("max", None):
+    elif name in EMPTY_IF and (version := _alone(first)) and version.rate > 0:
         is_test = name == "is_finite" or (isinstance(facts[1], Free) and facts[1].number == -math.inf)
-        found = Emptiness(first.total, first.version, not _EMPTY_IF[name]) if is_test else None
+        found = Emptiness(version.total, version.version, not EMPTY_IF[name]) if is_test else None
     elif name == "convert_element_type":
         found = _converted(first, eqn.invars[0].aval.dtype, eqn.outvars[0].aval.dtype)
     elif name in IDENTITIES or (name in RESHAPES and _keeps_elements(eqn)):
@@ -180,13 +179,35 @@ def _guarded(facts: Sequence[Fact]) -> Fact | None:
     if not isinstance(test, Emptiness):
         return None
     peak, filler = cases[::-1] if test.is_negated else cases
-    is_own = isinstance(peak, Running) and (peak.total, peak.version) == (test.total, test.version)
-    shifted = _as_shifted(peak)
-    return (
-        shifted
-        if is_own and shifted is not peak and isinstance(filler, Free) and filler.number == 0
-        else None
-    )
+    is_own = (found := _alone(peak)) and found.rate > 0 and found[:2] == (test.total, test.version)
+    return _as_shifted(peak) if is_own and isinstance(filler, Free) and filler.number == 0 else None
+
+
+class _Multiple(NamedTuple):
+    total: Var
+    version: object
+    rate: Fraction
+
+
+def _alone(fact: Fact) -> _Multiple | None:
+    """The multiple of one version of a maximum that a value is, if it is nothing else."""
+    shifted = _as_shifted(fact)
+    if not isinstance(shifted, Shifted) or not shifted.is_bare or len(shifted.rates) != 1:
+        return None
+    (((total, version), rate),) = shifted.rates.items()
+    return _Multiple(total, version, rate)
+
+
+def takes_away_a_maximum(eqn: Equation, facts: Sequence[Fact]) -> bool:
+    """Whether the operation would give NaN where the maximum, and so its other operand, is `-inf`."""
+    signs = {"add": (1, 1), "sub": (1, -1), "exp": (1,), "exp2": (1,)}.get(eqn.primitive.name, ())
+    return any((found := _alone(fact)) and found.rate * sign < 0 for fact, sign in zip(facts, signs))
+
+
+def is_plain_shift(eqn: Equation, facts: Sequence[Fact]) -> bool:
+    """Whether it is `x - c * peak`, with a positive `c`."""
+    first, second = (_alone(fact) for fact in facts) if eqn.primitive.name == "sub" else (None, None)
+    return bool(second and second.rate > 0 and not (first and first.rate < 0))
 
 
 def _keeps_elements(eqn: Equation) -> bool:

@@ -40,9 +40,10 @@ class Total:
 @dataclass(frozen=True)
 class Totals:
     of: Mapping[Var, Total]
-    terms: Mapping[
-        int, int
-    ]  # for each equation that joins a term to a total, by its id: which operand that is
+    # For each equation that joins a term to a total, by its id: which operand that is.
+    terms: Mapping[int, int]
+    # For each equation that takes a running maximum away, by its id: whether it is a plain subtraction.
+    shifts: Mapping[int, bool]
 
 
 class NoTotal(Exception):
@@ -72,7 +73,9 @@ def totals_of(question: Question) -> Totals:
         raise proof.faults[0]
     for var in (var for var in question.carried if var not in proof.totals):
         raise NoTotal(var, "is written by one step and read by a later one")
-    return Totals({var: proof.aligned(var, total) for var, total in proof.totals.items()}, proof.terms)
+    return Totals(
+        {var: proof.aligned(var, total) for var, total in proof.totals.items()}, proof.terms, proof.shifts
+    )
 
 
 class _Proof(Domain[Fact]):
@@ -80,6 +83,7 @@ class _Proof(Domain[Fact]):
         self.question, self.peaks = question, peaks
         self.totals: dict[Var, Total] = {}
         self.terms: dict[int, int] = {}
+        self.shifts: dict[int, bool] = {}
         self.faults: list[NoTotal] = []
         self._scalars, self._steps = Scalars(question.ids), question.steps
         self._constant, self._keys = (
@@ -131,6 +135,8 @@ class _Proof(Domain[Fact]):
             return [found] * len(eqn.outvars)
         if (position := terms.term_of(eqn, args)) is not None:
             self.terms[id(eqn)] = position
+        elif terms.takes_away_a_maximum(eqn, args):
+            self.shifts[id(eqn)] = terms.is_plain_shift(eqn, args)
         return [terms.result_of(eqn, args)]
 
     def _free(self, visit: Visit[Fact]) -> list[Fact]:

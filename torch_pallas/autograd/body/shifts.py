@@ -21,6 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from torch_pallas.autograd.body.nodes import Op
+from torch_pallas.ir.traits import EMPTY_IF
 
 
 class NoLaw(Exception):
@@ -131,8 +132,23 @@ def _converted(op: Op, x: Law) -> Fact:
     return replace(x, bare=x.bare and (x.scales or jnp.promote_types(old, new) == new))
 
 
+def _emptiness(peak: Law, is_empty: bool) -> Law:
+    """A test of whether a version is `-inf` counts as a shift of its own, which nothing cancels."""
+    return Law(False, {(peak.version or object(), is_empty): ONE}, peak.dims)
+
+
+def _tested(op: Op, peak: Fact, bound: Fact = -math.inf) -> Fact:
+    if not isinstance(peak, Law) or not peak.version or bound != -math.inf:
+        raise NoLaw
+    return _emptiness(peak, EMPTY_IF[op.eqn.primitive.name])
+
+
 def _selected(op: Op, which: Fact, first: Fact, *others: Fact) -> Fact:
     if isinstance(which, Law):
+        # `where(peak == -inf, 0, peak)` is the maximum itself, in each row that has any term.
+        for is_empty, peak, filler in ((True, first, others[0]), (False, others[0], first)):
+            if isinstance(peak, Law) and which == _emptiness(peak, is_empty) and filler == 0:
+                return peak
         raise NoLaw
     for other in others:
         first = joined(first, other)
@@ -195,6 +211,7 @@ _RULES: dict[str | None, Callable[..., Fact]] = {
     **dict.fromkeys(("integer_pow", "reciprocal"), _power),
     **dict.fromkeys(("reduce_sum", "reduce_max", "reduce_min"), _reduced),
     **dict.fromkeys(_LAYOUTS, _laid_out),
+    **dict.fromkeys(EMPTY_IF, _tested),
     "stop_gradient": lambda op, x: replace(x, detached=True),
     "neg": _negative,
     "convert_element_type": _converted,
