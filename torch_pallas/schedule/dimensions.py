@@ -92,7 +92,8 @@ def _access(eqn: Equation) -> Iterator[Group]:
             isinstance(index, pl.Slice) for index in indexer.indices[1:]
         ):
             return
-        axes = [None] * len(indexer.int_indexer_shape) + [
+        picked: list[int | None] = [None] * len(indexer.int_indexer_shape)
+        axes = picked + [
             axis if isinstance(index.size, int) and index.size == size else None
             for axis, index, size in zip(axes, indexer.indices, indexer.shape)
             if isinstance(index, pl.Slice)

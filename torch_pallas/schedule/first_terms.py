@@ -111,7 +111,11 @@ class StartFromNothing(Op):
                     return [] if eqn is first.eqn else NotImplemented
                 total = given[body.invars.index(first.ref)]
                 is_first = recomputed(body, [first.eqn.invars[0]], given)[0] == first.number
-                pl.when(is_first)(lambda: total.set(jnp.full(total.shape, neutral)))
+
+                @pl.when(is_first)
+                def _() -> None:
+                    total[...] = jnp.full(total.shape, neutral)
+
                 return evaluate(regions(eqn)[later.number].jaxpr, args)
 
             evaluate(body, given, {"cond": cond})

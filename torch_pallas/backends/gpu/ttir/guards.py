@@ -136,7 +136,7 @@ class _Guarded:
 
     @staticmethod
     def of(loop: Op) -> "_Guarded | None":
-        body, branches = passes.pruned(loop.regions[0], checks=True), []
+        body, branches = passes.pruned(loop.regions[0], checks=True), list[_Branch]()
         state, turns = list(body.args[1:]), Turns(body)
         outdated, read_early = set[Value](), False
         for op in body.ops:
