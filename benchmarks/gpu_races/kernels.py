@@ -1,16 +1,21 @@
 """Pallas kernels, as their users write them."""
 
 import functools
+import importlib.util
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from jax.experimental.pallas import triton as pltriton
 
 import torch_pallas as tp
 
+# jax 0.12 has no Triton back end, and so no way to name warps and stages.
+_TRITON = "jax.experimental.pallas.triton"
+TUNED = importlib.util.find_spec(_TRITON) and importlib.import_module(_TRITON).CompilerParams(
+    num_warps=8, num_stages=3
+)
 B, Array, F32 = pl.BlockSpec, jax.ShapeDtypeStruct, jnp.float32
 dot = functools.partial(jnp.dot, preferred_element_type=F32)
 dot_t = functools.partial(
@@ -102,7 +107,7 @@ def matmul_for_gpu(a, b):
         grid=(m // 128, n // 256),
         in_specs=[B((128, k), lambda i, j: (i, 0)), B((k, 256), lambda i, j: (0, j))],
         out_specs=B((128, 256), lambda i, j: (i, j)),
-        compiler_params=pltriton.CompilerParams(num_warps=8, num_stages=3),
+        compiler_params=TUNED,
     )(a, b)
 
 
@@ -172,7 +177,7 @@ def attention_for_gpu(q, k, v):
         grid=(length // 128, heads, batch),
         in_specs=[mine, theirs, theirs],
         out_specs=mine,
-        compiler_params=pltriton.CompilerParams(num_warps=8, num_stages=3),
+        compiler_params=TUNED,
     )(q, k, v)
 
 

@@ -28,7 +28,7 @@ _WORKSPACE_BYTES = (
     256 * MIB
 )  # past this, fewer programs take turns with the grid, but enough to fill the card
 _LEAST_VALUE = 1024  # elements
-_MOST_SPILLING = 3  # tiles that are tried, of which the one that spills least is then taken
+_MOST_SPILLING = 3  # forms that are tried, of which the one that spills least is then taken
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,8 @@ def build(call: Call, target: GpuTarget, *, in_place: bool) -> Built:
         if not is_checked or not (spilled := compiler.spilled_bytes(built.kernel, target)):
             return built
         spilling.append((spilled, built))
-        room = replace(room, registers=room.registers * 3 // 4)
+        registers = room.registers if room.splits_loops else room.registers * 3 // 4
+        room = replace(room, registers=registers, splits_loops=False)
     if spilling:
         return min(spilling, key=lambda pair: pair[0])[1]
     if refusals:

@@ -31,6 +31,9 @@ class Room:
     shared: int  # bytes
     stages: int  # that a loop of products should have
     programs: int
+    splits_loops: bool = (
+        True  # whether turns that need no mask get a loop of their own, which takes registers
+    )
 
     @staticmethod
     def of(target: GpuTarget) -> "Room":

@@ -39,7 +39,7 @@ class Translation:
 
 
 def translate(call: Call, plan: Schedule, settings: Settings) -> Translation:
-    sizes, arrays, room = call.dynamic_sizes, settings.arrays, settings.room
+    sizes, arrays = call.dynamic_sizes, settings.arrays
     given = pointers_of(call, arrays, settings.watching)
     operands, written, starts = given.operands, given.written, list(given.starts)
     results = [arrays[ref] for ref in written]
@@ -49,7 +49,7 @@ def translate(call: Call, plan: Schedule, settings: Settings) -> Translation:
         Memory(p, a.shape, a.dtype, ref) for p, a, ref in zip(pointers, [*operands, *results], owners)
     ]
     noted, triton = _noting_operands(call, written), written_for_triton(call)
-    unit = Unit(noted, settings.target, room.value, room.shared, settings.programs, triton, body.run)
+    unit = Unit(noted, settings.target, settings.room, settings.programs, triton, body.run)
     unit.first_workspace = len(pointers)
     with ops.function(pointers) as block, translating(unit), ops.located(call.location):
         grid.translate(call, plan, memories[:sizes], [memories[n] for n in given.of_refs])

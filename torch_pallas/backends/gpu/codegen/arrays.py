@@ -130,7 +130,7 @@ def computed(
     if not tiles.fits(shape):
         unit().note(
             "worked through large values one tile at a time",
-            f"one program's registers hold about {unit().budget} elements of a value",
+            f"one program's registers hold about {unit().room.value} elements of a value",
         )
         array = Array(shape, dtype, None, formula, cost, shuffles, zero_padded)
         return array if cost <= _LARGE_COST else spilled(array)

@@ -120,14 +120,14 @@ def _sliceable(factor: _Factor) -> _Factor:
 def _tile_sides(left: _Factor, right: _Factor, sides: Shape, dtype: np.dtype, precision: str) -> Shape:
     current, (batch, rows, columns, depth) = unit(), sides
     least = _SIDE * (2 if dtype == I8 else 1)
-    if batch * rows * columns > current.budget or min(rows, columns) < _SIDE:
+    if batch * rows * columns > current.room.value or min(rows, columns) < _SIDE:
         batch = 1
-    if rows * columns > current.budget:
-        while rows * columns > min(_RESULT_TILE, current.budget):
+    if rows * columns > current.room.value:
+        while rows * columns > min(_RESULT_TILE, current.room.value):
             rows, columns = (rows // 2, columns) if rows > columns else (rows, columns // 2)
     # Operands that come straight from memory are cheap to cut, and smaller tiles leave room to pipeline.
     cheap = not (left.array.shuffles or right.array.shuffles or is_tuned(current.call))
-    room = current.shared_budget // (2 if cheap else 1) // dtype.itemsize
+    room = current.room.shared // (2 if cheap else 1) // dtype.itemsize
     is_exact = dtype == F32 and precision == "ieee" and current.target.platform == "cuda"
     unrolled = is_exact or not _has_tensor_cores()
 
@@ -136,7 +136,7 @@ def _tile_sides(left: _Factor, right: _Factor, sides: Shape, dtype: np.dtype, pr
 
     def too_big() -> bool:
         operands = (
-            batch * max(rows, columns) * depth > current.budget or batch * (rows + columns) * depth > room
+            batch * max(rows, columns) * depth > current.room.value or batch * (rows + columns) * depth > room
         )
         return operands or (unrolled and batch * rows * columns * depth > _EXACT_VOLUME)
 

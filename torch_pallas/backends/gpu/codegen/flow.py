@@ -91,7 +91,7 @@ def counted_loop(
 ) -> list[Array]:
     carried = Carried(values, registers)
     step = lambda counter, packed: carried.pack(body(counter, carried.unpack(packed)))
-    return carried.unpack(guards.loop(start, stop, carried.pack(values), step))
+    return carried.unpack(guards.loop(start, stop, carried.pack(values), step, unit().room.splits_loops))
 
 
 def _scan(eqn: Equation, *args: Any) -> list[Array]:

@@ -25,7 +25,7 @@ def padded(shape: Sequence[int]) -> Shape:
 
 def fits(shape: Sequence[int]) -> bool:
     """Whether registers can hold all of an array."""
-    return math.prod(padded(shape)) <= unit().budget
+    return math.prod(padded(shape)) <= unit().room.value
 
 
 def bounded(shape: Sequence[int], elements: int) -> Shape:
@@ -38,7 +38,7 @@ def bounded(shape: Sequence[int], elements: int) -> Shape:
 
 def tile_of(shape: Sequence[int]) -> Shape:
     elements = _LOOP_TILE if unit().programs > _FEW_PROGRAMS else _WIDE_LOOP_TILE
-    return padded(shape) if fits(shape) else bounded(shape, min(elements, unit().budget // 2))
+    return padded(shape) if fits(shape) else bounded(shape, min(elements, unit().room.value // 2))
 
 
 def window_at(starts: Window, tile: Shape) -> Window:

@@ -12,6 +12,7 @@ import numpy as np
 
 from torch_pallas._private import debugging, jaxprs
 from torch_pallas._private.types import Jaxpr
+from torch_pallas.backends.gpu.resources import Room
 from torch_pallas.backends.gpu.ttir import ops
 from torch_pallas.backends.gpu.ttir.ops import Value
 from torch_pallas.errors import UnsupportedError
@@ -27,8 +28,7 @@ Emitter = Callable[..., Any]  # of an equation and its operands
 class Unit:
     call: Call  # which collects the notes
     target: GpuTarget
-    budget: int  # the most elements of one value that registers may hold
-    shared_budget: int  # the most bytes that the operands of one dot may take
+    room: Room
     programs: int  # how many are launched
     written_for_triton: bool
     run: Callable[[Jaxpr, Sequence[Any]], list[Any]]

@@ -25,9 +25,13 @@ Test = Callable[[Value], Value]  # of a turn
 
 
 def loop(
-    start: Value | int, stop: Value | int, carried: Values, body: Callable[[Value, Values], Values]
+    start: Value | int,
+    stop: Value | int,
+    carried: Values,
+    body: Callable[[Value, Values], Values],
+    splits: bool,
 ) -> Values:
-    """As `control.loop`. Turns that would only skip their work are not made."""
+    """As `control.loop`. Turns that would only skip their work are not made. With `splits`, some need no mask."""
     bodies = []
 
     def noted(counter: Value, values: Values) -> Values:
@@ -37,16 +41,16 @@ def loop(
     block, results = ops.current(), control.loop(start, stop, carried, noted)
     if not bodies or bodies[0] is block or bodies[0].args[0].dtype != I32:  # one turn needs no loop
         return results
-    if (guarded := _Guarded.of(block.ops[-1])) is None:
-        return _unmasked(results)
-    block.ops.pop()
-    return guarded.emit()
+    if (guarded := _Guarded.of(block.ops[-1])) is not None:
+        block.ops.pop()
+        results = list(guarded.emit())
+    return _unmasked(results) if splits and results != list(carried) else results
 
 
 def _unmasked(results: Values) -> Values:
     """Cut the loop that was just made, and gave `results`, around the turns in which its masks hide nothing."""
     loop = results[0].op if results else None
-    if loop is None or ops.current().ops[-1:] != [loop] or loop.name != "scf.for":
+    if loop is None or ops.current().ops[-1:] != [loop] or loop.name != "scf.for" or loop.results != results:
         return results
     body, (first, last, _, *carried) = passes.pruned(loop.regions[0], checks=True), loop.operands
     turns, (least, most) = Turns(body), arith.span_of(body.args[0])
@@ -196,7 +200,7 @@ class _Guarded:
         starts, stops = zip(*(_bounds(own, first, last) for own in tests))
         start, stop = functools.reduce(arith.minimum, starts), functools.reduce(arith.maximum, stops)
         if len(tests) == 1 and all(trend is not None for _, trend in tests[0]):
-            return _unmasked(self._run(self.branches[0], start, stop, carried))
+            return self._run(self.branches[0], start, stop, carried)
         if any(op.name == "tt.dot" for op in walk(self.body)):
             return self._in_runs(start, stop, carried)
         return self._run(None, start, stop, carried)
