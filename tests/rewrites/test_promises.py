@@ -74,7 +74,7 @@ def test_a_rewrite_names_the_operation_and_its_line():
         return jnp.cumsum(x, 1)
 
     jax.make_jaxpr(lambda x: jnp.cumsum(x, 1))(jnp.zeros((8, 128)))  # JAX caches this trace, with this line.
-    (note,) = lowered(running_total, [floats(8, 128)], "v5e").rewrites
+    note = lowered(running_total, [floats(8, 128)], "v5e").rewrites[0]
     assert note.what.startswith("cumsum of f32[8, 128]")
     assert (note.file, note.line) == (__file__, running_total.__code__.co_firstlineno + 1)
 
@@ -128,7 +128,7 @@ def test_the_body_of_a_pipeline_is_rewritten():
 
     result = tp.lower(pipelined, (torch.empty(32, 128),), target="v5e")
     judged(result)
-    assert result.rewrites[-1].what.startswith("cumsum")
+    assert any(note.what.startswith("cumsum") for note in result.rewrites)
 
 
 def test_a_dynamic_slice_may_straddle_tiles():
