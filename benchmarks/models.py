@@ -157,10 +157,9 @@ def layers(chosen):
                 len(step.payloads),
                 step.judge().judge,
                 f"{estimate.peak_bytes / GIB:.1f}",
-                f"{estimate.seconds * 1e3:.0f}",
             ]
         )
-    show(["One layer, 32k tokens, AdamW", "Kernels", "Accepted by", "Peak GiB, of 32", "ms"], rows)
+    show(["One layer, 32k tokens, AdamW", "Kernels", "Accepted by", "Peak GiB, of 32"], rows)
 
 
 if __name__ == "__main__":

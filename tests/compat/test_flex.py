@@ -113,9 +113,7 @@ def ours(*args):
     return flex_attention(*args, return_lse=True)
 
 
-@cases(
-    CALLS, quick={("documents", "cpu"), ("relative bias", "cpu"), ("odd blocks", "v5e"), ("decoding", "sm90")}
-)
+@cases(CALLS, quick={("documents", "cpu"), ("odd blocks", "v5e"), ("decoding", "sm90")})
 def test_results_and_gradients(case, place):
     expected, args = outcome(plainly, case), case()[0]
     with tp.simulate(place):
@@ -227,6 +225,15 @@ def test_dynamo_traces_the_same_steps(spelling, compiled):
     found, expected = compiled(steps, backend="eager")(), steps()
     assert found.steps == expected.steps
     assert_close(found.tensors, expected.tensors)
+
+
+def test_short_vectors_are_unrolled_and_the_result_lies_as_the_queries_do(compiled):
+    x, points, weights = torch.randn(1, 20, 2, 16).transpose(1, 2), torch.randn(20, 3), torch.rand(3)
+    nearness = lambda s, b, h, q, kv: s - (weights * (points[q] - points[kv]).pow(2)).sum(-1)
+    for attend in (flex_attention, compiled(lambda *args: flex_attention(*args))):
+        found = attend(x, x, x, nearness)
+        assert_close(found, plainly(x, x, x, nearness)[0])
+        assert found.stride() == x.stride()
 
 
 def test_indices_may_come_one_at_a_time_and_maxima_are_returned():

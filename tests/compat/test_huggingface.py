@@ -185,6 +185,29 @@ def test_dropout_drops_the_same_weights_in_the_backward(place):
 
 
 @slow
+@pytest.mark.parametrize("place", ["v5e", "sm90"])
+def test_sinks_in_a_window(place):
+    transformers, name = pytest.importorskip("transformers"), register_with_transformers()
+    function = transformers.masking_utils.sliding_window_causal_mask_function(9)
+    mask = transformers.AttentionMaskInterface()[name](
+        batch_size=1, q_length=128, kv_length=128, mask_function=function
+    )
+    x, sinks, gap = torch.randn(1, 2, 128, 16), torch.randn(2), torch.arange(128)[:, None] - torch.arange(128)
+    for is_trained in (False, True):
+        scores = (x @ x.mT / 16).masked_fill((gap < 0) | (gap >= 9), -torch.inf)
+        column = sinks.requires_grad_(is_trained)[None, :, None, None].expand(1, 2, 128, 1)
+        expected = (torch.cat([scores, column], -1).softmax(-1)[..., :-1] @ x).transpose(1, 2)
+        with tp.simulate(place):
+            found, _ = transformers.AttentionInterface()[name](
+                torch.nn.Module(), x, x, x, mask, scaling=1 / 16, s_aux=sinks
+            )
+        assert_close(found, expected)
+    assert_close(
+        *(torch.autograd.grad(out.square().sum(), sinks) for out in (found, expected)), atol=1e-4, rtol=1e-4
+    )
+
+
+@slow
 @pytest.mark.parametrize("place", ["cpu", "v5e"])
 @pytest.mark.parametrize("padding", ["left", "packed"])
 def test_long_inputs_skip_only_the_tiles_that_are_hidden(pair, padding, place):

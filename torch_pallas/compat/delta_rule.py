@@ -5,6 +5,7 @@ chunk, the corrections `v - k @ state` depend on each other through a triangular
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -120,7 +121,7 @@ def chunk_gated_delta_rule(
             cu_seqlens=starts,
         )
 
-    tokens, chunks = (q, k, v, g, beta), None if starts is None else _Chunks.of(starts, length, chunk_size)
+    tokens, chunks = [q, k, v, g, beta], None if starts is None else _Chunks.of(starts, length, chunk_size)
     tokens = [
         padded(x, {1: blocks.round_up(length, chunk_size)}) if chunks is None else chunks.spread(x)
         for x in tokens
@@ -129,7 +130,7 @@ def chunk_gated_delta_rule(
     step = functools.partial(_step, scale, check.flag("use_qk_l2norm_in_kernel", use_qk_l2norm_in_kernel))
     first = None if initial_state is None else turned(initial_state).astype(F32)
     count = check.sizes["sequences"] if check.flag("output_final_state", output_final_state) else None
-    out, last = _scan(step, chunk_size, chunks and chunks.sequence, *tokens, first, count)
+    out, last = _scan(step, chunk_size, None if chunks is None else chunks.sequence, tokens, first, count)
     return out[:, :length] if chunks is None else chunks.joined(out), None if last is None else turned(last)
 
 
@@ -181,15 +182,12 @@ def _scan(
     step: Any,
     size: int,
     sequence: Array | None,
-    q: Array,
-    k: Array,
-    v: Array,
-    g: Array,
-    beta: Array,
+    tokens: Sequence[Array],
     first: Array | None,
     count: int | None,
 ) -> tuple[Array, Array | None]:
     """`count` is the number of final states to return."""
+    q, k, v, g, beta = tokens
     (batch, length, heads, key_dim), (value_heads, value_dim) = q.shape, v.shape[2:]
     group = np.int32(value_heads // heads)
     keys = pl.BlockSpec(
@@ -235,7 +233,7 @@ def _step(
     *rest: Ref,
 ) -> None:
     *last, state = rest
-    chunk, final, size = pl.program_id(2), pl.num_programs(2) - 1, len(out)
+    chunk, final, size = pl.program_id(2), pl.num_programs(2) - 1, out.shape[0]
     is_first, is_last = chunk == 0, chunk == final
     if sequence is not None:
         is_first |= sequence[chunk] != sequence[jnp.maximum(chunk - 1, 0)]

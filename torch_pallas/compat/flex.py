@@ -92,11 +92,11 @@ def _flex_attention(
     tiles = Tiles.of(query, value, any(mod is not None and mod.is_heavy for mod in (score, mask)))
     limits, rest = (tiles, []) if mask is None else bounds.limited(tiles, mask.steps)
     tiles = tiles.for_long_rows() if limits.behind is None and not rest and score is None else tiles
-    is_sparse = block_mask is not None and min(block_mask.size) < _ENDLESS
-    tiles = block_masks.tiles_for(tiles, block_mask.size) if is_sparse else tiles
-    rules, lists = TileRules(*(None if mod is None else mod.rule(tiles) for mod in (score, mask))), None
-    if is_sparse:
-        rules, lists = block_masks.fitted(tiles, _lists(check, block_mask), block_mask.size, rules)
+    sparse = block_mask if block_mask is not None and min(block_mask.size) < _ENDLESS else None
+    tiles = tiles if sparse is None else block_masks.tiles_for(tiles, sparse.size)
+    rules, lists = TileRules(score.rule(tiles) if score else None, mask.rule(tiles) if mask else None), None
+    if sparse is not None:
+        rules, lists = block_masks.fitted(tiles, _lists(check, sparse), sparse.size, rules)
     statistics = bool(return_lse or (return_aux is not None and any(return_aux)))
     found = attend(query, key, value, tiles, scale, rules, lists=lists, statistics=statistics)
     return _as_asked(found, return_lse, return_aux)
@@ -144,7 +144,12 @@ def _blank(query: jax.Array, key: jax.Array, value: jax.Array, *rest: Any, **opt
 class _FlexAttention(Kernel[Any]):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = self.prepared(args, kwargs)
-        return super().__call__(*args, **kwargs)
+        found, query = super().__call__(*args, **kwargs), args[0]
+        if not isinstance(query, torch.Tensor) or query.is_contiguous() or query.stride(1) >= query.stride(2):
+            return found
+        # As in torch, queries that lie as [batch, length, heads, head_dim] give a result that lies so too.
+        out = (found[0] if isinstance(found, tuple) else found).transpose(1, 2).contiguous().transpose(1, 2)
+        return (out, found[1]) if isinstance(found, tuple) else out
 
     def prepared(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
         return _traced(*args, **kwargs)

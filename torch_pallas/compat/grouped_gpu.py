@@ -18,7 +18,7 @@ def _along(axis: int, start: Array, size: int) -> Array:
     return start + lax.broadcasted_iota(np.int32, (size, 1) if axis == 0 else (1, size), axis)
 
 
-def _spans(sizes: Ref, first: Ref | int, rows: int, count: int) -> tuple[Array, Array, Array]:
+def _spans(sizes: Ref, first: Ref | Array | int, rows: int, count: int) -> tuple[Array, Array, Array]:
     """Each group's first row, its end, and its place among the `count` matrices. Values out of range are clamped."""
     own = jnp.clip(sizes[...], 0, rows)
     ends = jnp.cumsum(own, dtype=np.int32)

@@ -171,7 +171,7 @@ def _step(
     *state: Ref,
 ) -> None:
     (heads, rows, head_dim), tile, step = q_ref.shape, pl.program_id(0), pl.program_id(2)
-    shape = rows, len(pages) * len(pages[0][0])
+    shape = rows, len(pages) * pages[0][0].shape[0]
     offset = step * shape[1]
 
     @pl.when(step == 0)

@@ -30,7 +30,7 @@ class Pages(NamedTuple):
     arrays: Any
     read: Reader
     kv_heads: int
-    count: int
+    total: int
     size: int
 
     @staticmethod
@@ -84,7 +84,7 @@ def _folded(
         offset = start + turn * _KEYS
         # Past the end, the last key is read again: unused memory may hold NaN.
         places = jnp.minimum(offset + _column(_KEYS), end - 1)
-        page = jnp.clip(table[sequence, _div(places, pages.size)], 0, pages.count - 1)
+        page = jnp.clip(table[sequence, _div(places, pages.size)], 0, pages.total - 1)
         k, v = pages.read(cache, head, page, lax.rem(places, np.int32(pages.size)))
         k, v = (
             (x if dtype == "float32" else x.astype(dtype) for x in (k, v))
@@ -176,7 +176,7 @@ def ragged(
             lambda sequence: jnp.clip(starts[sequence], 0, tokens),
             jnp.clip(count[0], 0, len(table)),
         )
-        first_tile, sequence = lambda sequence: _div(start_of(sequence), queries) + sequence, np.int32(0)
+        first_tile, sequence = lambda sequence: _div(start_of(sequence), queries) + sequence, jnp.int32(0)
         for bit in reversed(range((len(table) - 1).bit_length())):  # a binary search
             other = jnp.minimum(sequence + 2**bit, jnp.maximum(real - 1, 0))
             sequence = jnp.where(first_tile(other) <= tile, other, sequence)
@@ -211,17 +211,17 @@ def _in_runs(
         run = locate(pl.program_id(1), length_of, *others)
         count, token = jnp.minimum(run.end - run.row, queries), _div(_column(rows), group)
         length, last = jnp.where(count > 0, length_of(run.sequence), 0), run.position + count - 1
-        keys, common = (np.int32(0), length), None
+        keys, common = (jnp.int32(0), length), None
         if scoring.mask_value == MASK_VALUE:  # under any other, hidden keys count too
             oldest = lambda at: (
-                np.int32(0) if scoring.window is None else jnp.maximum(at - scoring.window + 1, 0)
+                jnp.int32(0) if scoring.window is None else jnp.maximum(at - scoring.window + 1, 0)
             )
             keys, common = (
                 (oldest(run.position), jnp.minimum(last + 1, length)),
                 (oldest(last), run.position + 1),
             )
         place = (
-            jnp.minimum(run.row + token, len(q) - 1),
+            jnp.minimum(run.row + token, q.shape[0] - 1),
             head * group + lax.rem(_column(rows), np.int32(group)),
             _lanes(q),
         )

@@ -112,8 +112,8 @@ def states_of(mask: Bound, tiles: Tiles, results: Sequence[int]) -> Array:
     return jnp.broadcast_to(states, jnp.broadcast_shapes(states.shape, (1, 1, *tiles.grid)))
 
 
-def _combined(step: ModStep, x: Interval, y: Interval = (None, None)) -> Interval | None:
-    (a, b), (c, d), is_bool = x, y, step.dtype == "bool"
+def _combined(step: ModStep, x: Interval, y: Interval | None = None) -> Interval | None:
+    (a, b), (c, d), is_bool = x, y or x, step.dtype == "bool"
     match step.name:
         case "add" if not is_bool:
             return a + c, b + d

@@ -192,7 +192,7 @@ def _step(scale: float, walk: Walk, q: Ref, k: Ref, v: Ref, rules: TileRules, ou
         masks = tiles.masks(i, j) if is_masked else []
         if is_masked and rules.mask is not None:
             masks += [rules.mask(place) | is_full if may_be_full else rules.mask(place)]
-        hidden = lambda x, filler: (
+        hidden: Callable[[Array, float], Array] = lambda x, filler: (
             jnp.where(functools.reduce(operator.and_, masks), x, filler) if masks else x
         )
         if rules.score is not None:

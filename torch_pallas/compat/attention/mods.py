@@ -214,7 +214,7 @@ class Bound:
         for result in results:
             collect(result)
 
-        def apply(place: Place, refs: Sequence[Ref], scores: Array | None) -> Array:
+        def apply(place: Place, refs: Sequence[Ref], scores: Any) -> Array:
             def special(number: int, value: Callable[[int], Array]) -> Array:
                 step = steps[number]
                 if number not in readers:
@@ -253,7 +253,7 @@ def _drifts(steps: Sequence[ModStep]) -> list[float]:
         if not step.operands:
             drift = {"query": 1, "key": 1, "score": math.nan}.get(step.name, 0)
         elif step.name in ("add", "sub", "neg", "cast") and is_whole:
-            drift = OPERATIONS.get(step.name, operator.pos)(*own)
+            drift = operator.pos(*own) if step.name == "cast" else getattr(operator, step.name)(*own)
         elif step.name == "mul" and is_whole and constants:
             drift = sum(own) * constants[0]
         elif step.name in ("eq", "ne", "lt", "le", "gt", "ge"):

@@ -85,7 +85,7 @@ class Tiles:
         masks += [] if self.ahead is None else [columns - rows <= gap + self.ahead]
         return masks + ([] if self.behind is None else [columns - rows >= gap - self.behind])
 
-    def positions(self, i: Array, j: Array) -> list[Array]:
+    def positions(self, i: Array, j: Array) -> tuple[Array, Array]:
         """Of the tile's queries and keys. The padding repeats the last real one."""
         found = []
         for axis, (tile, side, length) in enumerate(
@@ -93,16 +93,16 @@ class Tiles:
         ):
             at = tile * side + lax.broadcasted_iota(np.int32, (side, 1) if axis == 0 else (1, side), axis)
             found.append(jnp.minimum(at, length - 1) if length % side else at)
-        return found
+        return found[0], found[1]
 
 
 class Lists(NamedTuple):
     """For each row of tiles, how many are partial and full, [batch, heads, rows], and which, [..., most]."""
 
-    counts: Array
-    indices: Array
-    full_counts: Array | None = None
-    full_indices: Array | None = None
+    counts: Any
+    indices: Any
+    full_counts: Any = None  # where no tile is known to be full
+    full_indices: Any = None
 
     @staticmethod
     def of(states: Array) -> "Lists":

@@ -20,6 +20,9 @@ from torch_pallas.bridge.keys.signature import caller
 from torch_pallas.errors import UnsupportedError
 
 POSITIONS = ("batch", "head", "query", "key")
+_MOST_UNROLLED = 16
+_FOLDS = {"sum": "add", "mean": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
+_FOLDS |= {"all": "logical_and", "any": "logical_or"}
 
 
 class Mod(NamedTuple):
@@ -87,7 +90,7 @@ class _Tape:
             return self.load(x.reshape(()) if x.ndim else x, ())
         if isinstance(x, _Rows) and math.prod(x.rest) == 1:
             return x[(0,) * len(x.rest)]
-        if isinstance(x, (torch.Tensor, _Rows)):
+        if isinstance(x, (torch.Tensor, _Rows, _Vector)):
             shape = list(x.shape if isinstance(x, torch.Tensor) else x.rest)
             self.refuse(f"computes with a tensor of shape {shape}", "Index it down to one element first.")
         return self.refuse(f"uses {x!r} as a number")
@@ -123,6 +126,8 @@ class _Tape:
     def call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], is_method: bool) -> Any:
         if name == "__getitem__":
             return _Rows(self, args[0], ())[args[1]]
+        if any(_length(x) for x in args):
+            return self.unrolled(name, args, kwargs, is_method)
         key = name[2:-2] if name.startswith("__") else name.removeprefix("special_")
         if name.startswith("__r") and key not in _OPERATIONS:
             key, args = key[1:], (args[1], args[0])
@@ -136,6 +141,28 @@ class _Tape:
         kwargs = {keyword: x for keyword, x in kwargs.items() if keyword != "out"}
         args = args if args or key == "where" else (kwargs.pop("input"),)
         return _OPERATIONS[key](self, *args, **kwargs)
+
+    def unrolled(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], is_method: bool) -> Any:
+        """Do for each element what is done to short vectors, as in `(points[q] - points[kv]).square().sum()`."""
+        lengths = [_length(x) for x in args]
+        if any(length not in (0, max(lengths)) for length in lengths):
+            self.refuse(f"calls `{name}` on vectors of different lengths")
+        rows = [[x[n] if length else x for x, length in zip(args, lengths)] for n in range(max(lengths))]
+        if name not in _FOLDS:
+            return _Vector(self, [self.call(name, row, kwargs, is_method) for row in rows])
+        total = self.operand(rows[0][0])
+        total = self.cast(total, torch.int32) if name == "sum" and total.dtype == torch.bool else total
+        for row in rows[1:]:
+            total = self.call(_FOLDS[name], (total, row[0]), {}, False)
+        return total / len(rows) if name == "mean" else total
+
+
+def _length(x: Any) -> int:
+    """Of a vector that is short enough to unroll, and else 0."""
+    shape: Sequence[int] = (
+        x.shape if isinstance(x, torch.Tensor) else x.rest if isinstance(x, (_Rows, _Vector)) else ()
+    )
+    return shape[0] if len(shape) == 1 and 1 < shape[0] <= _MOST_UNROLLED else 0
 
 
 def _dtype_of(x: Any) -> torch.dtype:
@@ -230,6 +257,14 @@ class _Rows(_Traced):
             if len(indices) == tensor.ndim
             else _Rows(self.tape, tensor, indices)
         )
+
+
+class _Vector(_Traced):
+    def __init__(self, tape: _Tape, items: list[_Symbol]) -> None:
+        self.tape, self.items, self.rest = tape, items, (len(items),)
+
+    def __getitem__(self, index: int) -> _Symbol:
+        return self.items[int(index)]
 
 
 class _Indexing(torch.overrides.TorchFunctionMode):
@@ -339,7 +374,9 @@ def _gelu(tape: _Tape, x: Any, approximate: str = "none") -> _Symbol:
 
 
 def _softplus(tape: _Tape, x: Any, beta: float = 1.0, threshold: float = 20.0) -> _Symbol:
-    return _where(tape, x * beta > threshold, x, tape.apply("logaddexp", (x * beta, 0), "float") / beta)
+    return _where(
+        tape, x * beta > threshold, x, _divide(tape, tape.apply("logaddexp", (x * beta, 0), "float"), beta)
+    )
 
 
 def _cast_to(dtype: torch.dtype) -> Callable[..., _Symbol]:
