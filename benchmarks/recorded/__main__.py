@@ -29,7 +29,7 @@ parser.add_argument("table", choices=("errors", "rankings"))
 parser.add_argument("folder", type=lambda text: Path(text).resolve())
 parser.add_argument("--only", default="", help='rows whose names match, such as "v6e attention kernel"')
 parser.add_argument(
-    "--sample", type=int, help="problems for each row (default: 8 for errors, 4 for rankings)"
+    "--sample", type=int, help="problems for each row (default: 16 in both halves for errors, 4 for rankings)"
 )
 parser.add_argument(
     "--fitted", action="store_true", help="take the half of the times that the model was fitted to"
@@ -38,7 +38,7 @@ parser.add_argument("--salt", default="", help="draw other problems to rank")
 options = parser.parse_args()
 tokamax_times.prepare(options.folder)
 if options.table == "errors":
-    ratios = errors.ratios_of(options.folder, options.only, options.sample or 8, int(not options.fitted))
+    ratios = errors.ratios_of(options.folder, options.only, options.sample or 16, int(not options.fitted))
     print(markdown(errors.table_of(ratios)))
 else:
     print(markdown(rankings.table_of(options.folder, options.sample or 4, options.salt, options.only)))

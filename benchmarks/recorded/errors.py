@@ -8,7 +8,7 @@ import jax
 
 import torch_pallas as tp
 
-from .tokamax_times import CHIPS, OPS, lowered_of, sample
+from .tokamax_times import CHIPS, OPS, half_of, lowered_of, sample
 
 KINDS = {
     "attention": "attention",
@@ -25,7 +25,7 @@ KINDS = {
 def ratios_of(sources, only, count, half):
     """Return the estimate over the measured time for each point, or None where the kernel was refused."""
     ratios = {}
-    for point in sample(sources, only, count, half):
+    for point in (point for point in sample(sources, only, count) if half_of(point.problem) == half):
         try:
             ratios[point] = lowered_of(sources, point).estimate().seconds / point.seconds
         except (tp.KernelError, NotImplementedError) as error:

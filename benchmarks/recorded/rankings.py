@@ -19,7 +19,7 @@ import torch
 
 import torch_pallas as tp
 
-from .tokamax_times import lowered_of, points_of
+from .tokamax_times import half_of, lowered_of, points_of
 
 SIDES = {
     "attention": ("block_q", "block_kv", "block_kv_compute"),
@@ -45,7 +45,8 @@ def around(winner, limits):
 
 
 def of_tokamax(sources, op, count, salt):
-    points = [p for chip in ("v5p", "v6e", "v7x") for p in points_of(sources, chip, op, "kernel", 1).values()]
+    points = [p for chip in ("v5p", "v6e", "v7x") for p in points_of(sources, chip, op, "kernel").values()]
+    points = [point for point in points if half_of(point.problem) == 1]
     for point in drawn(points, count, salt):
         config = json.loads(point.config)
 

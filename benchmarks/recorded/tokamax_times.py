@@ -91,7 +91,7 @@ def half_of(problem):
     return hashlib.sha1(problem.encode()).digest()[0] % 2
 
 
-def points_of(sources, chip, op, form, half):
+def points_of(sources, chip, op, form):
     """Return the fastest recorded config of each problem."""
     package, plain, *kernels = OPS[op]
     name = f"base.{plain}" if form == "xla" else kernels[chip.startswith("sm")]
@@ -106,11 +106,7 @@ def points_of(sources, chip, op, form, half):
         }
         groups = json.loads(problem).get("group_sizes")
         # A later edit of the B200's keys put the number of rows where the number of groups was.
-        if (
-            times
-            and half_of(problem) == half
-            and not (isinstance(groups, dict) and groups["num_groups"] == groups["total_size"] > 4096)
-        ):
+        if times and not (isinstance(groups, dict) and groups["num_groups"] == groups["total_size"] > 4096):
             best = min(times, key=times.get)
             found[problem] = Point(chip, op, form, f"{package}.{name}", problem, best, times[best])
     return found
@@ -126,12 +122,12 @@ def spread(problems, times, count):
     return [min(map(str, band), key=lambda text: hashlib.sha1(text.encode()).digest()) for band in bands]
 
 
-def sample(sources, only, count, half):
+def sample(sources, only, count):
     """The chips and ops take turns, so that a run that is cut short still covers them all."""
     queues = []
     for chip, op in itertools.product(CHIPS, OPS):
         kernel, xla = (
-            points_of(sources, chip, op, form, half) if re.search(only, f"{chip} {op} {form}") else {}
+            points_of(sources, chip, op, form) if re.search(only, f"{chip} {op} {form}") else {}
             for form in ("kernel", "xla")
         )
         times = {problem: point.seconds for problem, point in (xla | kernel).items()}

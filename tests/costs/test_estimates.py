@@ -23,6 +23,7 @@ from judges import needs_passes
 import torch_pallas as tp
 from torch_pallas.backends.tpu import layout_passes
 from torch_pallas.costs import estimate_program
+from torch_pallas.costs.accuracy import ERRORS
 from torch_pallas.costs.chips import CHIPS
 from torch_pallas.costs.operations import demand_of
 from torch_pallas.costs.sampling import sample
@@ -352,3 +353,18 @@ def test_advice_does_not_ask_for_what_the_kernel_has_or_cannot_have():
     # Twice as many rows would drop the last block.
     assert "blocks of" not in " ".join(estimate(by_rows, meta(8 * 4097, 1024), rows=8).advice)
     assert "mutates" not in str(estimate(lambda x: by_rows(x.T, 512), meta(1024, 4096)))
+
+
+def test_a_printed_estimate_gives_the_error_that_the_manual_does():
+    page = (Path(__file__).parents[2] / "docs/estimates.md").read_text()
+    rows = [
+        [cell.strip() for cell in line.split("|")[1:-1]]
+        for line in page.splitlines()
+        if line.startswith("| ")
+    ]
+    for chip, (count, error, _) in ERRORS.items():
+        total = [row for row in rows if row[0] == chip and len(row) == 10][-1]
+        assert (int(total[2] or 0) + int(total[4] or 0), total[6]) == (count, f"{error:.0%}")
+    x = meta(1024, 128)
+    assert f"were within {ERRORS['v6e'][1]:.0%}" in str(estimate(by_rows, x, target="v6e"))
+    assert "No estimate has been held against a real TPU v4" in str(estimate(by_rows, x, target="v4"))

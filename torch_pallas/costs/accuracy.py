@@ -7,12 +7,12 @@ from torch_pallas.costs.chips import CHIPS
 
 # For each chip: the number of times, their median error, and what they were times of.
 ERRORS: dict[str, tuple[int, float, str]] = {
-    "v5e": (25, 0.11, "grouped matmuls"),
-    "v5p": (95, 0.06, "attention, gated linear units and grouped matmuls"),
-    "v6e": (56, 0.09, "attention and losses"),
-    "v7x": (194, 0.09, "attention, grouped matmuls, losses and norms"),
-    "sm90": (107, 0.1, "attention, gated linear units, grouped matmuls, losses and norms"),
-    "sm100": (5, 0.02, "grouped matmuls"),
+    "v5e": (18, 0.15, "grouped matmuls"),
+    "v5p": (42, 0.11, "attention, gated linear units and grouped matmuls"),
+    "v6e": (23, 0.11, "attention and losses"),
+    "v7x": (76, 0.08, "attention, grouped matmuls, losses and norms"),
+    "sm90": (87, 0.14, "attention, gated linear units, grouped matmuls, losses and norms"),
+    "sm100": (13, 0.14, "grouped matmuls"),
 }
 
 
