@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch_pallas._private import gpu
 from torch_pallas.ir.analyses.collisions import colliding_axes
+from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.record import Call
 from torch_pallas.schedule.edges import edges_of
 
@@ -37,6 +38,10 @@ def schedule(call: Call, *, in_order: bool = False) -> tuple[Call, Schedule]:
     if not triton:
         # Neighbouring programs then get neighbouring memory.
         parallel.reverse()
+        # Programs that stream the same blocks, such as the queries of one head, run together and share the L2 cache.
+        moved = (analyse(call).placements[ref].all_axes for ref in range(call.first_output))
+        streaming = frozenset().union(*(axes for axes in moved if not axes.isdisjoint(loops)))
+        parallel.sort(key=streaming.__contains__)
     elif call.original is not None:
         batched = call.original.params["grid_mapping"].vmapped_dims
         parallel.sort(key=lambda axis: (True, -axis) if axis in batched else (False, axis))
