@@ -44,6 +44,7 @@ CASES = {
     "some of the groups": lambda: call(
         (64, 40), (2, 40, 24), ints(9, 20, 30, 5), group_offset=torch.tensor(1)
     ),
+    "many groups": lambda: call((90, 16), (19, 16, 8), ints(*[0, 3, 9, 1] * 5), group_offset=1),
     "no rows in any group": lambda: call((16, 8), (2, 8, 8), ints(0, 0)),
     "float16": lambda: call((20, 16), (2, 16, 8), ints(3, 17), torch.float16),
     "tgmm": lambda: call((40, 150), (150, 24), ints(0, 100, 0, 37)),

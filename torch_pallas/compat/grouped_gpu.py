@@ -9,6 +9,8 @@ from jax.experimental import pallas as pl
 from torch_pallas._private import gpu, refs
 from torch_pallas._private.types import Array, Ref
 
+_FEW = 16  # groups, that a program goes through one by one
+
 
 def _side(size: int, most: int) -> int:
     return min(max(pl.next_power_of_2(size), 16), most)
@@ -26,6 +28,35 @@ def _spans(sizes: Ref, first: Ref | Array | int, rows: int, count: int) -> tuple
         first if isinstance(first, int) else jnp.clip(first[0], 0, len(own) - count)
     )
     return jnp.clip(ends - own, 0, rows), jnp.clip(ends, 0, rows), places
+
+
+def _tile_at_once(
+    sizes: Ref, first: Ref | Array | int, m: int, count: int, tm: int, tile: Array
+) -> tuple[Array, ...]:
+    """Return a tile's first row, the end of its group, and its matrix. They are all 0 for a spare tile."""
+    starts, ends, places = _spans(sizes, first, m, count)
+    tiles = jnp.where(
+        (places >= 0) & (places < count), lax.div(jnp.maximum(ends - starts, 0) + tm - 1, np.int32(tm)), 0
+    )
+    within = tile - (jnp.cumsum(tiles, dtype=np.int32) - tiles)
+    is_own = (within >= 0) & (within < tiles)
+    return tuple(jnp.where(is_own, x, 0).sum(dtype=np.int32) for x in (starts + within * tm, ends, places))
+
+
+def _tile_in_turn(
+    sizes: Ref, first: Ref | Array | int, m: int, count: int, tm: int, tile: Array
+) -> tuple[Array, ...]:
+    """The same in scalars, for which a program's threads need not wait for each other."""
+    first = first if isinstance(first, int) else jnp.clip(first[0], 0, sizes.shape[0] - count)
+    end = jnp.int32(0)
+    found: tuple[Array, ...] = (end, end, end)
+    for group in range(sizes.shape[0]):
+        start, end, place = end, end + jnp.clip(sizes[group], 0, m - end), jnp.int32(group - first)
+        tiles = jnp.where((place >= 0) & (place < count), lax.div(end - start + tm - 1, np.int32(tm)), 0)
+        is_own = (tile >= 0) & (tile < tiles)
+        found = tuple(jnp.where(is_own, *pair) for pair in zip((start + tile * tm, end, place), found))
+        tile -= tiles
+    return found
 
 
 def _operand(first: Array | int) -> Array | None:
@@ -54,16 +85,9 @@ def gmm(
     tm, tk, tn = _side(2 * m // len(sizes), 128), _side(k, 128 // itemsize), _side(n, 512 // itemsize)
 
     def body(sizes: Ref, offset: Ref | None, lhs: Ref, rhs: Ref, _: Ref, out: Ref) -> None:
-        (starts, ends, places), tile = (
-            _spans(sizes, first if offset is None else offset, m, count),
-            pl.program_id(1),
-        )
-        tiles = jnp.where(
-            (places >= 0) & (places < count), lax.div(jnp.maximum(ends - starts, 0) + tm - 1, np.int32(tm)), 0
-        )
-        within = tile - (jnp.cumsum(tiles, dtype=np.int32) - tiles)
-        own = lambda x: jnp.where((within >= 0) & (within < tiles), x, 0).sum(dtype=np.int32)
-        start, end, matrix, column = own(starts + within * tm), own(ends), own(places), pl.program_id(0) * tn
+        find = _tile_in_turn if sizes.shape[0] <= _FEW else _tile_at_once
+        start, end, matrix = find(sizes, first if offset is None else offset, m, count, tm, pl.program_id(1))
+        column = pl.program_id(0) * tn
         rows = jnp.minimum(_along(0, start, tm), jnp.maximum(end - 1, 0))
         columns = lambda axis: (
             jnp.minimum(_along(axis, column, tn), n - 1) if n % tn else _along(axis, column, tn)
