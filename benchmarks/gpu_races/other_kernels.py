@@ -4,11 +4,14 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import torch
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
+from torch.nn.attention.flex_attention import create_block_mask
 
 import torch_pallas as tp
+from torch_pallas.compat import flex
 
 from .kernels import F32, Array, B, causal_step, dot, dot_t
 
@@ -206,3 +209,21 @@ def lookup_in_a_loop(ids, table):
     rows = B((8, table.shape[1]), lambda i, ids: (i, 0))
     spec = pltpu.PrefetchScalarGridSpec(1, grid=(len(ids) // 8,), in_specs=[B()], out_specs=rows)
     return pl.pallas_call(body, Array((len(ids), table.shape[1]), table.dtype), grid_spec=spec)(ids, table)
+
+
+def causal(batch, head, query, key):
+    return query >= key
+
+
+def causal_tables(length):
+    mask = create_block_mask(causal, None, None, length, length, "cpu")
+    return mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
+
+
+CAUSAL = flex.trace(causal, torch.device("cpu"))
+
+
+@tp.kernel
+def flex_attention(q, k, v, *tables):
+    """The mask's tables are arguments, so that the machine code can be followed through them."""
+    return tp.compat.flex_attention(q, k, v, None, flex.Blocks(flex.Lists(*tables), (128, 128), CAUSAL))

@@ -144,6 +144,12 @@ def other_rows(small=False):
     def like(model, name, kernel, **kwargs):
         return replace(first[model], name=name, kernel=kernel, kwargs=kwargs)
 
+    def flex(model, name):
+        heads = first[model].args
+        args = *heads, *other.causal_tables(heads[0].shape[2])
+        peer = lambda *given: peer_flash(*given[:3], *given[len(args) :])
+        return replace(like(model, name, other.flex_attention), args=args, peer=peer)
+
     matmul, attention = "matmul, TPU style", "attention, TPU style"
     return [
         like("swiglu", "swiglu in one step", other.swiglu_in, block=None),
@@ -161,6 +167,8 @@ def other_rows(small=False):
         like(f"{attention}, backward", "attention in a loop, backward", other.attention_in_a_loop),
         like(attention, "attention in lanes", other.attention_in_lanes),
         like(f"{attention}, backward", "attention in lanes, backward", other.attention_in_lanes),
+        flex(attention, "compat.flex_attention"),
+        flex(f"{attention}, backward", "compat.flex_attention backward"),
         like("linear cross-entropy", "cross-entropy in a loop", other.cross_entropy_in_a_loop),
         like("recurrence", "recurrence as a scan", other.recurrence_as_a_scan),
         like("recurrence", "recurrence on the grid", other.recurrence_on_the_grid),

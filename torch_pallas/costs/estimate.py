@@ -67,7 +67,7 @@ class Estimate:
 
     @property
     def seconds(self) -> float:
-        return sum(part.seconds for part in self.kernels)
+        return float(sum(part.seconds for part in self.kernels))
 
     @property
     def flops(self) -> int:
