@@ -18,13 +18,14 @@ class Launch:
         by_registers = 65536 // (-(-code.registers // 8) * 8 * 32 * warps)
         self.resident = min(by_registers, 228 * 1024 // (shared + 1024), 64 // warps, 32)
         # One program from each stretch of the grid, in an order that any prefix of is spread out.
-        draw, count = random.Random(0), min(programs, 256 if "program" in code.source else 1)
+        draw, count = random.Random(0), min(programs, 256 if "program" in " ".join(code.sources) else 1)
         sample = [draw.randrange(n * programs // count, (n + 1) * programs // count) for n in range(count)]
         draw.shuffle(sample)
         visits, taken, self.guessed = collections.Counter(), 0, False
         while taken < count and visits.total() < 400_000:
-            more, guessed = code.walk(sample[taken], tables)
-            visits, taken, self.guessed = visits + more, taken + 1, self.guessed or guessed
+            more, unknown = code.follow(sample[taken], lambda argument: tables().get(argument))
+            visits, taken = visits + more, taken + 1
+            self.guessed |= any(map(code.is_guess, unknown))
         self.total = total = collections.Counter()
         for at, times in visits.items():
             total.update({key: n * times * programs * warps / taken for key, n in code.counts(at).items()})
@@ -42,9 +43,7 @@ class Launch:
 
     def _hot_loop(self, visits):
         """The counts for one turn of the innermost loop that runs most instructions, or else for a whole program."""
-        loops = [
-            range(to, at + 1) for at, (_, to) in enumerate(self.code.exits) if to is not None and to <= at
-        ]
+        loops = [range(to, at + 1) for at, (_, to) in enumerate(self.code.exits) if 0 <= to <= at]
         inner = [
             a for a in loops if visits[a[0]] and not any(b != a and b[0] in a and b[-1] in a for b in loops)
         ]

@@ -7,7 +7,6 @@ does. The first thread of a sample of programs is followed through it, which giv
 import collections
 import functools
 import importlib.util
-import math
 import re
 import subprocess
 import tempfile
@@ -92,8 +91,8 @@ class Code:
                 needs[at], sources[at] = live, "\n".join(reversed(lines))
         return sources
 
-    def follow(self, program: int, memory: Memory) -> collections.Counter[int]:
-        """Count how often the program enters each block. A jump that data decides is not taken."""
+    def follow(self, program: int, memory: Memory) -> tuple[collections.Counter[int], set[int]]:
+        """Count how often the program enters each block, and name those whose jump is unknown, and so not taken."""
 
         def load(address: int) -> int | None:
             argument, offset = divmod(address, 1 << ADDRESS_BITS)
@@ -103,14 +102,16 @@ class Code:
 
         state: dict[str, Any] = dict.fromkeys(REGISTER.findall(" ".join(self.sources)), 0) | HELPERS
         state |= {"UNKNOWN": (TypeError, ArithmeticError, ValueError), "program": program, "load": load}
-        entered, at = collections.Counter[int](), 0
+        entered, unknown, at = collections.Counter[int](), set(), 0
         for _ in range(_LONGEST_PROGRAM):
             if not 0 <= at < len(self.blocks):
                 break
             entered[at] += 1
             exec(self._scripts[at], state)
+            if state["jumps"] is None:
+                unknown.add(at)
             at = self.exits[at][1] if state["jumps"] else at + 1
-        return entered
+        return entered, unknown
 
     def _counts(self, at: int) -> collections.Counter[str]:
         """What one warp does in one pass through a block."""
@@ -119,17 +120,10 @@ class Code:
             each for each in self.blocks[at] if each.name in ("LDG", "LDGSTS") and each not in self.steering
         ]
         for each in self.blocks[at]:
-            if each.name in ("HGMMA", "HMMA"):
-                shape = each.flags[0]
-                flops = (
-                    math.prod(map(int, shape.split("x"))) // 2
-                    if "x" in shape
-                    else 2 * 16 * 8 * int(shape[3:])
-                )
-                counts["tensor"] += flops * (1 + ("TF32" in each.flags))
-            elif each.name in ("STG", "RED", "REDG", "ATOMG", "LDL", "STL"):
-                counts["bytes"] += 32 * each.width
-        counts["bytes"] += 32 * sum(load.width for load in loads)
+            counts["tensor"] += each.flops * (1 + ("TF32" in each.flags))
+            counts["stored"] += 32 * each.width * (each.name in ("STG", "RED", "REDG", "ATOMG"))
+            counts["spilled"] += 32 * each.width * (each.name in ("LDL", "STL"))
+        counts["loaded"] = 32 * sum(load.width for load in loads)
         # Round trips that cannot overlap. Beside wide loads, a narrow one is of a table, and hits the L1.
         is_wide = 2 * sum(load.width for load in loads if load.width == 4) < sum(load.width for load in loads)
         arrives: dict[str, int] = {}
@@ -157,7 +151,7 @@ def floors_of(
     for group in groups:
         own, taken = collections.Counter[int](), 0
         while taken < min(len(group.examples), _EXAMPLES) and own.total() < _MOST_BLOCKS / len(groups):
-            own.update(code.follow(group.examples[taken], memory))
+            own.update(code.follow(group.examples[taken], memory)[0])
             taken += 1
         entered.update({at: times * group.count / taken for at, times in own.items()})
     total = lambda name: warps * sum(code.counts(at)[name] * times for at, times in entered.items())
@@ -167,7 +161,8 @@ def floors_of(
     cycles = min(programs, chip.cores) * chip.hertz
     return {
         "matrix": total("tensor") / _TENSOR_FLOPS / cycles,
-        "vector": max(total("instructions") / 4, total("bytes") / _L1_BYTES) / cycles,
+        "vector": max(total("instructions") / 4, sum(map(total, ("loaded", "stored", "spilled"))) / _L1_BYTES)
+        / cycles,
         "steps": total("waits")
         / warps
         / min(programs, chip.cores * max(resident, 1))

@@ -7,6 +7,7 @@ instruction sets its results to None. Pointer argument n is given the address `(
 """
 
 import functools
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -69,6 +70,14 @@ class Instruction:
             (int(flag.lstrip("US")) // 8 for flag in self.flags if re.fullmatch(r"[US]?(8|16|64|128)", flag)),
             4,
         )
+
+    @property
+    def flops(self) -> int:
+        """What one warp asks of the tensor cores."""
+        if self.name not in ("HGMMA", "HMMA"):
+            return 0
+        shape = self.flags[0]
+        return math.prod(map(int, shape.split("x"))) // 2 if "x" in shape else 2 * 16 * 8 * int(shape[3:])
 
     @property
     def words(self) -> range:
