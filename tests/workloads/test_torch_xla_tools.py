@@ -115,4 +115,4 @@ def test_no_graph_is_compiled_after_the_second_step(xla):
 
 def test_a_routine_that_only_jaxlib_has_is_refused_at_the_call():
     with pytest.raises(tp.UnsupportedError, match="lapack_"):
-        tp.kernel(lambda x: jnp.linalg.cholesky(x))(torch.eye(4).to("xla"))
+        tp.kernel(lambda x: jnp.linalg.eigvalsh(x))(torch.eye(4).to("xla"))
