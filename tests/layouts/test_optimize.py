@@ -25,7 +25,9 @@ PAIRS = [
 ]
 # For these the estimate of a loop is a little below that of the case's own way.
 LOOPED = {
-    *itertools.product(("masked_rows", "step_and_position"), ("v3", "v4", "v5p", "v6e")),
+    *itertools.product(("masked_rows", "step_and_position"), ("v3", "v4")),
+    *itertools.product(("step_and_position",), ("v5p", "v6e")),
+    *itertools.product(("masked_rows",) if jax.__version_info__ < (0, 8) else (), ("v5p", "v6e")),
     ("a_slab_for_each_step", "v4"),
 }
 
