@@ -42,7 +42,7 @@ def tune(
 
     Args:
         space: the values to try for each parameter. It adds to the kernel's own `tune=`.
-        target: by default the accelerator that the tensors are on, or the simulated one, or else "v5e".
+        target: by default the simulated target, or the accelerator that the tensors are on, or else "v5e".
         backward: count the backward's time too, and compare gradients as well as results. By default it
             counts if a tensor requires grad and grad mode is on.
         tolerance: between candidates' results, relative to their largest magnitude. By default it follows the dtypes.

@@ -143,7 +143,7 @@ def _run(
     rules = jax.tree.map(whole_tiles, rules, is_leaf=is_term)
     outs = [Term(jax.ShapeDtypeStruct((batch, heads, ends["q"], value_dim), q.dtype), "q.")]
     outs += [Term(jax.ShapeDtypeStruct((batch, heads, 1, ends["q"]), wide), ".q")] * (2 * statistics)
-    lanes = LANES if blocks.tpu() and walk.is_short else 1  # the lean backward needs a sum for each row
+    lanes = LANES if blocks.tpu() and walk.is_short else 1  # the derived backward needs a sum for each row
     # With one core no axis need stay parallel, and one kernel can then make every gradient.
     semantics = None if (chip := blocks.tpu()) and chip.cores == 1 else (*["parallel"] * 3, "arbitrary")
     out, *rows = pl.pallas_call(
