@@ -18,7 +18,7 @@ from torch_pallas.targets import GpuTarget
 
 _WORKER = Worker(os.path.join(os.path.dirname(_private.__file__), "triton_worker.py"), {})
 _TENSOR_COLUMNS = 512
-_SMALL_STACK = 64  # bytes. `sin` and `cos` take some for large arguments
+_SMALL_STACK = 32  # bytes. `sin` and `cos` take some for large arguments
 
 
 def unavailable(target: GpuTarget) -> str | None:
