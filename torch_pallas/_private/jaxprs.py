@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, TypeGuard
 
 import jax
@@ -47,6 +47,19 @@ def variables(atoms: Iterable[Atom]) -> list[Var]:
 def used_by(eqns: Iterable[Equation], results: Iterable[Atom] = ()) -> set[Var]:
     """Return the variables among the operands of `eqns` and among `results`."""
     return set(variables([*(atom for eqn in eqns for atom in eqn.invars), *results]))
+
+
+def is_among(atom: Atom, variables: Container[Var]) -> bool:
+    """As `atom in variables`, which fails for a literal, since that has no hash."""
+    return not is_literal(atom) and atom in variables
+
+
+def users(eqns: Iterable[Equation], var: Var) -> list[Equation]:
+    return [eqn for eqn in eqns if var in eqn.invars]
+
+
+def makers(eqns: Iterable[Equation]) -> dict[Atom, Equation]:
+    return {var: eqn for eqn in eqns for var in eqn.outvars}
 
 
 def parameters(jaxpr: Jaxpr) -> list[Var]:

@@ -72,10 +72,11 @@ _RULES: Rules = {
 def _run_batch(call: Call, size: int, batch: Flags, args: Arrays) -> list[Any]:
     if size == 0:
         return [jnp.zeros((0, *operand.shape), operand.dtype) for operand in call.outputs]
-    dynamic, aliased = call.dynamic_sizes, {source for source, _ in call.aliases}
+    dynamic = call.dynamic_sizes
     # Each example needs its own copy of every input that the kernel writes to.
     own = tuple(
-        has or ref in aliased or analyse(call).is_written(ref) for ref, has in enumerate(batch[dynamic:])
+        has or call.is_aliased(ref) or analyse(call).is_written(ref)
+        for ref, has in enumerate(batch[dynamic:])
     )
     arrays = [
         jnp.broadcast_to(arg, (size, *arg.shape)) if needs and not has else arg
@@ -91,7 +92,7 @@ def _run_batch(call: Call, size: int, batch: Flags, args: Arrays) -> list[Any]:
 def _with_batch_axis(call: Call, size: int, own: Flags, limits: int) -> Call:
     """Put a batch axis first in the grid. `limits` new scalar prefetch arrays hold each example's grid sizes."""
     rank, scalars = len(call.grid), len(call.prefetch)
-    dynamic = [axis for axis, length in enumerate(call.grid) if length is None][:limits]
+    dynamic = call.dynamic_axes[:limits]
 
     def members(member: Any, body_refs: Sequence[Any]) -> list[Any]:
         return [ref.at[member] if has else ref for ref, has in zip(body_refs[limits:], own[:scalars])]
@@ -116,15 +117,7 @@ def _with_batch_axis(call: Call, size: int, own: Flags, limits: int) -> Call:
         for n, (old, has) in enumerate(zip(call.operands[scalars:], flags)):
             rest[n] = rest[n].at[member] if has and refs.in_main_memory(old.memory_space) else rest[n]
         sizes = {axis: limit[member] for axis, limit in zip(dynamic, body_refs)}
-        size_of = remap.rules()["num_programs"]
-        rules = {**remap.rules(), "num_programs": lambda eqn: sizes.get(eqn.params["axis"], size_of(eqn))}
-        inside = True
-        for axis, length in sizes.items():
-            inside &= pl.program_id(axis + 1) < length
-
-        @pl.when(inside)
-        def _() -> None:
-            evaluate(call.jaxpr, [*members(member, body_refs), *rest], rules)
+        remap.run_within(sizes, [*members(member, body_refs), *rest])
 
     sizes = (Operand.whole("grid size", jax.ShapeDtypeStruct((size,), jnp.dtype("int32"))),) * limits
     remap, flags = Remap.with_first_axis(call, size, sizes), [*own, *[True] * len(call.outputs)]

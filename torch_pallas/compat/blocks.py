@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
+from torch_pallas.ir.operands import round_up
 from torch_pallas.targets import MIB, TpuTarget, tpu_of_kind
 
 LANES = 128
@@ -27,10 +28,6 @@ def vmem_limit() -> int:
     """Return what a kernel may use without asking for more. The CPU takes a v5e's blocks."""
     chip = tpu()
     return chip.vmem_limit if chip else 16 * MIB
-
-
-def round_up(size: int, unit: int) -> int:
-    return pl.cdiv(size, unit) * unit
 
 
 def even_block(size: int, most: int, unit: int = LANES) -> int:

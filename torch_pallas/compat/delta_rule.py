@@ -20,7 +20,8 @@ from torch_pallas.compat import blocks, values
 from torch_pallas.compat.blocks import padded
 from torch_pallas.compat.checks import FLOATS, Check
 from torch_pallas.compat.defining import own_kernel
-from torch_pallas.compat.rows import moved_rows
+from torch_pallas.compat.rows import moved_rows, run_of
+from torch_pallas.ir.operands import round_up
 
 F32 = np.float32
 
@@ -123,8 +124,7 @@ def chunk_gated_delta_rule(
 
     tokens, chunks = [q, k, v, g, beta], None if starts is None else _Chunks.of(starts, length, chunk_size)
     tokens = [
-        padded(x, {1: blocks.round_up(length, chunk_size)}) if chunks is None else chunks.spread(x)
-        for x in tokens
+        padded(x, {1: round_up(length, chunk_size)}) if chunks is None else chunks.spread(x) for x in tokens
     ]
     scale = key_dim**-0.5 if scale is None else check.number("scale", scale)
     step = functools.partial(_step, scale, check.flag("use_qk_l2norm_in_kernel", use_qk_l2norm_in_kernel))
@@ -146,10 +146,7 @@ class _Chunks(NamedTuple):
     @staticmethod
     def of(starts: Array, length: int, size: int) -> "_Chunks":
         starts = jnp.clip(starts, 0, length)
-        lengths, run_of = (
-            jnp.maximum(jnp.diff(starts), 0),
-            lambda x, firsts: jnp.sum(x[:, None] >= firsts[1:-1], 1, np.int32),
-        )
+        lengths = jnp.maximum(jnp.diff(starts), 0)
         firsts = jnp.pad(jnp.cumsum(jnp.maximum(-(-lengths // size), 1), dtype=np.int32), (1, 0))
         chunk, token = (
             jnp.arange(length // size + len(lengths), dtype=np.int32),

@@ -11,9 +11,10 @@ from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm as shipped_gmm
 from jax.experimental.pallas.ops.tpu.megablox.gmm import tgmm as shipped_tgmm
 
 from torch_pallas.compat import blocks, grouped_gpu, values
-from torch_pallas.compat.blocks import LANES, ROWS, even_block, padded, round_up
+from torch_pallas.compat.blocks import LANES, ROWS, even_block, padded
 from torch_pallas.compat.checks import FLOATS, Check
 from torch_pallas.compat.defining import own_kernel
+from torch_pallas.ir.operands import round_up
 
 Tiling = tuple[int, int, int]
 _CUBE = (512, 512, 512)

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from torch_pallas.compat import blocks, page_kernel_gpu, values
-from torch_pallas.compat.blocks import padded, round_up
+from torch_pallas.compat.blocks import padded
 from torch_pallas.compat.checks import FLOATS, PAGES, Check
 from torch_pallas.compat.defining import like_q, own_kernel
 from torch_pallas.compat.derivatives import differentiated_as
 from torch_pallas.compat.page_kernel import Scoring, attend_plainly, attend_tiles, usable_tables
 from torch_pallas.compat.page_kernel_gpu import Pages
+from torch_pallas.ir.operands import round_up
 
 
 @own_kernel(like_q, values.of_paged)

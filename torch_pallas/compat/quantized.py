@@ -9,10 +9,11 @@ from jax.experimental.pallas import tpu as pltpu
 
 from torch_pallas._private.types import Ref
 from torch_pallas.compat import blocks
-from torch_pallas.compat.blocks import ROWS, even_block, padded, round_up
+from torch_pallas.compat.blocks import ROWS, even_block, padded
 from torch_pallas.compat.checks import FLOATS, Check
 from torch_pallas.compat.defining import own_kernel
 from torch_pallas.compat.derivatives import differentiated_as
+from torch_pallas.ir.operands import round_up
 
 _BY_ROWS = (((1,), (1,)), ((), ()))
 

@@ -16,6 +16,8 @@ from torch_pallas.compat.defining import like_q, own_kernel
 from torch_pallas.compat.derivatives import differentiated_as
 from torch_pallas.compat.page_kernel import MASK_VALUE, Scoring, attend_plainly, attend_tiles, usable_tables
 from torch_pallas.compat.page_kernel_gpu import Pages
+from torch_pallas.compat.rows import run_of
+from torch_pallas.ir.operands import round_up
 from torch_pallas.targets import TpuTarget
 
 _NAME = "ragged_paged_attention"
@@ -99,7 +101,7 @@ def _ragged_paged_attention(
         if chip and _suits_shipped(chip, scoring, q, kv_pages):
             return _with_shipped(scoring, chip, tuning, *_usable(q, kv_pages, *tables))
         # A step holds all the heads of its pages, in float32 and padded to whole tiles.
-        page_bytes = 4 * page_size * blocks.round_up(combined, 8) * blocks.round_up(q.shape[2], blocks.LANES)
+        page_bytes = 4 * page_size * round_up(combined, 8) * round_up(q.shape[2], blocks.LANES)
         step = max(min(pl.cdiv(512, page_size), 8, blocks.vmem_limit() // 8 // page_bytes), 1)
         sizes = tuning.get("num_kv_pages_per_block", step), tuning.get("num_queries_per_block", 32)
         return _in_tiles(scoring, *sizes, *_usable(q, kv_pages, *tables))
@@ -153,7 +155,7 @@ def _with_shipped(scoring: Scoring, chip: TpuTarget, tuning: dict[str, int], *ar
         vmem_limit_bytes=tuning.get("vmem_limit_bytes", chip.vmem_bytes * 15 // 16),
     )
     token = jnp.arange(len(q), dtype=jnp.int32)
-    has_keys = token + (lengths - starts[1:])[_run_of(token, starts)] >= 0
+    has_keys = token + (lengths - starts[1:])[run_of(token, starts)] >= 0
     return _real_rows(jnp.where(has_keys[:, None, None], out, 0), starts)
 
 
@@ -178,7 +180,7 @@ def _in_tiles(scoring: Scoring, pages: int, queries: int, *arrays: jax.Array) ->
     # Each sequence starts a new tile, so there are at most this many.
     tile = jnp.arange(min(tokens, (tokens + len(table) * (queries - 1)) // queries), dtype=jnp.int32)
     first_tiles = jnp.pad(jnp.cumsum(-(-q_lens // queries), dtype=jnp.int32), (1, 0))
-    sequence = _run_of(tile, first_tiles)
+    sequence = run_of(tile, first_tiles)
     within = (tile - first_tiles[sequence]) * queries
     rows = (starts[sequence] + within)[:, None] + jnp.arange(queries, dtype=jnp.int32)
     tiles = sequence, (lengths - q_lens)[sequence] + within, (tile < first_tiles[-1]) * lengths[sequence]
@@ -187,13 +189,8 @@ def _in_tiles(scoring: Scoring, pages: int, queries: int, *arrays: jax.Array) ->
     out = attend_tiles(scoring, tiled, (kv_pages,), table, tiles, pages)
 
     token = jnp.arange(tokens, dtype=jnp.int32)
-    places = token + (first_tiles * queries - starts)[_run_of(token, starts)]
+    places = token + (first_tiles * queries - starts)[run_of(token, starts)]
     return _real_rows(out.reshape(-1, *q.shape[1:])[jnp.minimum(places, rows.size - 1)], starts)
-
-
-def _run_of(items: jax.Array, starts: jax.Array) -> jax.Array:
-    """Return the run that each item lies in, or the last one."""
-    return jnp.sum(items[:, None] >= starts[1:-1], axis=1, dtype=jnp.int32)
 
 
 def _real_rows(out: jax.Array, starts: jax.Array) -> jax.Array:

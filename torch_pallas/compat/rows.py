@@ -5,6 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 
 
+def run_of(items: jax.Array, starts: jax.Array) -> jax.Array:
+    """Return the run that each item lies in, or the last one."""
+    return (items[:, None] >= starts[1:-1]).sum(1, np.int32)
+
+
 @jax.custom_vjp
 def moved_rows(x: jax.Array, sources: jax.Array, uses: jax.Array) -> jax.Array:
     """Return `x[sources]`. `uses` is [len(x), copies], the rows of the result that each row of `x` becomes."""

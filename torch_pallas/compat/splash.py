@@ -13,9 +13,10 @@ from torch_pallas.compat.attention.faults import attend_safely
 from torch_pallas.compat.attention.kernel import TileRules
 from torch_pallas.compat.attention.rules import capped_and_biased, same_segment
 from torch_pallas.compat.attention.tiles import Tiles
-from torch_pallas.compat.blocks import LANES, round_up
+from torch_pallas.compat.blocks import LANES
 from torch_pallas.compat.checks import FLOATS, Check
 from torch_pallas.compat.defining import like_attention, own_kernel
+from torch_pallas.ir.operands import round_up
 from torch_pallas.sharding.mapped import mapped_function
 from torch_pallas.sharding.specs import Specs
 

@@ -50,7 +50,7 @@ def rereads_padding(call: Call, ref: int, outer: Iterable[int]) -> bool:
     """
     analysis, placement = analyse(call), analyse(call).placements[ref]
     is_taken_once = all(axis in placement.follows or call.grid[axis] == 1 for axis in outer)
-    is_cache = placement.data_dependent and any(call.first_output + n == ref for _, n in call.aliases)
+    is_cache = placement.data_dependent and ref in call.donors
     meets_again = analysis.blocks_overlap(ref) or (analysis.revisited(ref) and not is_taken_once)
     return analysis.usages[ref].reads_old.any() and meets_again and not is_cache
 

@@ -65,7 +65,7 @@ def _unless_plain(rule: Callable[..., Any]) -> Callable[..., Any]:
 
 def _changed(machine: Machine, eqn: Equation, args: Sequence[Any]) -> list[Cell]:
     written = written_by([eqn])
-    targets = (arg for atom, arg in zip(eqn.invars, args) if not jaxprs.is_literal(atom) and atom in written)
+    targets = (arg for atom, arg in zip(eqn.invars, args) if jaxprs.is_among(atom, written))
     return [*cells_among(targets), *machine.hidden.values()]
 
 
@@ -206,8 +206,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "for": _for,
     "run_scoped": _run_scoped,
     "run_state": _run_state,
-    "emit_pipeline": lambda machine, eqn, *args: machine.run(kernels.expand_pipeline(eqn), args),
-    "pipeline_body": lambda machine, eqn, *args: machine.run(
-        eqn.params["jaxpr"], kernels.pipeline_body_arguments(eqn, args)
+    **dict.fromkeys(
+        regions.PIPELINES, lambda machine, eqn, *args: machine.run(*regions.pipeline_as_loops(eqn, args))
     ),
 }

@@ -15,7 +15,7 @@ COPIES = ("dma_start", "dma_wait")
 
 def _uses(eqns: Iterable[Equation], ref: Var) -> Iterator[tuple[Equation, Var]]:
     """Yield each innermost equation that takes `ref`, with the variable that it has there."""
-    for eqn in (eqn for eqn in eqns if any(atom is ref for atom in eqn.invars)):
+    for eqn in jaxprs.users(eqns, ref):
         inside = [(r.jaxpr, var) for r in regions(eqn) for var, atom in r.operands.items() if atom is ref]
         if not inside:
             yield eqn, ref
@@ -39,6 +39,10 @@ def written_by(eqns: Sequence[Equation]) -> set[Var]:
     """Return the refs among the operands of `eqns` that they may change."""
     taken = {atom for eqn in eqns for atom in eqn.invars if refs.is_ref(atom.aval)}
     return {ref for ref in taken if any(_changes(*use) for use in _uses(eqns, ref))}
+
+
+def writes(eqn: Equation) -> bool:
+    return bool(written_by([eqn]))
 
 
 def written_refs(body: OpenJaxpr) -> list[int]:
@@ -74,7 +78,7 @@ def talks_to_others(call: Call) -> bool:
 
 
 def needed(
-    eqns: Sequence[Equation], results: Iterable[Atom], acts: Callable[[Equation], bool]
+    eqns: Sequence[Equation], results: Iterable[Atom], acts: Callable[[Equation], object] = lambda eqn: False
 ) -> list[Equation]:
     """Return the equations that have effects, and those that they or `results` depend on."""
     used, kept = set(jaxprs.variables(results)), []

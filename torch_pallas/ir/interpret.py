@@ -1,7 +1,10 @@
 """Replay a jaxpr under the current trace, with chosen primitives replaced."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+import jax
 
 from torch_pallas._private import jaxprs, refs
 from torch_pallas._private.types import Atom, Equation, Jaxpr, Var
@@ -32,6 +35,11 @@ def evaluate(jaxpr: Jaxpr, args: Sequence[Any], rules: Rules | None = None) -> l
         with jaxprs.as_equation(eqn):
             env.update(zip(eqn.outvars, _apply(eqn, [read(atom) for atom in eqn.invars], rules), strict=True))
     return [read(atom) for atom in jaxprs.opened(jaxpr).outvars]
+
+
+def lifted(jaxpr: Jaxpr, rank: int) -> Callable[..., Any]:
+    """Return a jaxpr of scalars as a function of arrays of one shape."""
+    return functools.reduce(lambda f, _: jax.vmap(f), range(rank), lambda *args: evaluate(jaxpr, args))
 
 
 def rules_where(jaxpr: Jaxpr, applies: Callable[[Equation], object], rule: Override) -> Rules:

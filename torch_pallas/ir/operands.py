@@ -1,5 +1,6 @@
 """Change a call's operands and blocks, while its body still sees refs of the original shapes."""
 
+import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from jax.experimental import pallas as pl
 from torch_pallas._private import jaxprs
 from torch_pallas._private.types import OpenJaxpr
 from torch_pallas.ir.analysis import analyse
-from torch_pallas.ir.effects import needed
+from torch_pallas.ir.effects import needed, used_refs
 from torch_pallas.ir.interpret import INLINE, Rules, evaluate
 from torch_pallas.ir.record import Call, Operand, once_per_call
 
@@ -65,31 +66,99 @@ def inlined_body(call: Call) -> OpenJaxpr:
     return call.replaying(INLINE).jaxpr
 
 
+class Refs:
+    """A call's refs, to add, drop or move. Each old one is under its number, and a new one under any other key.
+
+    refs = Refs(call)
+    refs.inputs["bias"] = Operand.whole("bias", bias)
+    refs.apply(lambda *args: {"bias": bias})
+    """
+
+    def __init__(self, call: Call) -> None:
+        self.call, self.donors = call, dict[Hashable, Hashable](call.donors.items())
+        groups = call.prefetch, call.inputs, call.outputs, call.scratch
+        numbered = enumerate(itertools.chain(*groups))
+        self.prefetch, self.inputs, self.outputs, self.scratch = (
+            dict[Hashable, Any](itertools.islice(numbered, len(group))) for group in groups
+        )
+        self.moved: dict[int, Hashable] = {}  # the ref that the body gets in place of an old one
+
+    def apply(
+        self,
+        arguments: Callable[..., Mapping[Any, Any]] = lambda *args: {},
+        body: Callable[[list[Any], dict[Hashable, Any]], Any] | None = None,
+    ) -> Call:
+        """`arguments` makes the new inputs from the old arguments. The call still gives its old results.
+
+        `body` takes the refs as the old body did, with None for those that are dropped, and then all by their keys.
+        """
+        call, given, made = self.call, [*self.prefetch, *self.inputs], list(self.outputs)
+        rank, sizes, tables = len(call.grid), call.dynamic_sizes, list(range(len(call.prefetch)))
+
+        def placed(operand: Operand) -> Operand:
+            def index_map(*step: Any) -> tuple[Any, ...]:
+                found, unread = dict(zip(self.prefetch, step[rank:])), np.zeros((), np.int32)
+                return operand.index_map(*step[:rank], *(found.get(ref, unread) for ref in tables))
+
+            return operand if list(self.prefetch) == tables else operand.replace(index_map=index_map)
+
+        def replay(*refs: Any) -> None:
+            found = dict(zip([*given, *made, *self.scratch], refs))
+            old = [found.get(self.moved.get(n, n)) for n in range(len(call.operands) + len(call.scratch))]
+            evaluate(call.jaxpr, old) if body is None else body(old, found)
+
+        def before(*args: Any) -> list[Any]:
+            return [*args[:sizes], *map({**dict(enumerate(args[sizes:])), **arguments(*args)}.get, given)]
+
+        def after(*results: Any) -> list[Any]:
+            found, old = dict(zip(made, results)), enumerate(call.outputs, call.first_output)
+            return [found[n] if n in found else lax.full(each.shape, 0, each.dtype) for n, each in old]
+
+        return call.replace(
+            prefetch=tuple(self.prefetch.values()),
+            inputs=tuple(map(placed, self.inputs.values())),
+            outputs=tuple(map(placed, self.outputs.values())),
+            scratch=tuple(self.scratch.values()),
+            aliases=tuple((given.index(source), made.index(out)) for out, source in self.donors.items()),
+            body=replay,
+        ).around(before, after)
+
+
 def with_donor(call: Call, output: int) -> Call:
     """Alias an output to an input that the body never uses, adding one if need be."""
-    source = next(source for source, result in call.aliases if result == output)
+    source = call.donors[ref := call.first_output + output]
     if source >= len(call.prefetch) and analyse(call).is_unused(source):
         return call
-    donor = _with_donors(call, {output: call.operands[source]})
-    return donor.around(before=lambda *args: [*args, args[call.dynamic_sizes + source]])
+    refs = Refs(call)
+    del refs.donors[ref]
+    refs.inputs["donor"], refs.donors[ref] = call.operands[source].in_hbm(), "donor"
+    return refs.apply(lambda *args: {"donor": args[call.dynamic_sizes + source]})
 
 
 def with_zeroed_outputs(call: Call, outputs: Sequence[int]) -> Call:
-    """Alias each of these outputs to an array of zeros, which the body never uses."""
-    donors = {n: call.outputs[n] for n in outputs}
-    with_zeros = lambda *args: [*args, *(jnp.zeros(donor.shape, donor.dtype) for donor in donors.values())]
-    return _with_donors(call, donors).around(before=with_zeros) if donors else call
+    """Alias each of these refs to an array of zeros, which the body never uses."""
+    refs, donors = Refs(call), {("zeros", ref): call.operands[ref].in_hbm() for ref in outputs}
+    refs.inputs.update(donors.items())
+    refs.donors.update(zip(outputs, donors))
+    zeros = lambda *args: {key: jnp.zeros(donor.shape, donor.dtype) for key, donor in donors.items()}
+    return refs.apply(zeros) if donors else call
 
 
-def _with_donors(call: Call, donors: Mapping[int, Operand]) -> Call:
-    """For each of these outputs, add a last input that is aliased to it and that the body never sees."""
-    jaxpr, last = call.jaxpr, call.first_output
-    return call.replace(
-        inputs=(*call.inputs, *(Operand.whole(donor.name, donor, pl.ANY) for donor in donors.values())),
-        aliases=(*(pair for pair in call.aliases if pair[1] not in donors), *enumerate(donors, last)),
-        body=lambda *refs: evaluate(jaxpr, [*refs[:last], *refs[last + len(donors) :]]),
-        compiler_params=without_input_fusion(call.compiler_params),
-    )
+def without_inputs(call: Call, candidates: Sequence[int]) -> Call:
+    """Drop those of these inputs and scalar prefetch arrays that neither the body nor an index map uses."""
+    refs, used = Refs(call), used_refs(call.jaxpr, call.jaxpr.eqns)
+    for ref in call.blocked:
+        old, structure = call.traced_index_map(ref)
+        results, values = jaxprs.opened(old).outvars, jaxprs.constants(old)
+        live = jaxprs.part(jaxprs.parameters(old), needed(old.eqns, results), results)
+        used |= {n - len(values) - len(call.grid) for n in used_refs(live, live.eqns)}
+        mapped = lambda *step, live=live, to=structure, values=values: to(evaluate(live, [*values, *step]))
+        (refs.inputs if ref in refs.inputs else refs.outputs)[ref] = call.operands[ref].replace(
+            index_map=mapped
+        )
+    for ref in set(candidates) - used:
+        del (refs.inputs if ref in refs.inputs else refs.prefetch)[ref]
+    return call if used.issuperset(candidates) else refs.apply()
 
 
 def redirected(call: Call, source: int, output: int, rules: Rules | None = None) -> Call:
@@ -98,48 +167,6 @@ def redirected(call: Call, source: int, output: int, rules: Rules | None = None)
     return call.replace(
         body=lambda *refs: evaluate(jaxpr, [*refs[:source], refs[output], *refs[source + 1 :]], rules)
     )
-
-
-def without_inputs(call: Call, candidates: Sequence[int]) -> Call:
-    """Drop those of these inputs and scalar prefetch arrays that neither the body nor an index map uses."""
-    jaxpr, rank, scalars = call.jaxpr, len(call.grid), len(call.prefetch)
-    maps = {ref: call.index_map_jaxpr(ref) for ref in call.blocked}
-    live = {ref: needed(m.eqns, jaxprs.opened(m).outvars, lambda eqn: False) for ref, m in maps.items()}
-    used = jaxprs.used_by([*jaxpr.eqns, *(eqn for eqns in live.values() for eqn in eqns)])
-    places = lambda ref: [
-        jaxpr.invars[ref],
-        *(jaxprs.opened(m).invars[rank + ref] for m in maps.values() if ref < scalars),
-    ]
-    dropped = {ref for ref in candidates if used.isdisjoint(places(ref))}
-    if not dropped:
-        return call
-
-    def filled(given: Sequence[Any], count: int) -> list[Any]:
-        rest = iter(given)
-        return [None if ref in dropped else next(rest) for ref in range(count)]
-
-    def remapped(ref: int) -> Operand:
-        old, structure = call.traced_index_map(ref)
-        part = jaxprs.part(jaxprs.parameters(old), live[ref], jaxprs.opened(old).outvars)
-        mapped = lambda *step: evaluate(
-            part, [*jaxprs.constants(old), *step[:rank], *filled(step[rank:], scalars)]
-        )
-        return call.operands[ref].replace(index_map=lambda *step: structure(mapped(*step)))
-
-    kept = [ref for ref in range(call.first_output) if ref not in dropped]
-    return call.replace(
-        prefetch=tuple(call.operands[ref] for ref in kept if ref < scalars),
-        inputs=tuple(remapped(ref) for ref in kept if ref >= scalars),
-        outputs=tuple(map(remapped, range(call.first_output, len(call.operands)))),
-        aliases=tuple((kept.index(source), result) for source, result in call.aliases),
-        body=lambda *refs: evaluate(jaxpr, filled(refs, len(jaxpr.invars))),
-        compiler_params=without_input_fusion(call.compiler_params),
-    ).around(before=lambda *args: [x for n, x in enumerate(args, -call.dynamic_sizes) if n not in dropped])
-
-
-def without_input_fusion(params: Any) -> Any:
-    """Drop `allow_input_fusion`, which has one entry for each input and so is wrong once the inputs change."""
-    return params.replace(allow_input_fusion=None) if getattr(params, "allow_input_fusion", None) else params
 
 
 def change_operands(call: Call, changes: Mapping[int, Change], rules: Rules | None = None) -> Call:
@@ -178,7 +205,7 @@ def _keeping_aliases(call: Call, changes: dict[int, Change]) -> tuple[Call, dict
             continue
         call = with_donor(call, output)
         changes = {ref + (call.first_output - first) * (ref >= first): new for ref, new in changes.items()}
-        donor = next(source for source, result in call.aliases if result == output)
+        donor = call.donors[call.first_output + output]
         result = changes.get(call.first_output + output, Change(call.outputs[output]))
         changes[donor] = Change(
             Operand.whole(call.operands[donor].name, result.operand, pl.ANY), relayout=result.relayout

@@ -17,7 +17,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from torch_pallas._private import jaxprs, pallas
-from torch_pallas._private.types import Aval, Equation, Jaxpr, OpenJaxpr, Ref
+from torch_pallas._private.types import Aval, Equation, Jaxpr, OpenJaxpr, Ref, Shaped
 from torch_pallas.errors import Location
 from torch_pallas.ir.interpret import Override, Rules, evaluate, rules_where
 
@@ -99,6 +99,26 @@ class Operand:
         shape = tuple(array.shape)
         block = tuple(pl.Blocked(size) for size in shape)
         return Operand(name, shape, array.dtype, block, lambda *_: (0,) * len(shape), memory_space)
+
+    @staticmethod
+    def table(name: str, size: int) -> "Operand":
+        """Return a scalar prefetch array of int32."""
+        return Operand.whole(name, jax.ShapeDtypeStruct((size,), np.int32), pltpu.SMEM)
+
+    @staticmethod
+    def per_step(name: str, block: Shaped, grid: Sequence[int | None], axes: Sequence[int]) -> "Operand":
+        """Return an array that has such a block for each index along `axes`."""
+        return Operand(
+            name,
+            (*(grid[axis] or 0 for axis in axes), *block.shape),
+            block.dtype,
+            (*[pl.Squeezed()] * len(axes), *map(pl.Blocked, block.shape)),
+            lambda *step: (*(step[axis] for axis in axes), *[0] * len(block.shape)),
+        )
+
+    def in_hbm(self) -> "Operand":
+        """Return the same array with no blocks, so that nothing fetches it."""
+        return Operand.whole(self.name, self, pl.ANY)
 
     @property
     def block_shape(self) -> tuple[int, ...]:
@@ -190,6 +210,23 @@ class Call:
         return range(len(self.prefetch), len(self.operands))
 
     @property
+    def unblocked(self) -> list[int]:
+        """The numbers of the scalar prefetch arrays and of the scratch."""
+        return [ref for ref in range(len(self.operands) + len(self.scratch)) if ref not in self.blocked]
+
+    @property
+    def donors(self) -> dict[int, int]:
+        """Map the ref of each aliased output to that of its input."""
+        return {self.first_output + result: source for source, result in self.aliases}
+
+    def is_aliased(self, ref: int) -> bool:
+        return ref in self.donors or ref in self.donors.values()
+
+    @property
+    def dynamic_axes(self) -> list[int]:
+        return [axis for axis, size in enumerate(self.grid) if size is None]
+
+    @property
     def static_grid(self) -> tuple[int, ...] | None:
         return None if self.dynamic_sizes else tuple(size or 0 for size in self.grid)
 
@@ -205,7 +242,10 @@ class Call:
 
     def replace(self, **changes: Any) -> "Call":
         changes.setdefault("original", None)
-        return dataclasses.replace(self, **changes)
+        new = dataclasses.replace(self, **changes)
+        if (len(new.prefetch), len(new.inputs)) == (len(self.prefetch), len(self.inputs)):
+            return new
+        return dataclasses.replace(new, compiler_params=without_input_fusion(new.compiler_params))
 
     def replaying(self, rules: Rules) -> "Call":
         """Return the call whose body is this one's, with `rules` applied as `evaluate` applies them."""
@@ -231,6 +271,11 @@ class Call:
     def around(self, before: Arrays | None = None, after: Arrays | None = None) -> "Call":
         """Add JAX code next to the call: `before(*arguments)` and `after(*results)` return new lists."""
         return self._keeping_trace(before=_chain(self.before, before), after=_chain(after, self.after))
+
+    @property
+    def bare(self) -> "Call":
+        """The call without the code around it."""
+        return self.replace(before=None, after=None, interface=None)
 
     def noting(self, what: str, why: str, location: Location | None = None, **more: Any) -> "Call":
         """List a repair. `more` sets the `argument` and `cost` of the `Rewrite`."""
@@ -312,6 +357,11 @@ def once_per_call(compute: Callable[..., T]) -> Callable[..., T]:
         return own[more]
 
     return cached
+
+
+def without_input_fusion(params: Any) -> Any:
+    """Drop `allow_input_fusion`, which has one entry for each input and so is wrong once the inputs change."""
+    return params.replace(allow_input_fusion=None) if getattr(params, "allow_input_fusion", None) else params
 
 
 def _chain(first: Arrays | None, second: Arrays | None) -> Arrays | None:

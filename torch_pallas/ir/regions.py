@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from torch_pallas._private import jaxprs, refs
+from torch_pallas._private import jaxprs, kernels, refs
 from torch_pallas._private.jaxprs import opened
 from torch_pallas._private.types import Array, Atom, Equation, Jaxpr, Var
 
@@ -127,7 +127,7 @@ class Loop:
 
 
 def _is_increment(body: Jaxpr, var: Var, result: Atom) -> bool:
-    made = next((eqn for eqn in body.eqns if any(out is result for out in eqn.outvars)), None)
+    made = next((eqn for eqn in body.eqns if result in eqn.outvars), None)
     if (
         made is None
         or made.primitive.name != "add"
@@ -210,6 +210,13 @@ def _pipeline(eqn: Equation) -> list[Region]:
     return [Region(jaxpr, {}) for jaxpr in jaxprs.subjaxprs(eqn)]
 
 
+def pipeline_as_loops(eqn: Equation, args: Sequence[Any]) -> tuple[Jaxpr, Sequence[Any]]:
+    """Return what one of the `PIPELINES` stands for, and the arguments of that."""
+    if eqn.primitive.name == "emit_pipeline":
+        return kernels.expand_pipeline(eqn), args
+    return eqn.params["jaxpr"], kernels.pipeline_body_arguments(eqn, args)
+
+
 def _inline(eqn: Equation, args: Sequence[Any], replay: Replay) -> list[Any]:
     (region,), values = regions(eqn), dict(zip(map(id, eqn.invars), args))
     return replay(region.jaxpr, [values[id(atom)] for atom in region.fixed.values()])
@@ -222,7 +229,11 @@ def _call(eqn: Equation, args: Sequence[Any], replay: Replay) -> list[Any]:
 def _cond(eqn: Equation, args: Sequence[Any], replay: Replay) -> list[Any]:
     index, *operands = args
     branches = [lambda branch=branch: replay(branch, operands) for branch in eqn.params["branches"]]
-    platforms = eqn.params.get("branches_platforms")
+    return switch(index, branches, eqn.params.get("branches_platforms"))
+
+
+def switch(index: Any, branches: Sequence[Callable[[], T]], platforms: Sequence[Any] | None) -> T:
+    """With `platforms`, which has None for the default, the lowering chooses the branch and `index` does not."""
     if platforms is not None:
         named = {name: branch for names, branch in zip(platforms, branches) for name in names or ["default"]}
         return lax.platform_dependent(**named)

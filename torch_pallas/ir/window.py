@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Protocol, Self, TypeVar
 
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 
@@ -132,3 +133,8 @@ def _covers_dimension(index: Array, size: int) -> bool:
     if isinstance(index, pl.Slice):
         return isinstance(index.size, int) and index.size == size and (index.stride > 0 or size <= 1)
     return size == 1 and getattr(getattr(index, "aval", index), "shape", ()) == ()
+
+
+def nearest(index: Any, size: int) -> Any:
+    """Count a negative index from the end, and then move it into range, as Pallas's interpreter does."""
+    return jnp.clip(jnp.where(index < 0, index + size, index), 0, size - 1)

@@ -4,6 +4,7 @@ Pallas gives an aliased input and its output a block each. On a GPU or a CPU the
 share it only where no step can tell the difference.
 """
 
+from dataclasses import dataclass, field
 from typing import Any
 
 from jax.experimental.pallas import tpu as pltpu
@@ -34,42 +35,46 @@ def fills_all(call: Call, ref: int) -> bool:
     )
 
 
-def merge_aliases(call: Call, *, in_place: bool) -> tuple[Call, list[int]]:
-    """Replace the body's uses of an aliased input with uses of its output, where that gives the same values.
+@dataclass
+class Sharing:
+    in_place: bool  # whether the program updates its inputs. If not, an alias that would only cost a copy is dropped
+    # The inputs that read the memory of the output that they are aliased to. Their steps then run in order.
+    watching: list[int] = field(default_factory=list, init=False)
 
-    Also return the inputs that have blocks of their own but must see what the output's steps write.
-    Without `in_place`, an alias that would only cost a copy is dropped.
-    """
-    watching, shared = list[int](), aliases.shared_pairs(call)
-    for source, result in call.aliases:
-        analysis, output = analyse(call), call.first_output + result
-        writes, same = analysis.is_written(source), aliases.same_blocks(call, source, output)
-        if source in shared and aliases.is_one_ref(call, source, output):
-            call = redirected(call, source, output, INLINE)
-        elif source in shared and writes:
-            if analysis.is_written(output) or not same:
-                raise UnsupportedError(
-                    f"{call.name} writes to {call.operands[source].name}, an input that is aliased to an output.",
-                    location=call.location,
-                    remedy=f"Write to {call.operands[output].name} alone.",
-                )
-            call = redirected(call, source, output, INLINE)
-        elif source in shared and not (same and _apart(call, source, output)):
-            call = call if aliases.reads_come_first(call, source, output) else _with_snapshot(call, source)
-            if same:
+    def merge_aliases(self, call: Call) -> Call:
+        """Replace the body's uses of an aliased input with uses of its output, where that gives the same values."""
+        shared = aliases.shared_pairs(call)
+        for source, result in call.aliases:
+            analysis, output = analyse(call), call.first_output + result
+            writes, same = analysis.is_written(source), aliases.same_blocks(call, source, output)
+            if source in shared and aliases.is_one_ref(call, source, output):
                 call = redirected(call, source, output, INLINE)
-            else:
-                watching.append(source)
-        elif not in_place and fills_all(call, output):
-            call = call.replace(aliases=tuple(pair for pair in call.aliases if pair != (source, result)))
-        elif (
-            same
-            and not writes
-            and aliases.reads_come_first(call, source, output)
-            and _apart(call, source, output)
-        ):
-            call = redirected(call, source, output, INLINE)
-    return call, watching
+            elif source in shared and writes:
+                if analysis.is_written(output) or not same:
+                    raise UnsupportedError(
+                        f"{call.name} writes to {call.operands[source].name}, an input that is aliased to an output.",
+                        location=call.location,
+                        remedy=f"Write to {call.operands[output].name} alone.",
+                    )
+                call = redirected(call, source, output, INLINE)
+            elif source in shared and not (same and _apart(call, source, output)):
+                call = (
+                    call if aliases.reads_come_first(call, source, output) else _with_snapshot(call, source)
+                )
+                if same:
+                    call = redirected(call, source, output, INLINE)
+                else:
+                    self.watching.append(source)
+            elif not self.in_place and fills_all(call, output):
+                call = call.replace(aliases=tuple(pair for pair in call.aliases if pair != (source, result)))
+            elif (
+                same
+                and not writes
+                and aliases.reads_come_first(call, source, output)
+                and _apart(call, source, output)
+            ):
+                call = redirected(call, source, output, INLINE)
+        return call
 
 
 def _apart(call: Call, source: int, output: int) -> bool:

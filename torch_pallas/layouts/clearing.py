@@ -14,17 +14,13 @@ from torch_pallas.ir.record import Call
 
 
 def unfilled_outputs(call: Call) -> list[int]:
-    """Return the outputs that start with no values, and that the kernel is not proved to write in full."""
+    """Return the refs of the outputs that start with no values, and that the kernel is not proved to write in full."""
     if not call.jaxpr.eqns and not call.inputs:
         return []  # this is how Pallas allocates an array, in pl.empty
     if talks_to_others(call):
         return []  # another device may write to an output before this one has cleared it
-    aliased = {result for _, result in call.aliases}
-    return [
-        n
-        for n in range(len(call.outputs))
-        if n not in aliased and not is_surely_filled(call, call.first_output + n)
-    ]
+    outputs = range(call.first_output, len(call.operands))
+    return [ref for ref in outputs if ref not in call.donors and not is_surely_filled(call, ref)]
 
 
 def stale_scratch(call: Call) -> list[int]:

@@ -1,7 +1,7 @@
 """Canonicalise a call, so that the analyses and the back ends have fewer cases to handle."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,15 +9,16 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from torch_pallas._private import jaxprs, kernels, refs
+from torch_pallas._private import jaxprs, refs
 from torch_pallas._private.types import Array, Equation, Ref
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.effects import uses_of
 from torch_pallas.ir.emit import emit
 from torch_pallas.ir.interpret import INLINE, Rules, evaluate, rules_where
+from torch_pallas.ir.operands import Refs
 from torch_pallas.ir.read import arguments, read
 from torch_pallas.ir.record import Call
-from torch_pallas.ir.regions import Loop, is_batched_while, rebuild
+from torch_pallas.ir.regions import PIPELINES, Loop, is_batched_while, pipeline_as_loops, rebuild
 from torch_pallas.ir.stand_in_types import StandIn
 from torch_pallas.ir.window import has_no_stride
 
@@ -130,55 +131,21 @@ def with_new_refs_as_scratch(call: Call, makers: frozenset[str] = refs.FILLED | 
 
 def dropping_outputs(call: Call, unused: frozenset[int]) -> Call:
     """Make scratch of the outputs in `unused` that are one block, so that programs need not share them."""
-    aliased, body = {result for _, result in call.aliases}, call.jaxpr
-    dropped = [
-        result
-        for result in sorted(unused - aliased)
-        if not analyse(call).placements[call.first_output + result].all_axes
-        and analyse(call).is_read(call.first_output + result)
-        and all(
-            "args_tree" not in eqn.params for eqn in uses_of(body, body.invars[call.first_output + result])
-        )
-        and call.outputs[result].shape == call.outputs[result].ref_shape
-    ]
-    kept = [result for result in range(len(call.outputs)) if result not in dropped]
-    if not dropped or not kept:
-        return call
-    order = [*range(call.first_output), *(call.first_output + n for n in (*kept, *dropped))]
-
-    def reordered(*body_refs: Any) -> None:
-        by_ref = dict(zip(order, body_refs))
-        evaluate(body, [by_ref.get(ref, body_refs[ref]) for ref in range(len(body_refs))])
-
-    def restored(*results: Any) -> list[Any]:
-        by_position = dict(zip(kept, results))
-        return [
-            by_position[n] if n in by_position else lax.full(o.shape, 0, o.dtype)
-            for n, o in enumerate(call.outputs)
-        ]
-
-    return call.replace(
-        outputs=tuple(call.outputs[result] for result in kept),
-        scratch=(*(pltpu.VMEM(call.outputs[n].shape, call.outputs[n].dtype) for n in dropped), *call.scratch),
-        aliases=tuple((source, kept.index(result)) for source, result in call.aliases),
-        body=reordered,
-    ).around(after=restored)
-
-
-def _pipeline(eqn: Equation, *args: Any) -> list[Any]:
-    return evaluate(kernels.expand_pipeline(eqn), args, _PIPELINES)
-
-
-def _pipeline_body(eqn: Equation, *args: Any) -> list[Any]:
-    return evaluate(eqn.params["jaxpr"], kernels.pipeline_body_arguments(eqn, args), _PIPELINES)
-
-
-_PIPELINES: Rules = {"emit_pipeline": _pipeline, "pipeline_body": _pipeline_body}
+    edit, analysis, dropped = Refs(call), analyse(call), dict[Hashable, Any]()
+    for ref in (call.first_output + result for result in sorted(unused)):
+        operand, uses = call.operands[ref], uses_of(call.jaxpr, call.jaxpr.invars[ref])
+        is_one_block = not analysis.placements[ref].all_axes and operand.shape == operand.ref_shape
+        is_plain = all("args_tree" not in eqn.params for eqn in uses)
+        if is_one_block and is_plain and analysis.is_read(ref) and ref not in call.donors:
+            dropped[ref] = pltpu.VMEM(edit.outputs.pop(ref).shape, operand.dtype)
+    edit.scratch = dropped | edit.scratch
+    return edit.apply() if dropped and edit.outputs else call
 
 
 def without_pipelines(call: Call) -> Call:
     """Expand each `emit_pipeline` into loops and DMAs, as older JAX does while tracing."""
-    return call if jaxprs.primitives_in(call.jaxpr).isdisjoint(_PIPELINES) else call.replaying(_PIPELINES)
+    rules: Rules = dict.fromkeys(PIPELINES, lambda eqn, *args: evaluate(*pipeline_as_loops(eqn, args), rules))
+    return call if jaxprs.primitives_in(call.jaxpr).isdisjoint(rules) else call.replaying(rules)
 
 
 def emit_retyped(stand_in: StandIn, eqn: Equation, args: Sequence[Any]) -> list[Any]:

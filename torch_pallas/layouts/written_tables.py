@@ -1,14 +1,10 @@
 """Index maps see a scalar prefetch table's first values, whatever the body writes to it."""
 
-from collections.abc import Sequence
-from typing import Any
-
 from torch_pallas._private import jaxprs
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.effects import uses_of
-from torch_pallas.ir.interpret import evaluate
-from torch_pallas.ir.operands import without_input_fusion
-from torch_pallas.ir.record import Call, Operand
+from torch_pallas.ir.operands import Refs
+from torch_pallas.ir.record import Call
 
 
 def repair_written_tables(call: Call) -> Call:
@@ -27,22 +23,6 @@ def repair_written_tables(call: Call) -> Call:
 
 
 def _with_twin(call: Call, table: int) -> Call:
-    jaxpr, count, place = call.jaxpr, len(call.prefetch), len(call.grid) + table
-
-    def reading_twin(operand: Operand) -> Operand:
-        return operand.replace(
-            index_map=lambda *step: operand.index_map(*step[:place], step[-1], *step[place + 1 : -1])
-        )
-
-    def before(*args: Any) -> Sequence[Any]:
-        end = call.dynamic_sizes + count
-        return [*args[:end], args[call.dynamic_sizes + table], *args[end:]]
-
-    return call.replace(
-        prefetch=(*call.prefetch, call.prefetch[table]),
-        inputs=tuple(map(reading_twin, call.inputs)),
-        outputs=tuple(map(reading_twin, call.outputs)),
-        aliases=tuple((source + (source >= count), output) for source, output in call.aliases),
-        body=lambda *refs: evaluate(jaxpr, [*refs[:count], *refs[count + 1 :]]),
-        compiler_params=without_input_fusion(call.compiler_params),
-    ).around(before=before)
+    refs = Refs(call)
+    refs.prefetch["twin"], refs.moved[table] = call.prefetch[table], "twin"
+    return refs.apply(lambda *args: {"twin": args[call.dynamic_sizes + table]})

@@ -80,9 +80,7 @@ def _axis(call: Call, axis: int, collisions: Sequence[frozenset[int]]) -> Order:
     if not dead:
         with contextlib.suppress(NoTotal):
             return _reduction(Question(body, carried, ids, is_later), names)
-    if (
-        call.grid[axis] == 2
-    ):  # there is no step between the two, so the second is asked about, without its epilogue
+    if call.grid[axis] == 2:  # no step lies between, so the second is asked about, without its epilogue
         body, is_last = jaxprs.part(body.invars, edges_of(body, call.grid, axis).middle, ()), ~is_later
     try:
         return _reduction(Question(body, carried, ids, is_later & ~is_last, dead), names, has_finish=True)
@@ -124,16 +122,15 @@ def loops_of(call: Call) -> list[tuple[Equation, Order]]:
 def _loops(body: OpenJaxpr, names: Mapping[Var, str]) -> Iterator[tuple[Equation, Order]]:
     for eqn in body.eqns:
         inner = {
-            var: names[atom] for r in regions(eqn) for var, atom in r.fixed.items() if _is_in(atom, names)
+            var: names[atom]
+            for r in regions(eqn)
+            for var, atom in r.fixed.items()
+            if jaxprs.is_among(atom, names)
         }
         if eqn.primitive.name in ("scan", "while"):
             yield eqn, _loop(Loop(eqn), inner)
         for region in regions(eqn):
             yield from _loops(jaxprs.opened(region.jaxpr), inner)
-
-
-def _is_in(atom: Var, names: Mapping[Var, str]) -> bool:
-    return not jaxprs.is_literal(atom) and atom in names
 
 
 def _loop(loop: Loop, names: Mapping[Var, str]) -> Order:

@@ -21,7 +21,6 @@ from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.liveness import without_dead_code
 from torch_pallas.ir.operands import inlined_body
 from torch_pallas.ir.record import Call
-from torch_pallas.ir.regions import Loop, Region
 from torch_pallas.ir.traits import ELEMENTWISE
 from torch_pallas.ir.walk import Domain, Visit, walk
 from torch_pallas.ir.window import covers
@@ -86,19 +85,6 @@ class _Rows(Domain[bool]):
             return list(self.unknowns(visit))
         self.even.add(id(eqn))
         return [True]
-
-    def branch(self, visit: Visit[bool], branches: Any) -> list[bool]:
-        for branch in branches:
-            visit.enter(branch)
-        return list(self.unknowns(visit))
-
-    def loop(self, visit: Visit[bool], loop: Loop) -> list[bool]:
-        visit.enter(loop.body, [self.unknown(carry.var) for carry in loop.body.carries])
-        return list(self.unknowns(visit))
-
-    def scope(self, visit: Visit[bool], body: Region) -> list[bool]:
-        visit.enter(body)
-        return list(self.unknowns(visit))
 
 
 @dataclass(frozen=True)

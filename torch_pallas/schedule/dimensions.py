@@ -145,6 +145,12 @@ _RULES: dict[str, Callable[[Equation], Iterable[Group]]] = {
 }
 
 
+def kept_by(eqn: Equation) -> dict[int, int]:
+    """For an operation on one array: the dimensions that pass through it, each with its place in the result."""
+    groups = ({id(atom): axis for atom, axis in group} for group in _RULES[eqn.primitive.name](eqn))
+    return {group[id(eqn.invars[0])]: group[id(eqn.outvars[0])] for group in groups if len(group) == 2}
+
+
 def _contracted(eqn: Equation) -> Iterator[Group]:
     return (list(zip(eqn.invars, pair)) for pair in zip(*eqn.params["dimension_numbers"][0]))
 
@@ -201,7 +207,7 @@ def pointwise_dimensions(body: OpenJaxpr, growing: bool = False) -> list[dict[Va
             for axis in group:
                 leaders[find(axis)] = find(group[0])
         seen = {axis for group in groups for axis in group}
-        variables = [atom for atom in (*eqn.invars, *eqn.outvars) if not jaxprs.is_literal(atom)]
+        variables = jaxprs.variables((*eqn.invars, *eqn.outvars))
         variables += [var for inner in jaxprs.subjaxprs(eqn) for var in jaxprs.opened(inner).invars]
         tied += [(v, axis) for v in variables for axis in range(len(_shape(v))) if (v, axis) not in seen]
         tied += _scanned(eqn) if eqn.primitive.name == "scan" else []

@@ -31,19 +31,16 @@ class Edges:
     fixed: frozenset[Var] = frozenset()  # the variables that have the same value wherever they are computed
 
     def __contains__(self, eqn: Equation) -> bool:
-        return any(eqn is edge for edge in (*self.first, *self.last))
-
-    def is_last(self, eqn: Equation) -> bool:
-        return any(eqn is edge for edge in self.last)
+        return eqn in (*self.first, *self.last)
 
     @property
     def middle(self) -> list[Equation]:
         """The rest of the body, but for the values that only edges take."""
-        acts = lambda eqn: bool(not eqn.outvars or effects.written_by([eqn]) or _has_order(eqn))
+        acts = lambda eqn: not eqn.outvars or effects.writes(eqn) or _has_order(eqn)
         return effects.needed([eqn for eqn in self.body.eqns if eqn not in self], (), acts)
 
     def with_sources(self, eqns: Sequence[Equation]) -> list[Equation]:
-        return effects.needed(self.body.eqns, (), lambda eqn: any(eqn is edge for edge in eqns))
+        return effects.needed(self.body.eqns, (), eqns.__contains__)
 
     def replay(self, eqns: Sequence[Equation], given: Sequence[Any], rules: Rules | None = None) -> None:
         """Run some edges on `given`, which are the refs of the body."""
@@ -103,12 +100,9 @@ def fixed_in(body: OpenJaxpr, given: Iterable[Var] | None = None) -> frozenset[V
     return frozenset(fixed)
 
 
-def recomputed(
-    body: OpenJaxpr, atoms: Sequence[Atom], given: Sequence[Any], rules: Rules | None = None
-) -> list[Any]:
+def recomputed(body: OpenJaxpr, atoms: Sequence[Atom], given: Sequence[Any]) -> list[Any]:
     """Compute some fixed values again from `given`, which are the refs of the body."""
-    eqns = effects.needed(body.eqns, atoms, lambda eqn: False)
-    return evaluate(jaxprs.part(body.invars, eqns, atoms), given, rules)
+    return evaluate(jaxprs.part(body.invars, effects.needed(body.eqns, atoms), atoms), given)
 
 
 def _has_order(eqn: Equation) -> bool:

@@ -54,8 +54,8 @@ def _arm(eqn: Equation, number: int) -> _Arm | None:
     *others, store = branch.jaxpr.eqns
     if not is_whole(store, "swap") or effects.written_by(others) or len(others) > _MOST_SPELLED:
         return None
-    (ref, value), makers = store.invars[:2], {var: each for each in others for var in each.outvars}
-    loads = [each for each in others if ref in jaxprs.used_by([each])]
+    (ref, value), makers = store.invars[:2], jaxprs.makers(others)
+    loads = jaxprs.users(others, ref)
     (outer,) = jaxprs.variables([branch.fixed[ref]])
     if not loads:
         return _Arm(eqn, number, outer, _spelled(value, branch), None)

@@ -14,6 +14,7 @@ from jax import lax
 
 from torch_pallas._private import jaxprs
 from torch_pallas._private.types import Array, Equation, Ref, Var
+from torch_pallas.ir.analyses import aliases
 from torch_pallas.ir.effects import written_by
 from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.liveness import without_dead_code
@@ -28,7 +29,7 @@ def _of_rows(call: Call) -> Iterator[tuple[Equation, Var]]:
     body = inlined_body(call)
     loaded = {eqn.outvars[0]: eqn.invars[0] for eqn in body.eqns if is_whole(eqn, "get")}
     for eqn in body.eqns:
-        if eqn.primitive.name != "gather" or jaxprs.is_literal(eqn.invars[0]) or eqn.invars[0] not in loaded:
+        if eqn.primitive.name != "gather" or not jaxprs.is_among(eqn.invars[0], loaded):
             continue
         (table, ids), numbers = eqn.invars, eqn.params["dimension_numbers"]
         rows = lax.GatherDimensionNumbers(tuple(range(1, table.aval.ndim)), (0,), (0,))
@@ -46,6 +47,7 @@ def _of_rows(call: Call) -> Iterator[tuple[Equation, Var]]:
 @dataclass(frozen=True)
 class GatherFromRefs(Op):
     def check(self, call: Call) -> None:
+        require(not aliases.shared_pairs(call), "an aliased input may change between its load and the gather")
         require(any(_of_rows(call)), "the body gathers no rows from a ref that it loads")
 
     def rewrite(self, call: Call) -> Call:

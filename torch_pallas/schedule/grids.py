@@ -23,7 +23,7 @@ class Reorder(Op):
         analysis, place = analyse(call), self.order.index
         carried = sorted(analysis.moving_axes - set(analysis.independent_axes))
         require(carried == sorted(carried, key=place), "axes whose steps hand on a ref would change places")
-        for ref in (ref for ref in range(len(call.jaxpr.invars)) if ref not in call.blocked):
+        for ref in call.unblocked:
             own = analysis.carried_axes(ref)
             require(
                 not any(b < a and place(a) < place(b) for a in own for b in analysis.moving_axes - own),
@@ -78,7 +78,6 @@ class Split(Op):
         shape = [size or 0 if n in used else 1 for n, size in enumerate(call.grid)]
         if not indices or None in indices or not 0 < np.prod(shape) <= _MOST_LISTED:
             return False, False
-        steps = {dim: np.arange(size) for dim, size in enumerate(shape, -len(shape))}
-        listed = np.stack([np.broadcast_to(index.at(steps), shape) for index in indices if index], -1)
+        listed = np.stack([index.listed(shape) for index in indices if index], -1)
         cut = np.moveaxis(listed, axis, 0).reshape(shape[axis] // self.inner, self.inner, -1)
         return bool((cut == cut[:1]).all()), bool((cut == cut[:, :1]).all())

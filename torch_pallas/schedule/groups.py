@@ -66,7 +66,7 @@ def scratch_copies(call: Call, factors: Factors) -> dict[int, list[int]] | None:
     if any(axis in carried and carried & later for axis, later in passed.items()):
         return None
     copies = {}
-    for ref in (ref for ref in range(len(call.jaxpr.invars)) if ref not in call.blocked):
+    for ref in call.unblocked:
         if not (own := analysis.carried_axes(ref)):
             continue
         if own != {axis for axis in analysis.moving_axes if axis >= min(own)}:

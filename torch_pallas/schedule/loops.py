@@ -16,7 +16,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from torch_pallas._private import jaxprs, refs
+from torch_pallas._private import jaxprs
 from torch_pallas._private.types import Array, Atom, Equation, OpenJaxpr, Ref
 from torch_pallas.ir import effects
 from torch_pallas.ir.analyses import aliases
@@ -26,10 +26,10 @@ from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.operands import inlined_body
 from torch_pallas.ir.record import Call
 from torch_pallas.ir.regions import Loop, regions
-from torch_pallas.ir.window import covers
 from torch_pallas.schedule.edges import fixed_in, recomputed
 from torch_pallas.schedule.ops import Op, check_refs_tell_all, require
 from torch_pallas.schedule.remap import Remap
+from torch_pallas.schedule.starts import is_whole
 
 
 class _Turns(NamedTuple):
@@ -80,7 +80,7 @@ class LiftLoop(Op):
         body, turns, axis = inlined_body(call), self._turns(call), len(call.grid)
         loop, fixed = Loop(body.eqns[self.position]), fixed_in(body)
         before, after = body.eqns[: self.position], body.eqns[self.position + 1 :]
-        carries, acts = loop.body.carries, lambda eqn: bool(effects.written_by([eqn]))
+        carries = loop.body.carries
         is_fixed = lambda atom: jaxprs.is_literal(atom) or atom in fixed
         steady = [
             n for n, (var, start) in enumerate(carries) if loop.body.results[n] is var and is_fixed(start)
@@ -115,10 +115,8 @@ class LiftLoop(Op):
                 ends = carried(jnp.maximum(*again(turns.bounds)) if turns.bounds else turns.size)
                 evaluate(jaxprs.part([*body.invars, *loop.eqn.outvars], closing, ()), [*own, *ends])
 
-            opening = effects.needed(before, [carries[n].start for n in kept], acts)
-            closing = effects.needed(
-                [*before, *after], (), lambda eqn: acts(eqn) and any(eqn is e for e in after)
-            )
+            opening = effects.needed(before, [carries[n].start for n in kept], effects.writes)
+            closing = effects.needed([*before, *after], (), lambda eqn: eqn in after and effects.writes(eqn))
             if opening or kept:
                 pl.when(index == 0)(start)
             if turns.is_guarded:
@@ -138,7 +136,7 @@ class LiftLoop(Op):
 
 def _stored_stacks(body: OpenJaxpr) -> Iterator[tuple[Equation, int, list[Equation]]]:
     """Each stacked result of a scan that only goes, cast or not, into all of a ref that nothing else uses."""
-    users = lambda var: [eqn for eqn in body.eqns if any(atom is var for atom in eqn.invars)]
+    users = functools.partial(jaxprs.users, body.eqns)
     for scan in (eqn for eqn in body.eqns if eqn.primitive.name == "scan"):
         for n, stack in list(enumerate(scan.outvars))[Loop(scan).carried :]:
             chain = users(stack)
@@ -146,8 +144,8 @@ def _stored_stacks(body: OpenJaxpr) -> Iterator[tuple[Equation, int, list[Equati
                 chain += users(chain[0].outvars[0])
             if [eqn.primitive.name for eqn in chain] in (["swap"], ["convert_element_type", "swap"]):
                 ref, store = chain[-1].invars[0], chain[-1]
-                is_whole = covers(refs.transforms_of(store)) and ref.aval.shape == stack.aval.shape
-                if is_whole and len(users(ref)) == 1 and ref in body.invars and not users(store.outvars[0]):
+                is_alone = ref in body.invars and users(ref) == [store] and not users(store.outvars[0])
+                if is_alone and is_whole(store, "swap"):
                     yield scan, n, chain
 
 
@@ -162,7 +160,7 @@ class StoreRows(Op):
     def rewrite(self, call: Call) -> Call:
         body = inlined_body(call)
         stacks = list(_stored_stacks(body))
-        rest = [eqn for eqn in body.eqns if not any(eqn is own for _, _, chain in stacks for own in chain)]
+        rest = [eqn for eqn in body.eqns if not any(eqn in chain for _, _, chain in stacks)]
 
         def new_body(*given: Ref) -> None:
             def scan(eqn: Equation, *args: Any) -> Any:

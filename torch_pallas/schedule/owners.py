@@ -15,7 +15,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import tpu as pltpu
 
 from torch_pallas._private import jaxprs, refs
 from torch_pallas._private.types import Array, Equation, Ref
@@ -25,6 +24,7 @@ from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.effects import needed
 from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.record import Call, Operand
+from torch_pallas.ir.window import nearest
 from torch_pallas.schedule.ops import Op, check_refs_tell_all, require
 from torch_pallas.schedule.remap import At, Remap
 
@@ -80,11 +80,7 @@ class Owners(Op):
 
             return of_turn
 
-        shapes = {"order": steps, "first": blocks, "count": blocks}
-        tables = tuple(
-            Operand.whole(n, jax.ShapeDtypeStruct((s,), np.dtype(np.int32)), pltpu.SMEM)
-            for n, s in shapes.items()
-        )
+        tables = Operand.table("order", steps), Operand.table("first", blocks), Operand.table("count", blocks)
         new_grid, computed = (blocks, *(grid[axis] for axis in others), steps), {a: index(a) for a in axes}
         remap = Remap(call, new_grid, (None, *others, None), computed, tables)
         moved = remap.moved(old).index_map
@@ -110,9 +106,7 @@ class Owners(Op):
             )
             return [order, added(places * is_first), added(jnp.ones_like(places)), *args]
 
-        donors = {
-            source: Operand.whole(call.operands[source].name, old, pl.ANY) for source, _ in call.aliases
-        }
+        donors = {source: call.operands[source].in_hbm() for source, _ in call.aliases}
         return remap.apply({**donors, call.first_output: new}, owning, compiler_params=None).around(before)
 
     def describe(self, call: Call) -> str:
@@ -128,16 +122,15 @@ def _is_one_entry(eqn: Equation) -> bool:
 
 
 def _block_index(call: Call, dim: int, ids: list[Any], tables: tuple[Array, ...]) -> Array:
-    """Run the output's index map on arrays. An index counts from the end, and then moves to the nearest block."""
+    """Run the output's index map on arrays."""
     jaxpr, blocks = call.index_map_jaxpr(call.first_output), call.outputs[0].index_limit(dim)
     result = jaxprs.opened(jaxpr).outvars[dim : dim + 1]
-    part = jaxprs.part(jaxprs.parameters(jaxpr), needed(jaxpr.eqns, result, lambda eqn: False), result)
+    part = jaxprs.part(jaxprs.parameters(jaxpr), needed(jaxpr.eqns, result), result)
     rules = {
         "get": lambda eqn, *args: (
-            args[0].at[refs.decode_access(eqn, args).transforms[0].indices].get(mode="clip")
+            jnp.asarray(args[0]).at[refs.decode_access(eqn, args).transforms[0].indices].get(mode="clip")
         ),
         "program_id": lambda eqn: ids[eqn.params["axis"]],
         "num_programs": lambda eqn: np.int32(call.grid[eqn.params["axis"]] or 0),
     }
-    index = jnp.int32(evaluate(part, [*jaxprs.constants(jaxpr), *ids, *tables], rules)[0])
-    return jnp.clip(jnp.where(index < 0, index + blocks, index), 0, blocks - 1)
+    return nearest(jnp.int32(evaluate(part, [*jaxprs.constants(jaxpr), *ids, *tables], rules)[0]), blocks)

@@ -25,9 +25,8 @@ from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.emit import emit
 from torch_pallas.ir.grid.per_step import ALWAYS, grid_indices
 from torch_pallas.ir.interpret import evaluate
-from torch_pallas.ir.operands import without_input_fusion
-from torch_pallas.ir.record import Call, Operand
-from torch_pallas.ir.traits import COMBINES, for_sums, identity_of
+from torch_pallas.ir.record import Call, Operand, space_of
+from torch_pallas.ir.traits import COMBINES, identity_of
 from torch_pallas.schedule.axes import Kind, axes_of, names_of
 from torch_pallas.schedule.edges import edges_of
 from torch_pallas.schedule.ops import Op, apply, is_legal, require
@@ -75,8 +74,7 @@ class PartialSums(Op):
         require(not any(map(analysis.is_written, range(call.first_output))), "the kernel writes to an input")
         require(all(analysis.is_unused(source) for source, _ in call.aliases), "an aliased input is read")
         for ref, total in _totals(call, self.axis).items():
-            is_exact = total.combine not in ("add", "mul") or for_sums(total.dtype) == total.dtype
-            require(is_exact, "a total is rounded to a narrow float at each step")
+            total.check_may_regroup()
             if ref >= len(call.operands):
                 require(min(analysis.carried_axes(ref)) == self.axis, "outer steps share a scratch")
                 continue
@@ -142,7 +140,7 @@ def _steps_kept(call: Call, axis: int) -> int:
     if not order.has_finish or order.dead or (index := ids[axis]) is None:
         return int(order.has_finish)
     edges = edges_of(body, call.grid, axis)
-    early = jaxprs.part(body.invars, [eqn for eqn in body.eqns if not edges.is_last(eqn)], ())
+    early = jaxprs.part(body.invars, [eqn for eqn in body.eqns if eqn not in edges.last], ())
     try:
         return int(totals_of(Question(early, list(order.totals), ids, index > 0)).of != order.totals)
     except NoTotal:
@@ -161,11 +159,11 @@ def _steps(call: Call, axes: frozenset[int]) -> int:
 class _Runs:
     def __init__(self, call: Call, op: PartialSums) -> None:
         self.old, self.op, self.totals = call, op, _totals(call, op.axis)
-        self.donors = {call.first_output + result: source for source, result in call.aliases}
+        self.donors = call.donors
         self.peaks = {total.scale.peak for total in self.totals.values() if total.scale}
         self.variables, self.edges = call.jaxpr.invars, edges_of(call.jaxpr, call.grid, op.axis)
         self.has_second = op.has_second_call(call)
-        early = [eqn for eqn in call.jaxpr.eqns if not (self.has_second and self.edges.is_last(eqn))]
+        early = [eqn for eqn in call.jaxpr.eqns if not (self.has_second and eqn in self.edges.last)]
         self.early = jaxprs.part(self.variables, early, ())
         used, dead = jaxprs.used_by(early), axes_of(call)[op.axis].dead
         others = [ref for ref in range(call.first_output, len(call.operands)) if ref not in self.totals]
@@ -176,8 +174,7 @@ class _Runs:
     def call(self) -> Call:
         first = self._first()
         if self.has_second:
-            alone = first.replace(before=None, after=None, interface=None)
-            return self._second().around(before=lambda *args: [*args, *emit(alone, self._arguments(*args))])
+            return self._second().around(lambda *args: [*args, *emit(first.bare, self._arguments(*args))])
         return first.around(self._arguments, self._results)
 
     def _home(self, ref: int) -> Operand:
@@ -187,14 +184,8 @@ class _Runs:
             return call.operands[ref]
         aval, analysis = self.variables[ref].aval, analyse(call)
         own = sorted(analysis.moving_axes - analysis.carried_axes(ref))
-        return Operand(
-            call.ref_names[ref],
-            (*(call.grid[axis] or 0 for axis in own), *aval.shape),
-            aval.dtype,
-            (*[pl.Squeezed()] * len(own), *map(pl.Blocked, aval.shape)),
-            lambda *step: (*(step[axis] for axis in own), *[0] * aval.ndim),
-            aval.memory_space if str(aval.memory_space).lower().endswith("smem") else None,
-        )
+        home = Operand.per_step(call.ref_names[ref], aval, call.grid, own)
+        return home.replace(memory_space=aval.memory_space) if space_of(aval).endswith("smem") else home
 
     def _parts(self, home: Operand, is_whole: bool) -> Operand:
         """`home` for each run. A step gets those of all runs, or that of the run that its first index names."""
@@ -229,11 +220,10 @@ class _Runs:
         moved = [remap.moved(operand) for operand in call.inputs]
         return remap.apply(
             body=body,
-            inputs=(*moved, *(Operand.whole(made[ref].name, made[ref], pl.ANY) for ref in starts)),
+            inputs=(*moved, *(made[ref].in_hbm() for ref in starts)),
             outputs=tuple(made.values()),
             scratch=tuple(scratch.values()),
             aliases=tuple((n, list(made).index(ref)) for n, ref in enumerate(starts, call.first_output)),
-            compiler_params=without_input_fusion(call.compiler_params),
         )
 
     def _arguments(self, *args: Array) -> list[Any]:
@@ -288,9 +278,7 @@ class _Runs:
         done = (call.grid[axis] or 0) - steps
         remap = Remap.resized(call, {axis: steps}, computed={axis: lambda at: at(axis) + done})
         taken = [
-            self._parts(remap.moved(self._home(ref)), True)
-            if ref in self.totals
-            else Operand.whole(operand.name, operand, pl.ANY)
+            self._parts(remap.moved(self._home(ref)), True) if ref in self.totals else operand.in_hbm()
             for ref, operand in self.made.items()
         ]
         first, end = call.first_output, call.first_output + len(taken)
@@ -318,7 +306,6 @@ class _Runs:
             body=body,
             inputs=(*map(remap.moved, call.inputs), *taken),
             aliases=tuple((source, ref - first) for ref, source in aliases.items()),
-            compiler_params=without_input_fusion(call.compiler_params),
         )
 
     def _shared_along(self, ref: int) -> frozenset[int]:

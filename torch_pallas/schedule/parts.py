@@ -57,7 +57,7 @@ class _Parts(Domain[str]):
         return _PLAIN
 
     def _is_wide(self, atom: Atom) -> bool:
-        return not jaxprs.is_literal(atom) and atom in self.axes
+        return jaxprs.is_among(atom, self.axes)
 
     def transfer(self, visit: Visit[str]) -> Sequence[str]:
         eqn, args = visit.eqn, visit.args

@@ -25,6 +25,7 @@ from torch_pallas.ir.operands import inlined_body
 from torch_pallas.ir.record import Call, Operand
 from torch_pallas.ir.regions import nested, regions
 from torch_pallas.ir.traits import COMBINES, for_sums, identity_of
+from torch_pallas.ir.window import nearest
 from torch_pallas.schedule.dimensions import FOLDS, pointwise_dimensions
 from torch_pallas.schedule.edges import Edges, edges_where
 from torch_pallas.schedule.ops import Illegal, Op, check_refs_tell_all, require
@@ -77,9 +78,7 @@ class _InPieces(Op):
 
             def index_map(*step: Any) -> tuple[Any, ...]:
                 indices, count = list(old.index_map(*step)), old.index_limit(axis)
-                # An index counts from the end, and then moves to the nearest block.
-                index = jnp.asarray(indices[axis], np.int32)
-                whole = jnp.clip(jnp.where(index < 0, index + count, index), 0, count - 1)
+                whole = nearest(jnp.asarray(indices[axis], np.int32), count)
                 is_plain = follows and count * parts == remap.grid[-1]
                 indices[axis] = (
                     step[len(remap.grid) - 1] if is_plain else whole * parts + part(step.__getitem__)
@@ -109,11 +108,10 @@ def _has_whole_blocks(call: Call, ref: int, ref_axis: int) -> bool:
     operand, axis = call.operands[ref], array_axis(call.operands[ref], ref_axis)
     index = analyse(call).placements[ref].indices[axis]
     is_inside = index is None or 0 <= index.min() <= index.max() < operand.index_limit(axis)
-    is_aliased = any(ref in (source, call.first_output + result) for source, result in call.aliases)
     is_whole = (
         isinstance(operand.block[axis], pl.Blocked) and operand.shape[axis] % operand.block_shape[axis] == 0
     )
-    return is_whole and is_inside and not is_aliased
+    return is_whole and is_inside and not call.is_aliased(ref)
 
 
 class TileReduction(_InPieces):
@@ -139,8 +137,7 @@ class TileReduction(_InPieces):
     def check(self, call: Call) -> None:
         edges, totals, axes, _ = self._found(call)
         for total in totals.of.values():
-            is_exact = total.combine not in ("add", "mul") or for_sums(total.dtype) == total.dtype
-            require(is_exact, "a total is rounded to a narrow float at each step")
+            total.check_may_regroup()
         require(all(totals.shifts.values()), "a running maximum is taken away by more than a subtraction")
         check_cuts_do_not_show(edges, totals, axes, None)
 
@@ -158,7 +155,7 @@ class TileReduction(_InPieces):
             def edge(eqns: Sequence[Equation], is_due: Array) -> None:
                 def rule(eqn: Equation, index: Array, *args: Any) -> Any:
                     """A branch keeps its own test outermost, where the analysis of edges looks for it."""
-                    if not any(eqn is own for own in eqns):
+                    if eqn not in eqns:
                         return NotImplemented
                     for n, branch in ((n, b.jaxpr) for n, b in enumerate(regions(eqn)) if b.jaxpr.eqns):
                         pl.when(is_due & (index == n))(functools.partial(replay, branch, args))
@@ -188,7 +185,6 @@ class TileFolds(_InPieces):
         """The folds, all that each piece runs, and what only the last runs."""
         body, axes, _ = self._dimension(call)
         is_wide = lambda eqn: not jaxprs.used_by([eqn], eqn.outvars).isdisjoint(axes)
-        acts = lambda eqn: bool(effects.written_by([eqn]))
         folds = [eqn for eqn in body.eqns if is_wide(eqn) and any(var not in axes for var in eqn.outvars)]
         inner = (each for eqn in body.eqns for each in nested(eqn) if each.primitive.name in FOLDS)
         is_hidden = any(is_wide(eqn) and eqn.outvars[0] not in axes for eqn in inner)
@@ -198,12 +194,9 @@ class TileFolds(_InPieces):
         )
         results = [eqn.outvars[0] for eqn in folds]
         require(all(for_sums(v.aval.dtype) == v.aval.dtype for v in results), "a fold gives a narrow float")
-        each = effects.needed(body.eqns, results, lambda eqn: is_wide(eqn) and acts(eqn))
-        late = effects.needed(
-            [e for e in body.eqns if not any(e is fold for fold in folds)],
-            (),
-            lambda e: acts(e) and not is_wide(e),
-        )
+        each = effects.needed(body.eqns, results, lambda eqn: is_wide(eqn) and effects.writes(eqn))
+        rest = [eqn for eqn in body.eqns if eqn not in folds]
+        late = effects.needed(rest, (), lambda eqn: effects.writes(eqn) and not is_wide(eqn))
         narrow = effects.written_by(body.eqns).difference(axes)
         require(
             jaxprs.used_by(each).isdisjoint([*results, *narrow]),

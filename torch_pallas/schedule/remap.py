@@ -20,9 +20,8 @@ At = Callable[[int], Any]  # gives the index along an axis of the new grid
 class Remap:
     call: Call
     grid: Sequence[int | None]
-    sources: Sequence[
-        int | None
-    ]  # the old axis that each new one is made from. None adds one, which is parallel unless it is last
+    # The old axis that each new one is made from. None adds one, which is parallel unless it is last.
+    sources: Sequence[int | None]
     # For old axes whose index is not that of their new axis: a function of `At`, and of the refs of `tables`.
     computed: Mapping[int, Callable[..., Any]] = field(default_factory=dict)
     tables: tuple[Operand, ...] = ()  # more scalar prefetch arrays, before the call's own
@@ -61,6 +60,19 @@ class Remap:
             "program_id": lambda eqn: self.index(eqn.params["axis"], tables=tables),
             "num_programs": lambda eqn: size(eqn.params["axis"]),
         }
+
+    def run_within(self, sizes: Mapping[int, Any], given: Sequence[Ref]) -> None:
+        """Run the old body as if some of its axes had these sizes. The steps past them do nothing."""
+        rules, inside = self.rules(), True
+        size = lambda eqn: (
+            sizes[axis] if (axis := eqn.params["axis"]) in sizes else rules["num_programs"](eqn)
+        )
+        for axis, length in sizes.items():
+            inside &= self.index(axis) < length
+
+        @pl.when(inside)
+        def _() -> None:
+            evaluate(self.call.jaxpr, given, {**rules, "num_programs": size})
 
     def apply(
         self,
@@ -101,8 +113,7 @@ class Remap:
 
     def _with_sizes_in_order(self, new: Call) -> Call:
         """The sizes of dynamic axes are a call's first arguments."""
-        old = [axis for axis, size in enumerate(self.call.grid) if size is None]
-        order = [old.index(source or 0) for source, size in zip(self.sources, self.grid) if size is None]
+        order = [self.call.dynamic_axes.index(self.sources[axis] or 0) for axis in new.dynamic_axes]
         if order == sorted(order):
             return new
         return new.around(before=lambda *args: [*(args[n] for n in order), *args[len(order) :]])

@@ -22,7 +22,7 @@ from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.emit import emit
 from torch_pallas.ir.fingerprint import fingerprint
 from torch_pallas.ir.interpret import evaluate
-from torch_pallas.ir.operands import inlined_body, without_input_fusion, without_inputs
+from torch_pallas.ir.operands import Refs, inlined_body, without_inputs
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.record import Call, Operand
 from torch_pallas.schedule.dimensions import pointwise_dimensions
@@ -42,7 +42,7 @@ class Stage(Op):
     def _value(self, call: Call) -> tuple[OpenJaxpr, Var, list[Equation]]:
         body = inlined_body(call)
         (value,) = body.eqns[self.position].outvars
-        return body, value, effects.needed(body.eqns, [value], lambda eqn: False)
+        return body, value, effects.needed(body.eqns, [value])
 
     def axes(self, call: Call) -> list[int]:
         """The grid axes that the value depends on. The last two run along its rows and its columns, where some do."""
@@ -88,12 +88,8 @@ class Stage(Op):
         )
 
     def rewrite(self, call: Call) -> Call:
-        (body, value, sources), axes, kept, first = (
-            self._value(call),
-            self.axes(call),
-            self.kept(call),
-            call.first_output,
-        )
+        (body, value, sources), first = self._value(call), call.first_output
+        axes, kept = self.axes(call), self.kept(call)
         still = {axis: lambda at: np.int32(0) for axis in range(len(call.grid)) if axis not in axes}
         remap = Remap(call, [call.grid[axis] for axis in axes], axes, still)
 
@@ -105,22 +101,16 @@ class Stage(Op):
         producer = remap.apply(
             body=produce, outputs=(remap.moved(kept),), scratch=(), aliases=(), compiler_params=None
         )
-        producer = without_inputs(_bare(producer).replace(name=call.name + _FIRST), range(first))
+        producer = without_inputs(producer.bare.replace(name=call.name + _FIRST), range(first))
         rest = [eqn for n, eqn in enumerate(body.eqns) if n != self.position]
-        rest = effects.needed(rest, (), lambda eqn: bool(effects.written_by([eqn])))
+        rest = effects.needed(rest, (), effects.writes)
 
-        def consume(*given: Ref) -> None:
-            evaluate(
-                jaxprs.part([*body.invars, value], rest, ()),
-                [*given[:first], *given[first + 1 :], given[first][...]],
-            )
-
-        consumer = call.replace(
-            inputs=(*call.inputs, kept),
-            body=consume,
-            compiler_params=without_input_fusion(call.compiler_params),
+        refs, consumer = Refs(call), jaxprs.part([*body.invars, value], rest, ())
+        refs.inputs["kept"] = kept
+        return refs.apply(
+            lambda *args: {"kept": emit(producer, args)[0]},
+            lambda old, new: evaluate(consumer, [*old, new["kept"][...]]),
         )
-        return consumer.around(before=lambda *args: [*args, *emit(producer, args)])
 
     def describe(self, call: Call) -> str:
         return "wrote out the result of a product in a kernel of its own, for the product that takes it"
@@ -145,31 +135,18 @@ class Separate(Op):
         require(first and second and first.isdisjoint(second), "the outputs need the same written ref")
 
     def rewrite(self, call: Call) -> Call:
-        (own, rest), body, first = self._parts(call), inlined_body(call), call.first_output
-        ref, result = first + self.output, call.outputs[self.output]
-        alone = jaxprs.part(
-            [*body.invars[:first], body.invars[ref], *body.invars[len(call.operands) :]], own, ()
-        )
-        earlier = _bare(call).replace(outputs=(result,), body=lambda *given: evaluate(alone, given))
+        (own, rest), variables = self._parts(call), inlined_body(call).invars
+        replaying = lambda eqns: lambda old, _: evaluate(jaxprs.part(variables, eqns, ()), old)
+        ref, earlier, later = call.first_output + self.output, Refs(call.bare), Refs(call)
+        earlier.outputs = {ref: call.operands[ref]}
+        alone = earlier.apply(body=replaying(own)).bare
         # The later kernel hands that output on untouched.
-        later = call.replace(
-            inputs=(*call.inputs, Operand.whole(result.name, result, pl.ANY)),
-            outputs=tuple(Operand.whole(o.name, o, pl.ANY) if o is result else o for o in call.outputs),
-            aliases=((first, self.output),),
-            body=lambda *given: evaluate(
-                jaxprs.part(body.invars, rest, ()), [*given[:first], *given[first + 1 :]]
-            ),
-            compiler_params=without_input_fusion(call.compiler_params),
-        )
-        return later.around(before=lambda *args: [*args, *emit(earlier, args)])
+        later.inputs["made"] = later.outputs[ref] = call.operands[ref].in_hbm()
+        later.donors[ref] = "made"
+        return later.apply(lambda *args: {"made": emit(alone, args)[0]}, replaying(rest))
 
     def describe(self, call: Call) -> str:
         return f"made {call.outputs[self.output].name} in a kernel of its own"
-
-
-def _bare(call: Call) -> Call:
-    """The call without the code around it, which the later kernel keeps."""
-    return call.replace(before=None, after=None, interface=None)
 
 
 def _behind(body: OpenJaxpr, written: set[Var]) -> list[Equation]:
@@ -181,8 +158,9 @@ def _behind(body: OpenJaxpr, written: set[Var]) -> list[Equation]:
 
 def without_repeats(program: Program) -> Program:
     """The gradients of a product's two operands stage the same array, which is then made once."""
-    is_outermost = lambda call: any(call.original is eqn for eqn in program.jaxpr.eqns)
-    firsts = [call for call in program.calls if call.name.endswith(_FIRST) and is_outermost(call)]
+    firsts = [
+        call for call in program.calls if call.name.endswith(_FIRST) and call.original in program.jaxpr.eqns
+    ]
     if len(firsts) < 2:
         return program
     made: dict[Hashable, Sequence[Any]] = {}

@@ -6,6 +6,7 @@
 As it was written, each step reads what the one before it left, so the whole grid would run in order.
 """
 
+import functools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ from torch_pallas.ir.analyses.scalars import Scalars, scalars_in
 from torch_pallas.ir.grid.per_step import Known, grid_indices
 from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.operands import inlined_body
-from torch_pallas.ir.record import Call
+from torch_pallas.ir.record import Call, once_per_call
 from torch_pallas.ir.regions import regions
 from torch_pallas.ir.traits import COMBINES, identity_of
 from torch_pallas.ir.walk import Facts, walk
@@ -56,31 +57,30 @@ class _Start(NamedTuple):
     cond: Equation | None = None  # whose second branch all this lies in
 
 
-def _starts(call: Call) -> Iterator[_Start]:
+@once_per_call
+def _starts(call: Call) -> list[_Start]:
     """Those of the body, and those of a `pl.when` that is the first to use the ref, and that each start takes."""
     body, ids = inlined_body(call), grid_indices(call.grid)
     known, fixed, written = scalars_in(body, ids), fixed_in(body), body.invars[call.first_output :]
-    yield from _starts_in(body, written, known, fixed)
+    starts = list(_starts_in(body, written, known, fixed))
     for position, eqn in enumerate(body.eqns):
         if eqn.primitive.name != "cond" or len(regions(eqn)) != 2 or (index := known[eqn.invars[0]]) is None:
             continue
         branch, used = regions(eqn)[1], jaxprs.used_by(body.eqns[:position])
         inner, outer = jaxprs.opened(branch.jaxpr), branch.fixed
         facts = walk(inner, Scalars(ids), {var: known[atom] for var, atom in outer.items()})
-        own = [
-            var for var, atom in outer.items() if not jaxprs.is_literal(atom) and atom in set(written) - used
-        ]
+        own = [var for var, atom in outer.items() if jaxprs.is_among(atom, set(written) - used)]
         steady = fixed_in(inner, {v for v, atom in outer.items() if jaxprs.is_literal(atom) or atom in fixed})
         for start in _starts_in(inner, own, facts, steady):
             if not (facts[start.test].differs(start.kept) & index.differs(1)).any():  # type: ignore[union-attr]
-                yield start._replace(ref=body.invars[body.invars.index(outer[start.ref])], cond=eqn)
+                starts.append(start._replace(ref=outer[start.ref], cond=eqn))
+    return starts
 
 
 def _starts_in(
     body: OpenJaxpr, candidates: Sequence[Var], known: Facts[Known], fixed: Collection[Var]
 ) -> Iterator[_Start]:
-    makers = {var: eqn for eqn in body.eqns for var in eqn.outvars}
-    users = lambda var: [eqn for eqn in body.eqns if any(atom is var for atom in eqn.invars)]
+    makers, users = jaxprs.makers(body.eqns), functools.partial(jaxprs.users, body.eqns)
     for ref in (ref for ref in candidates if len(users(ref)) > 1):
         load, store, *_ = users(ref)
         if not (is_whole(load, "get") and is_whole(store, "swap")) or users(store.outvars[0]):
@@ -96,11 +96,7 @@ def _starts_in(
         if select.primitive.name != "select_n" or len(select.invars) != 3:
             continue
         test, *cases = select.invars
-        while (
-            not jaxprs.is_literal(test)
-            and test in makers
-            and makers[test].primitive.name == "broadcast_in_dim"
-        ):
+        while jaxprs.is_among(test, makers) and makers[test].primitive.name == "broadcast_in_dim":
             test = makers[test].invars[0]
         is_returned = not jaxprs.used_by((), body.outvars).isdisjoint(
             eqn.outvars[0] for eqn in (store, *chain[:-1])
@@ -111,7 +107,7 @@ def _starts_in(
         other, neutral = cases[1 - kept], neutral_for(chain[1], ref.aval.dtype)
         if len(chain) == 2 and (jaxprs.is_literal(other) or other in fixed):
             yield _Start(ref, select, test, kept, other, True)
-        elif len(chain) == 3 and neutral is not None and any(atom is other for atom in chain[1].invars):
+        elif len(chain) == 3 and neutral is not None and other in chain[1].invars:
             yield _Start(ref, select, test, kept, neutral, True)
         else:
             yield _Start(ref, select, test, kept, np.zeros((), ref.aval.dtype), False)
@@ -123,10 +119,10 @@ class StartInBranches(Op):
 
     def check(self, call: Call) -> None:
         check_refs_tell_all(call)
-        require(any(_starts(call)), "no `where` starts a total")
+        require(_starts(call), "no `where` starts a total")
 
     def rewrite(self, call: Call) -> Call:
-        body, starts = inlined_body(call), list(_starts(call))
+        body, starts = inlined_body(call), _starts(call)
         exact = {id(start.select): start.kept for start in starts if start.is_exact}
 
         def restart(start: _Start, given: tuple[Ref, ...]) -> None:
@@ -134,7 +130,7 @@ class StartInBranches(Op):
                 if start.cond is None:
                     return recomputed(body, [atom], given)[0]
                 branch = regions(start.cond)[1]
-                eqns = effects.needed(branch.jaxpr.eqns, [atom], lambda eqn: False)
+                eqns = effects.needed(branch.jaxpr.eqns, [atom])
                 taken = [var for var in branch.fixed if var in jaxprs.used_by(eqns, [atom])]
                 operands = recomputed(body, [branch.fixed[var] for var in taken], given)
                 return evaluate(jaxprs.part(taken, eqns, [atom]), operands)[0]
@@ -176,19 +172,12 @@ class FinishInBranch(Op):
 
     def rewrite(self, call: Call) -> Call:
         body, stores = inlined_body(call), self._stores(call)
-        is_late = lambda eqn: any(eqn is store for store in stores)
-        early = [eqn for eqn in body.eqns if not is_late(eqn)]
-        held = _held_at_the_end(early)
-        changed = effects.written_by(early)
-        late = effects.needed(
-            [
-                eqn
-                for eqn in body.eqns
-                if held.keys().isdisjoint(eqn.outvars) and jaxprs.used_by([eqn]).isdisjoint(changed)
-            ],
-            (),
-            is_late,
+        early = [eqn for eqn in body.eqns if eqn not in stores]
+        held, changed = _held_at_the_end(early), effects.written_by(early)
+        may_wait = lambda eqn: (
+            held.keys().isdisjoint(eqn.outvars) and changed.isdisjoint(jaxprs.used_by([eqn]))
         )
+        late = effects.needed(list(filter(may_wait, body.eqns)), (), stores.__contains__)
         made = {var for eqn in late for var in eqn.outvars}
         taken = [
             v for eqn in body.eqns for v in eqn.outvars if v in jaxprs.used_by(late) - made and v not in held

@@ -98,8 +98,8 @@ def rounded(operand: Operand) -> Operand:
 
 
 def _unequal_aliases(call: Call) -> list[tuple[int, int]]:
-    pairs = ((source, call.first_output + result) for source, result in call.aliases)
-    return [(a, b) for a, b in pairs if rounded(call.operands[a]).shape != rounded(call.operands[b]).shape]
+    shape = lambda ref: rounded(call.operands[ref]).shape
+    return [(source, output) for output, source in call.donors.items() if shape(source) != shape(output)]
 
 
 def in_whole_blocks(call: Call) -> Call:
@@ -156,7 +156,7 @@ def _split(call: Call, dimension: Dimension, piece: int) -> Call:
     ]
     for source, _ in call.aliases:
         if source >= len(call.prefetch) and analyse(call).is_unused(source):
-            operands[source] = Operand.whole(call.operands[source].name, call.operands[source], pl.ANY)
+            operands[source] = call.operands[source].in_hbm()
             axes.pop(source, None)
 
     def scoped(eqn: Equation, *args: Any) -> Any:
@@ -221,7 +221,7 @@ def resized(
         return _resized_access(eqn, args, axes, size_of)
     # A gather states the size of its window along each axis of its operand.
     var = eqn.invars[0] if name == "gather" else eqn.outvars[0] if name in _SHAPES else None
-    if var is None or jaxprs.is_literal(var) or var not in axes:
+    if var is None or not jaxprs.is_among(var, axes):
         return NotImplemented
     if name == "gather" and axes[var] in eqn.params["dimension_numbers"].operand_batching_dims:
         return NotImplemented
@@ -240,5 +240,4 @@ def _resized_access(
         indices = _with(old.indices, axis, pl.Slice(0, size))
         indexers.append(refs.Indexer(indices, _with(old.shape, axis, size), old.int_indexer_shape))
         axis = len(old.int_indexer_shape) + sum(isinstance(index, pl.Slice) for index in old.indices[:axis])
-    results = refs.bind_access(eqn, dataclasses.replace(access, transforms=tuple(indexers)))
-    return results if eqn.primitive.multiple_results else results[0]
+    return refs.bind_access(eqn, dataclasses.replace(access, transforms=tuple(indexers)))

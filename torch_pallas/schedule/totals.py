@@ -21,11 +21,12 @@ from torch_pallas.ir.analyses.scalars import Scalars
 from torch_pallas.ir.effects import written_by
 from torch_pallas.ir.grid.per_step import ALWAYS, Known, PerStep, TooManySteps
 from torch_pallas.ir.regions import Loop, Region
-from torch_pallas.ir.traits import IDENTITIES, RESHAPES
+from torch_pallas.ir.traits import IDENTITIES, RESHAPES, for_sums
 from torch_pallas.ir.walk import Domain, Visit, walk
 from torch_pallas.ir.window import covers
 from torch_pallas.schedule import terms
 from torch_pallas.schedule.dimensions import pointwise_dimensions
+from torch_pallas.schedule.ops import require
 from torch_pallas.schedule.terms import Fact, Free, Running, Scale
 
 
@@ -35,6 +36,10 @@ class Total:
     dtype: np.dtype  # the narrowest that it is rounded to
     scale: Scale | None = None
     rows: tuple[tuple[int, int], ...] = ()  # with a scale: each dimension of the peak, and the same one here
+
+    def check_may_regroup(self) -> None:
+        is_exact = self.combine not in ("add", "mul") or for_sums(self.dtype) == self.dtype
+        require(is_exact, "a total is rounded to a narrow float at each step")
 
 
 @dataclass(frozen=True)

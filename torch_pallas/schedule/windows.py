@@ -114,10 +114,9 @@ class Narrow(Op):
         require(
             outer and 0 <= outer.min() <= outer.max() < operand.index_limit(axis), "data places the block"
         )
-        pairs = {ref for source, result in call.aliases for ref in (source, call.first_output + result)}
         is_written = analysis.is_written(self.ref)
         require(
-            self.ref not in pairs and (self.ref >= call.first_output or not is_written),
+            not call.is_aliased(self.ref) and (self.ref >= call.first_output or not is_written),
             "the kernel updates an input",
         )
         if start.known is None:
@@ -149,7 +148,7 @@ class Narrow(Op):
             return tuple(indices)
 
         def access(eqn: Equation, *args: Any) -> Any:
-            if not any(eqn is use for use in uses):
+            if eqn not in uses:
                 return NotImplemented
             old = refs.decode_access(eqn, args)
             first, *others = old.transforms
@@ -157,17 +156,13 @@ class Narrow(Op):
             indices, shape = list(first.indices), list(first.shape)
             indices[self.dim], shape[self.dim] = index, size
             indexer = refs.Indexer(tuple(indices), tuple(shape), first.int_indexer_shape)
-            results = refs.bind_access(eqn, replace(old, transforms=(indexer, *others)))
-            return results if eqn.primitive.multiple_results else results[0]
+            return refs.bind_access(eqn, replace(old, transforms=(indexer, *others)))
 
         block = tuple(pl.Blocked(size) if dim == axis else each for dim, each in enumerate(operand.block))
         operands = list(call.operands)
         operands[self.ref] = operand.replace(block=block, index_map=index_map)
-        return call.replace(
-            inputs=tuple(operands[len(call.prefetch) : call.first_output]),
-            outputs=tuple(operands[call.first_output :]),
-            body=lambda *given: evaluate(body, given, dict.fromkeys(("get", "swap", "addupdate"), access)),
-        )
+        rules = dict.fromkeys(("get", "swap", "addupdate"), access)
+        return call.with_operands(operands, body=lambda *given: evaluate(body, given, rules))
 
     def describe(self, call: Call) -> str:
         return f"made the window of `{call.ref_names[self.ref]}` that a step uses its block"

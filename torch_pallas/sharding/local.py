@@ -94,7 +94,7 @@ def _final_sums(shard: Shard) -> list[frozenset[str]]:
         final = []
     for eqn in jaxprs.equations(jaxpr):
         is_collective = eqn.primitive.name != "axis_index" and meshes.axes_named_by(eqn)
-        if is_collective and not any(eqn is other for other in final):
+        if is_collective and eqn not in final:
             raise _refusal(f"this `{eqn.primitive.name}`", eqn)
         if eqn.primitive.name == "pallas_call" and meshes.has_remote_copies(eqn.params["jaxpr"]):
             raise _refusal("a copy to another device", eqn)
@@ -130,7 +130,7 @@ def _alone(shard: Shard, axes: Axes, coordinate: Mapping[str, int]) -> Shard:
 
     rules: Rules = {
         "axis_index": position,
-        "psum": lambda eqn, *args: list(args) if eqn.primitive.multiple_results else args[0],
+        "psum": lambda eqn, *args: list(args),
         "pallas_call": kernel,
         **dict.fromkeys(("custom_vjp_call", "custom_jvp_call"), custom),
     }

@@ -4,11 +4,11 @@ grad[...] = 0
 for t in range(256): grad[t] += g(t)        for t in range(256): grad[t] = g(t)
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from torch_pallas.autograd.body.nodes import Block, Op, Span, walk
+from torch_pallas.autograd.body.nodes import Op, Span, replaced, walk
 from torch_pallas.autograd.body.steps import Steps
 
 
@@ -16,10 +16,8 @@ def without_zero_fills(ops: Sequence[Op]) -> Sequence[Op]:
     makers = {out: op for op in ops for out in op.outs}
     changed: dict[Op, Op | None] = {}
     for fill in (op for op in ops if op.kind == "store" and op.is_whole and op.ins[0] in makers):
-        maker, uses = (
-            makers[fill.ins[0]],
-            [op for op in walk(ops) if op.ref is fill.ref and op.kind != "alloc"],
-        )
+        maker = makers[fill.ins[0]]
+        uses = [op for op in walk(ops) if op.ref is fill.ref and op.kind != "alloc"]
         is_zero = maker.primitive == "broadcast_in_dim" and maker.ins[0].literal == 0
         # Loads that come after the addition's loop see the same either way.
         is_alone = (
@@ -27,7 +25,7 @@ def without_zero_fills(ops: Sequence[Op]) -> Sequence[Op]:
         )
         if is_zero and is_alone and _covers_once(uses[1], Steps.of(ops, (), ())):
             changed |= {fill: None, uses[1]: uses[1].replace(kind="store")}
-    return _replaced(ops, changed) if changed else ops
+    return replaced(ops, lambda op: changed.get(op, op)) if changed else ops
 
 
 def _covers_once(add: Op, steps: Steps) -> bool:
@@ -40,13 +38,3 @@ def _covers_once(add: Op, steps: Steps) -> bool:
         return False
     ((span, size),), listed = cut, np.broadcast_arrays(starts.values, runs.values)[0]
     return size % span.size == 0 and np.array_equal(np.sort(listed, None), np.arange(0, size, span.size))
-
-
-def _replaced(ops: Sequence[Op], changed: Mapping[Op, Op | None]) -> list[Op]:
-    kept = (new for op in ops if (new := changed.get(op, op)))
-    return [
-        op.replace(blocks=[Block(b.params, _replaced(b.ops, changed), b.results) for b in op.blocks])
-        if op.blocks
-        else op
-        for op in kept
-    ]

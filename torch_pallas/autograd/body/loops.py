@@ -11,14 +11,13 @@ from torch_pallas._private.types import Equation
 from torch_pallas.autograd.body.builder import Builder, Names
 from torch_pallas.autograd.body.dependence import prune
 from torch_pallas.autograd.body.nodes import (
-    WRITES,
     Block,
     Op,
     SsaValue,
     Underivable,
     constant,
-    refs_in,
     whole,
+    written_outside,
 )
 from torch_pallas.autograd.common import merge, pick
 from torch_pallas.ir.regions import Loop
@@ -88,7 +87,7 @@ def _count_first(b: Builder, start: Sequence[SsaValue], goes_on: Callable[..., l
     )
     (op,) = prune([op], [count])
     copies: Names = {}
-    for ref in (ref for ref in refs_in([op], *WRITES) if ref not in refs_in([op], "alloc")):
+    for ref in written_outside(op):
         if ref.staged:
             raise Underivable("a `while` loop's test depends on a ref in HBM that the loop writes")
         copies[ref] = copy = b.alloc(ref.shape, ref.dtype, ref.space)

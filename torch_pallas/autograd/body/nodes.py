@@ -147,6 +147,11 @@ class Block:
         return Block(self.params, ops, [names.get(value, value) for value in self.results])
 
 
+def replaced(ops: Sequence[Op], change: Callable[[Op], Op | None]) -> list[Op]:
+    """Put each operation, at any depth, through `change`, which gives None to drop it."""
+    return [new.with_blocks(lambda inner: replaced(inner, change)) for op in ops if (new := change(op))]
+
+
 def walk(ops: Sequence[Op], *, into_loops: bool = True) -> Iterator[Op]:
     """Yield every operation in order, nested ones too."""
     for op in ops:
@@ -159,6 +164,11 @@ def walk(ops: Sequence[Op], *, into_loops: bool = True) -> Iterator[Op]:
 def refs_in(ops: Sequence[Op], *kinds: str) -> list[Ref]:
     """The refs of the operations of these kinds, at any depth."""
     return list(dict.fromkeys(op.ref for op in walk(ops) if op.kind in kinds))
+
+
+def written_outside(op: Op) -> list[Ref]:
+    """The refs that a branch or a loop writes, and that outlive it."""
+    return [ref for ref in refs_in([op], *WRITES) if ref not in refs_in([op], "alloc")]
 
 
 def free_values(op: Op) -> list[SsaValue]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -27,42 +27,33 @@ from torch_pallas.autograd.body.simplify import place
 _FEW_SLICES = 8
 
 
+def _with_fresh_loads(ops: Sequence[Op]) -> Iterator[tuple[Op, set[SsaValue]]]:
+    """Yield each operation. A store comes with the loaded values that its window still holds."""
+    fresh: list[Op] = []
+    for op in ops:
+        own = (load for load in fresh if op.kind == "store" and load.ref is op.ref)
+        yield op, {load.outs[0] for load in own if place(load) == place(op)}
+        written = refs_in([op], *WRITES)
+        fresh = [load for load in fresh if load.ref not in written] if written else fresh
+        fresh += [op] * (op.kind == "load")
+
+
 def with_sums(ops: Sequence[Op]) -> list[Op]:
     """Turn `ref[i] = ref[i] + x` into an `add`, whose backward reads the ref's cotangent and does not change it."""
-    fresh: dict[SsaValue, Op] = {}  # the loads whose refs have not been written since
-    sums: dict[SsaValue, Op] = {}
-    result = []
-    for op in ops:
-        op = op.with_blocks(with_sums)
-        if op.kind == "load" and not op.gathers:
-            fresh[op.outs[0]] = op
-        elif op.primitive == "add":
-            sums[op.outs[0]] = op
-        elif op.kind == "store" and op.ins[0] in sums:
-            terms = sums[op.ins[0]].ins
-            for old, new in (terms, terms[::-1]):
-                same = old in fresh and fresh[old].ref is op.ref and place(fresh[old]) == place(op)
-                if same and new.shape == old.shape:
-                    op = op.replace(kind="add", ins=[new])
-        written = refs_in([op], *WRITES)
-        if written:
-            fresh = {value: load for value, load in fresh.items() if load.ref not in written}
-        result.append(op)
+    sums, result = {op.outs[0]: op.ins for op in ops if op.primitive == "add"}, []
+    for op, held in _with_fresh_loads(ops):
+        terms = sums.get(op.ins[0], ()) if held and not op.gathers else ()
+        for old, new in zip(terms, terms[::-1]):
+            op = op.replace(kind="add", ins=[new]) if old in held and new.shape == old.shape else op
+        result.append(op.with_blocks(with_sums))
     return result
 
 
 def without_idle_stores(ops: Sequence[Op]) -> list[Op]:
     """Drop `ref[i] = ref[i]`."""
-    fresh: dict[SsaValue, Op] = {}
-    result = []
-    for op in ops:
-        load = fresh.get(op.ins[0]) if op.kind == "store" else None
-        if load is None or load.ref is not op.ref or place(load) != place(op):
-            written = refs_in([op], *WRITES)
-            fresh = {value: load for value, load in fresh.items() if load.ref not in written}
-            fresh.update((out, op) for out in op.outs if op.kind == "load")
-            result.append(op.with_blocks(without_idle_stores))
-    return result
+    return [
+        op.with_blocks(without_idle_stores) for op, held in _with_fresh_loads(ops) if held.isdisjoint(op.ins)
+    ]
 
 
 def with_state_read_again(ops: Sequence[Op], carried: Collection[Ref]) -> list[Op]:

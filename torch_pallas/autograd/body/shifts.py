@@ -22,6 +22,7 @@ import numpy as np
 
 from torch_pallas.autograd.body.nodes import Op
 from torch_pallas.ir.traits import EMPTY_IF
+from torch_pallas.schedule.dimensions import kept_by
 
 
 class NoLaw(Exception):
@@ -162,18 +163,10 @@ def moved(law: Law, old: Sequence[int], new: Sequence[int], places: Mapping[int,
     return replace(law, dims=tuple(places[dim] for dim in law.dims))
 
 
-def _laid_out(op: Op, x: Law) -> Fact:
-    old, new, params = op.ins[0].shape, op.outs[0].shape, op.eqn.params
-    places = {dim: dim for dim in range(len(old))}
-    if op.primitive == "broadcast_in_dim":
-        places = dict(enumerate(params["broadcast_dimensions"]))
-    elif op.primitive == "transpose":
-        places = {dim: place for place, dim in enumerate(params["permutation"])}
-    elif op.primitive in ("reshape", "squeeze"):
-        spans = lambda shape: {(math.prod(shape[:dim]), size): dim for dim, size in enumerate(shape)}
-        places = {dim: spans(new)[span] for span, dim in spans(old).items() if span in spans(new)}
-        places = places if params.get("dimensions") is None or op.primitive == "squeeze" else {}
-    return moved(x, old, new, places)
+def _laid_out(op: Op, x: Law) -> Law:
+    old, new = op.ins[0].shape, op.outs[0].shape
+    repeats = op.primitive in ("concatenate", "repeat", "tile")
+    return moved(x, old, new, {dim: dim for dim in range(len(old))} if repeats else kept_by(op.eqn))
 
 
 def _concatenated(op: Op, *parts: Fact) -> Fact:
@@ -182,11 +175,10 @@ def _concatenated(op: Op, *parts: Fact) -> Fact:
 
 
 def _reduced(op: Op, x: Law) -> Fact:
-    is_sum, old = op.primitive == "reduce_sum", op.ins[0].shape
+    is_sum = op.primitive == "reduce_sum"
     if is_sum and not x.scales:
         raise NoLaw
-    kept = [dim for dim in range(len(old)) if dim not in op.eqn.params["axes"]]
-    law = moved(x, old, op.outs[0].shape, {dim: place for place, dim in enumerate(kept)})
+    law = _laid_out(op, x)
     return replace(law, bare=law.bare and not is_sum)
 
 

@@ -14,7 +14,8 @@ from torch_pallas._private import jaxprs, refs
 from torch_pallas.autograd.body.nodes import Block, Op, Ref, Span, SsaValue, window_shape
 from torch_pallas.autograd.common import repeat
 from torch_pallas.ir.interpret import evaluate
-from torch_pallas.ir.regions import CALLS, CUSTOM_CALLS, callee
+from torch_pallas.ir.regions import CALLS, CUSTOM_CALLS, callee, switch
+from torch_pallas.ir.window import nearest
 
 
 class Env(dict[SsaValue, Any]):
@@ -107,8 +108,7 @@ def _store(op: Op, env: Env) -> None:
         if op.mask is not None:
             value = jnp.where(env[op.mask], value, 0)
             index = tuple(
-                i if isinstance(i, pl.Slice) else jnp.clip(jnp.where(i < 0, i + size, i), 0, size - 1)
-                for i, size in zip(index, op.ref.shape)
+                i if isinstance(i, pl.Slice) else nearest(i, size) for i, size in zip(index, op.ref.shape)
             )
         refs.add_at(ref, index, value)
     else:
@@ -121,12 +121,7 @@ def _store(op: Op, env: Env) -> None:
 
 def _cond(op: Op, env: Env) -> list[Any]:
     branches, index = [lambda block=block: run(block, env) for block in op.blocks], env[op.ins[0]]
-    if isinstance(index, _Platforms):
-        named = {name: branch for names, branch in zip(index, branches) for name in names or ["default"]}
-        return lax.platform_dependent(**named)
-    return (
-        lax.cond(index != 0, branches[1], branches[0]) if len(branches) == 2 else lax.switch(index, branches)
-    )
+    return switch(index, branches, index if isinstance(index, _Platforms) else None)
 
 
 def _loop(op: Op, env: Env) -> list[Any]:

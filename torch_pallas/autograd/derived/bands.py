@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from torch_pallas.autograd.body.from_jaxpr import builder
-from torch_pallas.autograd.body.nodes import Block, Op, Ref, SsaValue, walk, whole
+from torch_pallas.autograd.body.nodes import Ref, replaced, walk, whole
 from torch_pallas.autograd.derived.block_places import tiled_bytes
 from torch_pallas.autograd.derived.cotangent_refs import CotangentRef
 from torch_pallas.autograd.derived.kernel import Kernel
@@ -64,24 +64,15 @@ class Band:
             """Until the last pass it waits at the block that is written first, so nothing is written back."""
             ids, ready = list(args), True
             for axis in self.returning:
-                ready &= args[axis] == route.grid[axis] - 1 - route.first(axis)
+                ready &= args[axis] == route.last(axis)
             for axis in self.inner:
                 ids[axis] = jnp.where(ready, args[axis], np.int32(route.first(axis)))
             return cot_ref.operand.index_map(*ids)
 
+        in_band = lambda op: op.replace(ref=band, window=(slot, *op.window)) if op.ref is ref else op
         return kernel.replace(
-            ops=[*before.ops, *_within(kernel.ops, ref, band, slot), *after.ops],
+            ops=[*before.ops, *replaced(kernel.ops, in_band), *after.ops],
             outputs={**kernel.outputs, cot_ref.result: cot_ref.operand.replace(index_map=index_map)},
             scratch=[*kernel.scratch, band],
             parallel=[axis for axis in kernel.parallel if axis in axes and axis not in self.inner],
         )
-
-
-def _within(ops: Sequence[Op], ref: Ref, band: Ref, slot: SsaValue) -> list[Op]:
-    def moved(op: Op) -> Op:
-        if op.ref is ref:
-            return op.replace(ref=band, window=(slot, *op.window))
-        blocks = [Block(b.params, _within(b.ops, ref, band, slot), b.results) for b in op.blocks]
-        return op.replace(blocks=blocks) if blocks else op
-
-    return list(map(moved, ops))

@@ -48,8 +48,7 @@ class Tiling:
     def listed_starts(self) -> np.ndarray:
         """The same, as a row for each index along `axes`."""
         shape = [size if axis in self.axes else 1 for axis, size in enumerate(self.grid)]
-        steps = {axis: np.arange(size) for axis, size in enumerate(shape, -len(shape))}
-        columns = [np.broadcast_to(start.at(steps), shape).reshape(-1) for start in self.starts or ()]
+        columns = [start.listed(shape).reshape(-1) for start in self.starts or ()]
         return np.array(columns, np.int64).reshape(-1, self.blocks).T
 
     @functools.cached_property

@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
-from jax.experimental import pallas as pl
 
 from torch_pallas.autograd.body.from_jaxpr import builder
 from torch_pallas.autograd.body.nodes import WRITES, Block, Op, Ref, SsaValue, Underivable, refs_in, walk
@@ -65,14 +64,8 @@ def checkpoints(
         is_value = not site.ref and site.op.kind == "load"
         kept = SsaValue(site.value.shape, narrowest(kernel.ops, site.value)) if is_value else site.value
         ref = slot_for(kept, as_row=bool(kernel.form.tpu))
-        operand = Operand(
-            name=names.get(site.ref or site.op.ref, "checkpoint"),
-            shape=(*(grid[axis] for axis in axes), *ref.shape),
-            dtype=ref.dtype,
-            block=(*[pl.Squeezed()] * len(axes), *map(pl.Blocked, ref.shape)),
-            index_map=lambda *ids: (*(ids[axis] for axis in axes), *[0] * len(ref.shape)),
-        )
-        return Checkpoint(ref, tuple(axes), operand)
+        name = names.get(site.ref or site.op.ref, "checkpoint")
+        return Checkpoint(ref, tuple(axes), Operand.per_step(name, ref, grid, axes))
 
     return {site: checkpoint(site) for site in sites}
 

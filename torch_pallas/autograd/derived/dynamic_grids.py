@@ -3,11 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import tpu as pltpu
 from jax.tree_util import Partial
 
 from torch_pallas._private import jaxprs, refs
@@ -16,7 +13,6 @@ from torch_pallas.autograd.common import Arrays, Flags
 from torch_pallas.autograd.custom import VjpRule
 from torch_pallas.ir.analysis import Placement, analyse
 from torch_pallas.ir.emit import emit
-from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.record import Call, Operand
 from torch_pallas.schedule.remap import Remap
 
@@ -35,7 +31,7 @@ def within_bounds(call: Call, moving: Flags, derive: Callable[[Call, Flags], Vjp
 
 def _bounded(call: Call) -> Call:
     """Return the call on a static grid. A new scalar prefetch array holds the true sizes. Extra steps do nothing."""
-    rank, dynamic = len(call.grid), [axis for axis, size in enumerate(call.grid) if size is None]
+    rank, dynamic = len(call.grid), call.dynamic_axes
     bounds = {axis: min(_limits(call, axis), default=-1) for axis in dynamic}
     if -1 in bounds.values():
         raise Underivable("the size of its grid is not static, and no operand bounds it")
@@ -57,22 +53,11 @@ def _bounded(call: Call) -> Call:
         return placement.indices[dim] is None and placement.follows[dim] is None
 
     def body(sizes: Any, *body_refs: Any) -> None:
-        lengths = {axis: sizes[n] for n, axis in enumerate(dynamic)}
-        inside = True
-        for axis, length in lengths.items():
-            inside &= pl.program_id(axis) < length
-
-        @pl.when(inside)
-        def _() -> None:
-            evaluate(
-                call.jaxpr,
-                body_refs,
-                {"num_programs": lambda eqn: lengths.get(eqn.params["axis"], NotImplemented)},
-            )
+        remap.run_within({axis: sizes[n] for n, axis in enumerate(dynamic)}, body_refs)
 
     blocked = {ref: operand(call.operands[ref], analyse(call).placements[ref]) for ref in call.blocked}
-    sizes = Operand.whole("grid size", jax.ShapeDtypeStruct((len(dynamic),), np.dtype(np.int32)), pltpu.SMEM)
-    return Remap.resized(call, bounds, tables=(sizes,)).apply(blocked, body)
+    remap = Remap.resized(call, bounds, tables=(Operand.table("grid size", len(dynamic)),))
+    return remap.apply(blocked, body)
 
 
 def _limits(call: Call, axis: int) -> Iterator[int]:

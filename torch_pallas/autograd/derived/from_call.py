@@ -52,6 +52,6 @@ def read_kernel(call: Call, form: Form) -> Kernel:
         inputs=dict(ports[len(call.prefetch) : call.first_output]),
         outputs=outputs,
         scratch=[ref for ref in scratch if ref in carried],
-        aliases={refs[call.first_output + result]: refs[source] for source, result in call.aliases},
+        aliases={refs[output]: refs[source] for output, source in call.donors.items()},
         parallel=range(len(grid)),
     )

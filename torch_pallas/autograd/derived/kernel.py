@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,7 +18,8 @@ from torch_pallas.autograd.body.simplify import simplify
 from torch_pallas.autograd.body.to_jaxpr import Env, allocation, run
 from torch_pallas.autograd.derived.forms import Form
 from torch_pallas.ir.emit import emit
-from torch_pallas.ir.record import DERIVED, Call, Operand, signature_with
+from torch_pallas.ir.grid.per_step import ALWAYS, PerStep, static_indices
+from torch_pallas.ir.record import DERIVED, Call, Operand, signature_with, without_input_fusion
 from torch_pallas.layouts.tpu.pipeline.dimension_semantics import parallel_axes
 
 Ports = Mapping[Ref, Operand]
@@ -33,6 +35,9 @@ class Route:
 
     def first(self, axis: int) -> int:
         return self.grid[axis] - 1 if axis in self.flipped else 0
+
+    def last(self, axis: int) -> int:
+        return self.grid[axis] - 1 - self.first(axis)
 
     def ids(self, counters: Sequence[Any]) -> list[Any]:
         """Return the user's grid indices, given the `program_id`s of a kernel that runs in this order."""
@@ -50,18 +55,20 @@ class Route:
         moving = [axis in axes for axis in self.axes if self.grid[axis] > 1]
         return moving == sorted(moving, reverse=True)
 
+    def ends(self, axes: Collection[int]) -> tuple[PerStep, PerStep]:
+        """Return the steps that are the first along all of `axes`, and those that are the last."""
+        first, last, ids = ALWAYS, ALWAYS, static_indices(self.grid)
+        for axis in axes:
+            first, last = first & ids[axis].equals(self.first(axis)), last & ids[axis].equals(self.last(axis))
+        return first, last
+
     def at_end(
         self, b: Builder, ids: Sequence[SsaValue], fixed: Collection[int], last: bool
     ) -> SsaValue | None:
         """Return whether a step is the first (or last) with its indices along `fixed`. None if every step is."""
         others = [axis for axis, size in enumerate(self.grid) if size > 1 and axis not in fixed]
-        ends = [self.grid[axis] - 1 - self.first(axis) if last else self.first(axis) for axis in others]
-
-        def test(*indices: Any) -> Any:
-            result = indices[0] == ends[0]
-            for index, end in zip(indices[1:], ends[1:]):
-                result &= index == end
-            return result
+        ends = list(map(self.last if last else self.first, others))
+        test = lambda *indices: functools.reduce(operator.and_, map(operator.eq, indices, ends))
 
         return b.value(test, *(ids[axis] for axis in others)) if others else None
 
@@ -137,8 +144,6 @@ class Kernel:
                 asked = ["parallel"] * len(asked)  # a reduction axis of the forward may be parallel here
             semantics = tuple(asked[axis] if axis in self.parallel else "arbitrary" for axis in route.axes)
             params = params.replace(dimension_semantics=semantics)
-        if getattr(params, "allow_input_fusion", None) is not None:
-            params = params.replace(allow_input_fusion=None)
         return Call(
             name=self.name,
             location=self.call.location,
@@ -149,6 +154,6 @@ class Kernel:
             scratch=tuple(map(allocation, self.scratch)),
             body=body,
             aliases=tuple((given.index(source), made.index(out)) for out, source in self.aliases.items()),
-            compiler_params=params,
+            compiler_params=without_input_fusion(params),
             options={key: value for key, value in self.call.options.items() if key == "backend"},
         )

@@ -21,10 +21,11 @@ from torch_pallas.autograd.body.nodes import (
     refs_in,
     walk,
     window_shape,
+    written_outside,
 )
 from torch_pallas.autograd.body.shifts import ONE, Fact, Law, NoLaw, fact_of, joined, moved
 from torch_pallas.autograd.derived.primal import Primal
-from torch_pallas.ir.grid.per_step import ALWAYS, PerStep, static_indices
+from torch_pallas.ir.grid.per_step import ALWAYS, PerStep
 from torch_pallas.ir.grid.visits import visits
 
 State = dict[SsaValue, Fact]  # of refs, and of the results of a loop or a branch
@@ -89,10 +90,7 @@ class Maximum:
     def follow(self) -> None:
         """Interpret the first, middle and last steps. Raise `NoLaw` if an output may depend on the maximum."""
         primal, state = self.primal, State()
-        first = last = ALWAYS
-        for axis in primal.carried if self.is_carried else ():
-            index = static_indices(primal.grid)[axis]
-            first, last = first & index.equals(0), last & index.equals(primal.grid[axis] - 1)
+        first, last = primal.kernel.route.ends(primal.carried if self.is_carried else ())
         state = self._step(state, first)
         if self.is_carried:
             self._may_start, middle = False, ~first & ~last
@@ -203,12 +201,7 @@ class Maximum:
                 ends.append({**own, **dict(zip(op.outs, results))})
         if not ends:
             return
-        changed = [
-            _LATEST,
-            *op.outs,
-            *(ref for ref in refs_in([op], *WRITES) if ref not in refs_in([op], "alloc")),
-        ]
-        ends = [{key: end.get(key) for key in changed} for end in ends]
+        ends = [{key: end.get(key) for key in (_LATEST, *op.outs, *written_outside(op))} for end in ends]
         if not isinstance(self.home, Ref) and not state.get(_LATEST):
             ends = [{**end, _LATEST: None} for end in ends]  # it begins and ends inside the branch
             if any(isinstance(fact, Law) for end in ends for fact in end.values()):
@@ -225,8 +218,9 @@ class Maximum:
             self._start(self[v], state) if own is self.home and not isinstance(self[v], Law) else self[v]
             for own, v in zip(carry, op.ins[1:])
         ]
-        refs = [ref for ref in refs_in([op], *WRITES) if ref not in refs_in([op], "alloc")]
-        head: State = {**{key: state.get(key) for key in (_LATEST, *refs)}, **dict(zip(op.outs, starts))}
+        head: State = {key: state.get(key) for key in (_LATEST, *written_outside(op))} | dict(
+            zip(op.outs, starts)
+        )
         raises = any(_version(fact) for key, fact in head.items() if key is not _LATEST)
         raises |= any(self.home in inner.outs for inner in walk(body.ops))  # anew in each iteration
         head = _renamed(head, body) if raises else head

@@ -122,7 +122,7 @@ def _reading_final(
     def fill(block: Block) -> Sequence[SsaValue]:
         for op in block.ops:
             final = next(filter(is_final, op.outs), None) if op is last else None
-            if op.kind == "cond" and any(inner is last for inner in walk([op])):
+            if op.kind == "cond" and last in walk([op]):
                 op = b.refilled(op, fill)
             b.ops.append(op)
             if final is not None:

@@ -68,7 +68,7 @@ def _softmaxes(totals: Mapping[Var, Total]) -> dict[Var, Total]:
 def _only_sets(branch: Equation, totals: Mapping[Var, Total]) -> bool:
     """Whether the branch only initialises the totals, with one whole store to each."""
     for region in (region for region in regions.regions(branch) if region.jaxpr.eqns):
-        own = [var for var, atom in region.fixed.items() if not jaxprs.is_literal(atom) and atom in totals]
+        own = [var for var, atom in region.fixed.items() if jaxprs.is_among(atom, totals)]
         uses = [eqn for eqn in region.jaxpr.eqns if not jaxprs.used_by([eqn]).isdisjoint(own)]
         used = jaxprs.used_by(region.jaxpr.eqns)
         is_set = lambda eqn: eqn.primitive.name == "swap" and covers(refs.transforms_of(eqn))

@@ -53,9 +53,8 @@ def _waiting_place(
     places += [lambda ids, a=a: ids[a] for a in route.axes if a != axis and route.grid[a] <= route.grid[axis]]
     if any(index is None for index in known) or np.prod(route.grid) > _MOST_STEPS:
         return places[0]
-    everywhere = {dim: np.arange(size) for dim, size in enumerate(route.grid, -len(route.grid))}
     listed = lambda values: route.in_order(np.broadcast_to(values, route.grid))
-    works = np.any([listed(index.at(everywhere)) for index in known if index is not None], 0)
+    works = np.any([listed(index.listed(route.grid)) for index in known if index is not None], 0)
     ids = list(map(listed, np.indices(route.grid, sparse=True)))
     following = np.append(ids[axis][works], 0)[np.cumsum(works)]
     return max(places, key=lambda place: np.count_nonzero(~works & (place(ids) == following)))

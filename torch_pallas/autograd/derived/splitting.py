@@ -17,7 +17,6 @@ from torch_pallas.autograd.derived.kernel import Kernel, Route
 from torch_pallas.autograd.derived.primal import Primal
 from torch_pallas.autograd.derived.tape import Restore, SavePoint, sites
 from torch_pallas.ir.analysis import analyse
-from torch_pallas.ir.grid.per_step import ALWAYS, static_indices
 
 # Doing these again at every step costs less than a trip through memory.
 _CHEAP = {
@@ -133,12 +132,10 @@ def _first_kernel(primal: Primal, kernel: Kernel, kept: Mapping[SavePoint, Check
 
 def _is_set_at_first(primal: Primal, kernel: Kernel, steps: Steps, site: SavePoint) -> bool:
     """Whether a load gives, at whichever steps it runs, what the first step of the carried axes leaves."""
-    load, ops, first, last = site.op, list(walk(kernel.ops, into_loops=False)), ALWAYS, ALWAYS
+    load, ops = site.op, list(walk(kernel.ops, into_loops=False))
     if load.kind != "load" or any(value.literal is None for value in load.operands):
         return False
-    for axis in primal.carried:
-        index, start = static_indices(primal.grid)[axis], kernel.route.first(axis)
-        first, last = first & index.equals(start), last & index.equals(primal.grid[axis] - 1 - start)
+    first, last = kernel.route.ends(primal.carried)
     allowed = lambda op: first if ops.index(op) < ops.index(load) else last & ~first
     writes = (op for op in ops if op.kind != "cond" and load.ref in refs_in([op], *WRITES))
     return not any((steps.may_run[op] & ~allowed(op)).any() for op in writes)

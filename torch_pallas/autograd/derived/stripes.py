@@ -8,12 +8,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import tpu as pltpu
 from jax.tree_util import Partial
 
 from torch_pallas.autograd.common import Arrays, Flags, pick, repeat, wide
@@ -103,8 +100,7 @@ def _dim(tiling: Tiling, axis: int) -> int | None:
 
 def _stripe(call: Call, axis: int, width: int, dims: list[int | None]) -> Call:
     """Return the call for `width` indices of `axis`. One more scalar prefetch array gives the first of them."""
-    table = Operand.whole("stripe", jax.ShapeDtypeStruct((1,), np.dtype(np.int32)), pltpu.SMEM)
-    within = Remap.resized(call, {axis: width}, tables=(table,))
+    within = Remap.resized(call, {axis: width}, tables=(Operand.table("stripe", 1),))
     cut = {
         ref: within.moved(old).replace(
             shape=tuple(width * old.block_shape[d] if d == dim else n for d, n in enumerate(old.shape))

@@ -36,8 +36,7 @@ def discards_undefined(kernel: Kernel, tilings: Iterable[Tiling], lasting: Colle
 def _may_read_unwritten(call: Call) -> bool:
     """Whether a load may see an uninitialised part of an output, of scratch or of a `run_scoped` ref."""
     usages, ids = analyse(call).usages, grid_indices(call.grid)
-    aliased = {call.first_output + result for _, result in call.aliases}
-    for usage in (usages[n] for n in range(call.first_output, len(usages)) if n not in aliased):
+    for usage in (usages[n] for n in range(call.first_output, len(usages)) if n not in call.donors):
         if usage.reads_old.values.flat[0] or usage.reads_old.any() and not usage.overwrites.values.flat[0]:
             return True
     for scope in (eqn for eqn in jaxprs.equations(call.jaxpr) if eqn.primitive.name == "run_scoped"):

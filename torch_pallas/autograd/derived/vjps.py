@@ -38,7 +38,7 @@ def pullback(
         jaxpr = jaxprs.trace(gradients, list(map(like, operands)))
     linear = dependents(jaxpr, len(given))
     results = zip(jaxprs.opened(jaxpr).outvars, b.splice(jaxpr, operands))
-    return merge(moving, [None if jaxprs.is_literal(v) or v not in linear else grad for v, grad in results])
+    return merge(moving, [grad if jaxprs.is_among(v, linear) else None for v, grad in results])
 
 
 def differentiable(eqn: Equation) -> Callable[..., Arrays]:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from dataclasses import dataclass, field
 
 import numpy as np
 from jax.experimental import pallas as pl
@@ -29,20 +28,7 @@ from torch_pallas.layouts import buffers, recasts, tidying
 from torch_pallas.layouts.complex_numbers import without_complex_numbers
 from torch_pallas.layouts.written_tables import repair_written_tables
 
-
-@dataclass
-class _Lowering:
-    in_place: bool  # whether the program updates its inputs
-    # The inputs that read the memory of the output that they are aliased to. Their steps then run in order.
-    watching: list[int] = field(default_factory=list)
-
-
-def _merge_aliases(call: Call, to: _Lowering) -> Call:
-    call, to.watching = buffers.merge_aliases(call, in_place=to.in_place)
-    return call
-
-
-_PASSES: list[Pass[_Lowering]] = [
+_PASSES: list[Pass[buffers.Sharing]] = [
     Pass("idle blocks", lambda call, to: with_idle_blocks_in_range(call)),
     # Native code has loops, loads and stores, and none of a TPU's pipelines, copies or generator.
     Pass("for loops", lambda call, to: tidying.without_for_loops(call)),
@@ -55,7 +41,7 @@ _PASSES: list[Pass[_Lowering]] = [
     Pass("bitcast refs", lambda call, to: recasts.without_bitcast_refs(call)),
     Pass("complex numbers", lambda call, to: without_complex_numbers(call, "native code")),
     Pass("ramps", lambda call, to: with_masked_ramps_as_slices(call)),
-    Pass("aliases", _merge_aliases),
+    Pass("aliases", lambda call, to: to.merge_aliases(call)),
 ]
 
 
@@ -63,7 +49,7 @@ def build(call: Call, processor: Processor, name: str, *, in_place: bool) -> tup
     """Return the repaired call and its native kernel. `name` is that of the user's function."""
     check_addressable(call, "run on the CPU")
     _require_blocks(call)
-    lowering = _Lowering(in_place)
+    lowering = buffers.Sharing(in_place)
     written = run_passes(_PASSES, call, lowering)
     for operand in written.operands:
         if not numbers.has_type(operand.dtype):

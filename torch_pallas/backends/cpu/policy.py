@@ -39,7 +39,7 @@ def in_partial_sums(call: Call, processor: Processor) -> Call:
     shared = shared_out(
         call, _tasks_wanted(processor), WORTH_THREADS // 4, _MOST_PARTIAL, "one loop would use one core"
     )
-    aliased = {call.first_output + result for _, result in call.aliases}
+    aliased = call.donors
     written = (
         ref for ref in range(len(call.jaxpr.invars)) if ref not in aliased and analysis.is_written(ref)
     )

@@ -1,7 +1,7 @@
 """Sorting on the CPU: a bitonic network on the keys and their positions, with a row of the array in each lane."""
 
+import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from torch_pallas._private.types import Array, Equation, Ref
+from torch_pallas._private.types import Array, Ref
 from torch_pallas.rewrites.portable import sorting
 
 _FEW = 8  # the largest elements, up to which finding each in turn is faster
@@ -33,9 +33,7 @@ def _order(keys: Sequence[Array]) -> Array:
             @pl.when(high < count)
             def _() -> None:
                 pairs = [(ref[low], ref[high]) for ref in state]
-                swaps = pairs[-1][1] < pairs[-1][0]
-                for a, b in reversed(pairs[:-1]):
-                    swaps = (b < a) | ((a == b) & swaps)
+                swaps = sorting.precedes([b for _, b in pairs], [a for a, _ in pairs])
                 for ref, (a, b) in zip(state, pairs):
                     ref[low], ref[high] = jnp.where(swaps, b, a), jnp.where(swaps, a, b)
 
@@ -47,17 +45,5 @@ def _order(keys: Sequence[Array]) -> Array:
     return pl.run_scoped(network, *(pltpu.VMEM(x.shape, x.dtype) for x in columns)).T.reshape(*rows, count)
 
 
-def sort(eqn: Equation, *operands: Array) -> list[Any]:
-    axis = eqn.params["dimension"]
-    moved = [jnp.moveaxis(x, axis, -1) for x in operands]
-    order = _order([sorting.ordinal(x, canonical=True) for x in moved[: eqn.params["num_keys"]]])
-    return [jnp.moveaxis(jnp.take_along_axis(x, order, -1, mode="clip"), -1, axis) for x in moved]
-
-
-def top_k(eqn: Equation, x: Array) -> list[Any]:
-    count, axis = eqn.params["k"], eqn.params.get("axis", -1)
-    if count <= _FEW:
-        return sorting.top_k(x, count, axis)
-    x = jnp.moveaxis(x, axis, -1)
-    order = _order([~sorting.ordinal(x, canonical=False)])[..., :count]
-    return [jnp.moveaxis(y, -1, axis) for y in (jnp.take_along_axis(x, order, -1, mode="clip"), order)]
+sort = functools.partial(sorting.sort_by, _order)
+top_k = functools.partial(sorting.top_k_by, _order, _FEW)

@@ -42,7 +42,7 @@ class Built:
 def build(call: Call, target: GpuTarget, *, in_place: bool) -> Built:
     """Try ever fewer stages and smaller tiles, until Triton takes the kernel and it fits the chip with no spills."""
     lowering = Lowering(
-        target, in_place, frozenset(mosaic.dropped_results(call.original) if call.original else ())
+        in_place, target, frozenset(mosaic.dropped_results(call.original) if call.original else ())
     )
     call = run_passes(PASSES, call, lowering)
     _require_types(call, target)

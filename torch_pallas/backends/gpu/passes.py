@@ -1,6 +1,6 @@
 """The repairs that a GPU needs before a call is translated, in order, each beside its reason."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from torch_pallas._private import gpu, refs
 from torch_pallas.backends.gpu import policy
@@ -16,12 +16,9 @@ from torch_pallas.targets import GpuTarget
 
 
 @dataclass
-class Lowering:
+class Lowering(buffers.Sharing):
     target: GpuTarget
-    in_place: bool  # whether the program updates its inputs
     unused: frozenset[int]  # the outputs that the program drops
-    # The inputs that read the memory of the output that they are aliased to. Their steps then run in order.
-    watching: list[int] = field(default_factory=list)
 
 
 def _as_triton(call: Call, to: Lowering) -> Call:
@@ -31,11 +28,6 @@ def _as_triton(call: Call, to: Lowering) -> Call:
         if gpu.back_end_of(call) == "mosaic_gpu"
         else call
     )
-
-
-def _merge_aliases(call: Call, to: Lowering) -> Call:
-    call, to.watching = buffers.merge_aliases(call, in_place=to.in_place)
-    return call
 
 
 PASSES: list[Pass[Lowering]] = [
@@ -52,7 +44,7 @@ PASSES: list[Pass[Lowering]] = [
     Pass("complex numbers", lambda call, to: without_complex_numbers(call, str(to.target))),
     # Every program sees the same global memory, so what one writes there orders it with the others.
     Pass("unused outputs", lambda call, to: tidying.dropping_outputs(call, to.unused)),
-    Pass("aliases", _merge_aliases),
+    Pass("aliases", lambda call, to: to.merge_aliases(call)),
     # The steps whose output blocks a table chooses would run on one of the card's hundred or so multiprocessors.
     Pass("owners", lambda call, to: call if to.watching or to.in_place else policy.among_owners(call)),
 ]

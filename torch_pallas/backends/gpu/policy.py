@@ -74,7 +74,7 @@ def _in_stages(call: Call, room: Room) -> Call:
         for side, (position, maker) in itertools.product((0, 1), enumerate(body.eqns)):
             if not any(var is dot.invars[side] for var in maker.outvars) or dot.outvars[0].aval.ndim != 2:
                 continue
-            sources, op = needed(body.eqns, maker.outvars, lambda eqn: False), Stage(position)
+            sources, op = needed(body.eqns, maker.outvars), Stage(position)
             is_wide = dot.outvars[0].aval.shape[1 - side] * _LEAST_ROWS > room.value
             if is_wide and any(eqn.primitive.name == "dot_general" for eqn in sources) and is_legal(call, op):
                 kept = op.kept(call)

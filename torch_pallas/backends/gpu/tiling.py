@@ -110,9 +110,7 @@ def _values(body: OpenJaxpr) -> list[Var]:
 
 
 def _shape(atom: Atom, pieces: Pieces) -> list[int]:
-    sides = {
-        cut.axes[atom]: n for cut, n in pieces.items() if not jaxprs.is_literal(atom) and atom in cut.axes
-    }
+    sides = {cut.axes[atom]: n for cut, n in pieces.items() if jaxprs.is_among(atom, cut.axes)}
     return [pl.next_power_of_2(sides.get(axis, size)) for axis, size in enumerate(atom.aval.shape)]
 
 
@@ -237,7 +235,7 @@ class _Products:
             live = [var for var in live if last.get(var, n) > n]
 
     def _is_computed(self, atom: Atom) -> bool:
-        return not jaxprs.is_literal(atom) and atom in self.computed
+        return jaxprs.is_among(atom, self.computed)
 
     def _options(self, cut: Cut) -> list[int]:
         if self._is_batched(cut):
@@ -284,9 +282,7 @@ class _Products:
         shared = collections.Counter[Hashable]()  # for each loop or branch, of which one runs at a time
         for dot in self.dots:
             for atom, size, held in self._tiles(dot, pieces):
-                is_streamed = (
-                    held < size or loop is None or (not jaxprs.is_literal(atom) and atom in loop.axes)
-                )
+                is_streamed = held < size or loop is None or jaxprs.is_among(atom, loop.axes)
                 shared[id(dot) if held < size else self.homes[id(dot)]] += held * (
                     self.room.stages if is_streamed else 1
                 )

@@ -60,14 +60,13 @@ def pointers_of(call: Call, arrays: Sequence[Argument], watching: Sequence[int])
     ]
     sources: list[int | None] = list(range(len(operands)))
     starts: list[int | None] = []
-    donors = {call.first_output + result: source for source, result in call.aliases}
 
     def is_spare(source: int) -> bool:
         is_used = source < len(call.prefetch) or analysis.is_read(source) or analysis.is_written(source)
         return source in watching or not is_used
 
     for ref in written:
-        donor = donors.get(ref, ref if ref < call.first_output else None)
+        donor = call.donors.get(ref, ref if ref < call.first_output else None)
         if donor is None and not may_stay_unwritten(call, ref):
             starts.append(None)
         elif donor == ref or (
@@ -79,7 +78,7 @@ def pointers_of(call: Call, arrays: Sequence[Argument], watching: Sequence[int])
             operands.append(arrays[ref])
             sources.append(None if donor is None else sizes + donor)
     own = {ref: n for n, ref in enumerate(written, len(operands))}
-    own |= {source: own[ref] for ref, source in donors.items() if source in watching}
+    own |= {source: own[ref] for ref, source in call.donors.items() if source in watching}
     return Pointers(
         operands, sources, written, starts, [own.get(ref, sizes + ref) for ref in range(len(arrays))]
     )

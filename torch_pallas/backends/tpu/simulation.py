@@ -130,7 +130,7 @@ def _interpreted(
         itertools.takewhile(lambda a: a in parallel_axes(call) and call.grid[a], range(len(call.grid)))
     )
     # The interpreter sees no revisit of an aliased output, so we watch those, on one core.
-    aliased = [call.first_output + output for _, output in call.aliases]
+    aliased = list(call.donors)
     watched = [ref - call.first_output for ref in aliased if is_scheduled(call, ref) and alone]
     # A staged copy writes back more than it changes, and would undo another core's work.
     needs_one_core = watched or counted_semaphores.reads_semaphores(call) or staged_copies.writes_views(call)

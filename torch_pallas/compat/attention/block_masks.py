@@ -16,11 +16,12 @@ from torch_pallas.compat import blocks
 from torch_pallas.compat.attention.kernel import Place, Term, TileRule, TileRules
 from torch_pallas.compat.attention.tiles import EMPTY, FULL, PARTIAL, Lists, Tiles
 from torch_pallas.compat.blocks import LANES, ROWS
+from torch_pallas.ir.operands import round_up
 
 
 def tiles_for(tiles: Tiles, block: tuple[int, int]) -> Tiles:
     if not blocks.tpu() and all(side in (32, 64, 128) for side in block):
-        return replace(tiles, rows=min(block[0], blocks.round_up(tiles.q_len, ROWS)), columns=block[1])
+        return replace(tiles, rows=min(block[0], round_up(tiles.q_len, ROWS)), columns=block[1])
     most = max(15 * block[0], ROWS)  # so that the states of a tile's blocks fit in 32 bits
     return replace(tiles, rows=min(tiles.rows, most - most % (LANES if most >= LANES else ROWS)))
 

@@ -26,6 +26,7 @@ from torch_pallas.compat.attention.kernel import Place, Term, TileRule
 from torch_pallas.compat.attention.tiles import Tiles
 from torch_pallas.compat.attention.tracing import POSITIONS, Mod
 from torch_pallas.compat.checks import Check
+from torch_pallas.ir.window import nearest
 
 Reader = Callable[..., Array]  # a load in the kernel, from the ref of its term, the place, and its indices
 
@@ -153,7 +154,7 @@ class Bound:
             at = np.int32(0)
             for index, dim in zip(indices, inner):
                 own, size = index.astype(np.int32), tensor.shape[dim]
-                at = at * size + jnp.clip(jnp.where(own < 0, own + size, own), 0, size - 1)
+                at = at * size + nearest(own, size)
             if not blocks.tpu():
                 return ref[0, at]
             row, places = ref[...], lax.broadcasted_iota(np.int32, ref.shape, 1)

@@ -13,10 +13,13 @@ from torch_pallas.ir.record import Call
 
 def shared_pairs(call: Call) -> dict[int, int]:
     """Map each input ref that the body uses, and that shares an array with an output, to that output."""
-    pairs = ((source, call.first_output + result) for source, result in call.aliases)
     analysis = analyse(call)
     used = lambda ref: ref >= len(call.prefetch) and (analysis.is_read(ref) or analysis.is_written(ref))
-    return {source: result for source, result in pairs if used(source) and _shares(call, source, result)}
+    return {
+        source: result
+        for result, source in call.donors.items()
+        if used(source) and _shares(call, source, result)
+    }
 
 
 def _shares(call: Call, source: int, result: int) -> bool:
@@ -57,8 +60,7 @@ def reads_come_first(call: Call, source: int, result: int) -> bool:
     """Whether each step finishes reading the input before it accesses the output."""
     body = call.jaxpr
     uses = [
-        [n for n, eqn in enumerate(body.eqns) if any(atom is body.invars[ref] for atom in eqn.invars)]
-        for ref in (source, result)
+        [n for n, eqn in enumerate(body.eqns) if body.invars[ref] in eqn.invars] for ref in (source, result)
     ]
     return max(uses[0], default=-1) < min(uses[1], default=len(body.eqns))
 

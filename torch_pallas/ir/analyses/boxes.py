@@ -99,15 +99,22 @@ def swept_by(visit: Visit[Known], loop: Loop) -> list[tuple[Atom, list[Box]]]:
     return [(body.fixed[var], boxes) for var, boxes in sweep.stores if var in body.fixed]
 
 
-def covered(box: Box, parts: Sequence[Box]) -> bool:
-    volume = lambda sides: math.prod(stop - start for start, stop in sides)
+def covered(box: Box, parts: Sequence[Sequence[Sequence[int]]], most: int = _MOST_CELLS) -> bool:
+    """Cut `box` at every part's edges, and mark the cells of each. A part's side may have a stride too."""
+    volume = lambda sides: math.prod(side[1] - side[0] for side in sides)
     if not parts or sum(map(volume, parts)) < volume(box):
         return False
-    cuts = [np.unique([side, *(part[axis] for part in parts)]) for axis, side in enumerate(box)]
-    if math.prod(map(len, cuts)) > _MOST_CELLS:
+    cuts = [
+        np.arange(low, high + 1)
+        if any(slice(*side).step not in (None, 1) for side in sides)
+        else np.unique(np.clip([low, high, *(end for side in sides for end in side[:2])], low, high))
+        for (low, high), *sides in zip(box, *parts)
+    ]
+    if math.prod(len(cut) - 1 for cut in cuts) > most:
         return False
     cells = np.zeros([len(cut) - 1 for cut in cuts], bool)
-    cells_of = lambda sides: tuple(slice(*np.searchsorted(cut, side)) for cut, side in zip(cuts, sides))
     for part in parts:
-        cells[cells_of(part)] = True
-    return bool(cells[cells_of(box)].all())
+        cells[tuple(slice(*np.searchsorted(cut, side[:2]), *side[2:]) for cut, side in zip(cuts, part))] = (
+            True
+        )
+    return bool(cells.all())

@@ -53,7 +53,7 @@ def _is_same(a: Ramp, b: Ramp, shape: tuple[int, ...]) -> bool:
 
 class _Reader:
     def __init__(self, facts: Facts[Known]) -> None:
-        self._facts, self._makers = facts, {var: eqn for eqn in facts.jaxpr.eqns for var in eqn.outvars}
+        self._facts, self._makers = facts, jaxprs.makers(facts.jaxpr.eqns)
 
     def slice(self, index: pl.Slice, axis: int, rank: int) -> Ramp | None:
         start, steps = self._facts[index.start], tuple(index.stride * (a == axis) for a in range(rank))

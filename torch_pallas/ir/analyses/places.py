@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from torch_pallas._private import jaxprs, kernels, refs
 from torch_pallas._private.types import Equation, Jaxpr, Var
 from torch_pallas.ir import window
-from torch_pallas.ir.analyses.boxes import KnownStarts
+from torch_pallas.ir.analyses.boxes import KnownStarts, covered
 from torch_pallas.ir.analyses.edge_masks import spans_up_to_the_edge
 from torch_pallas.ir.analyses.scalars import Scalars, tables_of
 from torch_pallas.ir.analysis import analyse
@@ -236,25 +236,10 @@ def _in_array(call: Call, ref: int, spans: Sequence[Span[Known]]) -> list[Span[K
 
 
 def _covers(shape: Sequence[int], windows: Sequence[tuple[Sequence[Span[Known]], PerStep]]) -> bool:
-    """Split the array at every window's edges, and mark the cells that each window covers."""
     boxes = [(corner, spans) for spans, runs in windows for corner in _corners(spans, runs)]
-    if not boxes or len(boxes) > _MOST_BOXES:
-        return False
-    cuts = [
-        np.arange(size + 1)
-        if any(spans[dim].stride > 1 for spans, _ in windows)
-        else np.unique(
-            np.clip([0, size, *(c[dim] + n for c, spans in boxes for n in (0, spans[dim].size))], 0, size)
-        )
-        for dim, size in enumerate(shape)
-    ]
-    if math.prod(len(cut) - 1 for cut in cuts) > _MOST_CELLS:
-        return False
-    cells = np.zeros([len(cut) - 1 for cut in cuts], bool)
-    for corner, spans in boxes:
-        ends = (np.searchsorted(cut, (at, at + span.reach)) for cut, at, span in zip(cuts, corner, spans))
-        cells[tuple(slice(low, high, span.stride or 1) for (low, high), span in zip(ends, spans))] = True
-    return bool(cells.all())
+    inside = lambda at, reach, stride: (max(at, at % stride), at + reach, stride)  # it may start in padding
+    parts = ([inside(at, s.reach, s.stride or 1) for at, s in zip(corner, spans)] for corner, spans in boxes)
+    return len(boxes) <= _MOST_BOXES and covered(tuple((0, n) for n in shape), list(parts), _MOST_CELLS)
 
 
 def _corners(spans: Sequence[Span[Known]], runs: PerStep) -> np.ndarray:

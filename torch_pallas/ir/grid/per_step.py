@@ -144,6 +144,10 @@ class PerStep:
                 values = _extrapolated(values, dim, axis, np.asarray(wanted))
         return values
 
+    def listed(self, grid: Sequence[int]) -> np.ndarray:
+        """Return the value at each step. An axis that does not matter may be given the size 1."""
+        return np.broadcast_to(self.at(dict(enumerate(map(np.arange, grid), -len(grid)))), grid)
+
     def on(self, axes: Axes) -> np.ndarray:
         return self.at({dim: axis.indices for dim, axis in enumerate(axes, -len(axes)) if axis})
 

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
-from torch_pallas._private import jaxprs, kernels, meshes, refs, sparsecore
+from torch_pallas._private import jaxprs, meshes, refs, sparsecore
 from torch_pallas._private.types import Array, Equation, Jaxpr, OpenJaxpr, Ref, Var
 from torch_pallas.errors import UnsupportedError
 from torch_pallas.ir import regions
@@ -156,9 +156,8 @@ class _Subcores:
             "run_scoped": scope,
             "parallel_loop": parallel_loop,
             "sc_fetch_and_add": _fetch_and_add,
-            "emit_pipeline": lambda eqn, *args: evaluate(kernels.expand_pipeline(eqn), args, rules),
-            "pipeline_body": lambda eqn, *args: evaluate(
-                eqn.params["jaxpr"], kernels.pipeline_body_arguments(eqn, args), rules
+            **dict.fromkeys(
+                regions.PIPELINES, lambda eqn, *args: evaluate(*regions.pipeline_as_loops(eqn, args), rules)
             ),
         }
         return rules

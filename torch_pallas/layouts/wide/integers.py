@@ -23,7 +23,7 @@ from torch_pallas.ir.effects import COPIES, written_refs
 from torch_pallas.ir.emit import emit
 from torch_pallas.ir.interpret import environment
 from torch_pallas.ir.liveness import without_dead_code
-from torch_pallas.ir.operands import without_input_fusion, without_inputs
+from torch_pallas.ir.operands import without_inputs
 from torch_pallas.ir.program import Program
 from torch_pallas.ir.read import arguments, read
 from torch_pallas.ir.record import Call, Operand, Rewrite
@@ -358,7 +358,6 @@ class _Replay:
                 for source, result in call.aliases
                 for n in range(counts[source])
             ),
-            compiler_params=without_input_fusion(call.compiler_params),
             interface=None,
         )
         return changed.with_traced(replay)

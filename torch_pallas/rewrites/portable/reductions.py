@@ -1,12 +1,10 @@
 """Reductions with a function of the user's."""
 
-import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
-from torch_pallas.ir.interpret import evaluate
+from torch_pallas.ir.interpret import lifted
 from torch_pallas.rewrites.rules import Decompositions
 from torch_pallas.rewrites.values import Site
 
@@ -17,8 +15,7 @@ RULES = Decompositions()
 def _reduce(site: Site, *args: Any) -> list[Any]:
     """Combine neighbours until one is left, so that the elements keep their order."""
     count, shape, axes = len(site.eqn.outvars), site.out.shape, sorted(site.params["dimensions"])
-    combine = lambda *scalars: evaluate(site.params["jaxpr"], scalars)
-    combine = functools.reduce(lambda inner, _: jax.vmap(inner), range(len(shape) + 1), combine)
+    combine = lifted(site.params["jaxpr"], len(shape) + 1)
     rows = [jnp.moveaxis(x, axes, range(len(axes))).reshape(-1, *shape) for x in args[:count]]
     starts = [jnp.full((1, *shape), start) for start in args[count : 2 * count]]
     while len(rows[0]) > 1:

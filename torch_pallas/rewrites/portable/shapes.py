@@ -18,11 +18,11 @@ def _stack(site: Site, *parts: Any) -> Any:
 
 
 @RULES.of("unstack", "as slices")
-def _unstack(site: Site, x: Array) -> list[Any]:
+def unstack(site: Site, x: Array) -> list[Any]:
     axis = site.params["axis"]
     return [lax.index_in_dim(x, index, axis, keepdims=False) for index in range(x.shape[axis])]
 
 
 @RULES.of("reshape", "as a transpose and a reshape")
-def _reshape(site: Site, x: Array) -> Any:
+def permuted_reshape(site: Site, x: Array) -> Any:
     return x.transpose(site.params["dimensions"]).reshape(site.params["new_sizes"])

@@ -1,6 +1,7 @@
 """Sorting and searching."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
-from torch_pallas._private.types import Array
+from torch_pallas._private.types import Array, Equation
 from torch_pallas.rewrites.rules import Decompositions
 from torch_pallas.rewrites.values import Site
 
@@ -36,13 +37,19 @@ def ordinal(x: Array, *, canonical: bool) -> Any:
     return jnp.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
 
 
+def precedes(keys: Sequence[Array], others: Sequence[Array]) -> Array:
+    """Compare as a dictionary does: the first keys that differ decide."""
+    is_less = keys[-1] < others[-1]
+    for own, other in zip(keys[-2::-1], others[-2::-1]):
+        is_less = (own < other) | ((own == other) & is_less)
+    return is_less
+
+
 def _exchanged(keys: list[Any], others: list[Any], takes_larger: Any) -> list[Any]:
     """Keep the smaller or the larger of each pair. Of several keys, the last tells any two elements apart."""
     if len(keys) == 1:
         return [jnp.where(takes_larger, jnp.maximum(keys[0], others[0]), jnp.minimum(keys[0], others[0]))]
-    is_less = keys[-1] < others[-1]
-    for own, other in zip(keys[-2::-1], others[-2::-1]):
-        is_less = (own < other) | ((own == other) & is_less)
+    is_less = precedes(keys, others)
     return [jnp.where(is_less == takes_larger, other, own) for own, other in zip(keys, others)]
 
 
@@ -105,14 +112,21 @@ def _sorted_floats(x: Array) -> Any:
 @RULES.of("sort", "by a bitonic network")
 def _sort(site: Site, *operands: Array) -> list[Any]:
     axis = site.params["dimension"]
-    x, *others = moved = [jnp.moveaxis(x, axis, -1) for x in operands]
+    x, others = jnp.moveaxis(operands[0], axis, -1), operands[1:]
     if x.shape[-1] < 2:
         return list(operands)
     if not others and jnp.issubdtype(x.dtype, jnp.floating) and x.shape[-1] <= _SPARE_CODES // 4:
         return [jnp.moveaxis(_sorted_floats(x), -1, axis)]
     if not others and x.dtype.kind in "iu":
         return [jnp.moveaxis(_sorted([x])[0], -1, axis)]
-    sources = _sources([ordinal(x, canonical=True) for x in moved[: site.params["num_keys"]]])
+    return sort_by(_sources, site.eqn, *operands)
+
+
+def sort_by(order: Callable[[list[Any]], Array], eqn: Equation, *operands: Array) -> list[Any]:
+    """`order` says where each element comes from, once the last axis of some integer keys is sorted."""
+    axis = eqn.params["dimension"]
+    moved = [jnp.moveaxis(x, axis, -1) for x in operands]
+    sources = order([ordinal(x, canonical=True) for x in moved[: eqn.params["num_keys"]]])
     return [jnp.moveaxis(jnp.take_along_axis(x, sources, -1, mode="clip"), -1, axis) for x in moved]
 
 
@@ -142,11 +156,17 @@ def _taken(x: Array, sources: Array, axis: int) -> list[Any]:
 
 @RULES.of("top_k", "one at a time, or by a bitonic network")
 def _top_k(site: Site, x: Array) -> list[Any]:
-    k, axis = site.params["k"], site.params.get("axis", -1)
-    if 2 * k <= (x.shape[axis] - 1).bit_length() ** 2 or k < 2:  # fewer passes than the network has
+    passes = (x.shape[site.params.get("axis", -1)] - 1).bit_length() ** 2 // 2  # of the network
+    return top_k_by(_sources, max(passes, 1), site.eqn, x)
+
+
+def top_k_by(order: Callable[[list[Any]], Array], few: int, eqn: Equation, x: Array) -> list[Any]:
+    """Up to `few` are taken one at a time, and more from a sort."""
+    k, axis = eqn.params["k"], eqn.params.get("axis", -1)
+    if k <= few:
         return top_k(x, k, axis)
     x = jnp.moveaxis(x, axis, -1)
-    return _taken(x, _sources([~ordinal(x, canonical=False)])[..., :k], axis)
+    return _taken(x, order([~ordinal(x, canonical=False)])[..., :k], axis)
 
 
 @RULES.of("approx_top_k", "exactly")

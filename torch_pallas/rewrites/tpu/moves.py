@@ -1,16 +1,13 @@
 """The data movements that the TPU rewrites are written with. None of them changes a value."""
 
-import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import tpu as pltpu
 
-from torch_pallas._private.types import Array, Jaxpr
-from torch_pallas.ir.interpret import evaluate
+from torch_pallas._private.types import Array
 from torch_pallas.rewrites.tpu.chip import LANES, SUBLANES, is_float, is_word
 
 
@@ -91,11 +88,6 @@ def powers_below(limit: int) -> list[int]:
 
 def next_power(size: int) -> int:
     return 1 << len(powers_below(size))
-
-
-def lifted(jaxpr: Jaxpr, rank: int) -> Callable[..., Any]:
-    """Return a jaxpr of scalars as a function of arrays of one shape."""
-    return functools.reduce(lambda f, _: jax.vmap(f), range(rank), lambda *args: evaluate(jaxpr, args))
 
 
 def gather_lanes(x: Array, wanted: Array, registers: Iterable[int]) -> Any:

@@ -193,7 +193,7 @@ def _run_scoped(step: Step, eqn: Equation, *args: Any) -> Sequence[Array]:
     body = eqn.params["jaxpr"]
 
     def is_overwritten(ref: Var) -> bool:
-        first = next((inner for inner in body.eqns if any(atom is ref for atom in inner.invars)), None)
+        first = next(iter(jaxprs.users(body.eqns, ref)), None)
         is_store = first is not None and first.primitive.name == "swap" and covers(refs.transforms_of(first))
         return first is None or (is_store and first.outvars[0] not in jaxprs.used_by(body.eqns, body.outvars))
 

@@ -53,9 +53,7 @@ def needed(
     eqns: Sequence[Equation], results: Sequence[Any] = (), wanted: Sequence[Equation] | None = None
 ) -> list[Equation]:
     """The equations that `results` and those in `wanted` rest on. By default, all with effects are wanted."""
-    kept = effects.needed(
-        eqns, results, _acts if wanted is None else lambda eqn: any(eqn is e for e in wanted)
-    )
+    kept = effects.needed(eqns, results, _acts if wanted is None else wanted.__contains__)
     unit().used.update(jaxprs.used_by(kept, results))
     return kept
 

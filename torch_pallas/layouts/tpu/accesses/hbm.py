@@ -94,7 +94,7 @@ def _in_hbm(operand: Operand, tiling: Tiling) -> Change:
     padded = tuple(map(round_up, operand.shape, tiling.copy_tiles(operand.shape, operand.dtype)))
     plain = padded == operand.shape == operand.ref_shape
     return Change(
-        Operand.whole(operand.name, operand.replace(shape=padded), pl.ANY),
+        operand.replace(shape=padded).in_hbm(),
         None if plain else lambda ref, *step: reshaping.window(ref, operand, [0] * len(padded)),
         padding(operand.shape, padded),
     )

@@ -93,16 +93,15 @@ def _left_in_hbm(need: _Need) -> _Found:
     if space_of(operand) == "hbm":
         return reshaping.widened(operand, operand.shape), "passed the whole array", None
     if need.ref < need.call.first_output and operand.shape and analyse(need.call).is_unused(need.ref):
-        return Change(Operand.whole(operand.name, operand, pl.ANY)), "left an unread input in HBM", None
+        return Change(operand.in_hbm()), "left an unread input in HBM", None
     return None
 
 
 def _as_scalars(need: _Need) -> _Found:
     operand, call = need.operand, need.call
-    aliased = {ref for source, output in call.aliases for ref in (source, call.first_output + output)}
     small = len(operand.shape) < 2 and math.prod(reshaping.reach_of(operand)) <= _SMEM_ELEMENTS
     scalar = all(site.shape == () for site in survey(call, need.tiling).of(need.ref))
-    if not (small and scalar and need.movable and operand.dtype.itemsize == 4) or need.ref in aliased:
+    if not (small and scalar and need.movable and operand.dtype.itemsize == 4) or call.is_aliased(need.ref):
         return None
     if operand.shape != reshaping.reach_of(operand):
         return None

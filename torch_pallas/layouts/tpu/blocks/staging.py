@@ -13,7 +13,7 @@ from torch_pallas._private.types import Ref
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.operands import Change, change_operands, step_of, with_donor
-from torch_pallas.ir.record import Call, Operand
+from torch_pallas.ir.record import Call
 from torch_pallas.layouts.tpu.blocks.enclosing_tiles import EnclosingTiles, enclosing_tiles_of
 from torch_pallas.layouts.tpu.pipeline.dimension_semantics import in_order
 from torch_pallas.layouts.tpu.tiling import Tiling
@@ -30,8 +30,7 @@ def all_of(conditions: Sequence[Any]) -> Any:
 
 
 def stage(call: Call, output: int, tiling: Tiling) -> tuple[Call, EnclosingTiles]:
-    donors = [source for source, result in call.aliases if result == output]
-    call = with_donor(call, output) if donors else call
+    call = with_donor(call, output) if call.first_output + output in call.donors else call
     ref, jaxpr, rank = call.first_output + output, call.jaxpr, len(call.grid)
     enclosing, usage = enclosing_tiles_of(call, ref, tiling), analyse(call).usages[ref]
     replaces = (
@@ -72,17 +71,14 @@ def stage(call: Call, output: int, tiling: Tiling) -> tuple[Call, EnclosingTiles
         last = all_of([index == pl.num_programs(axis) - 1 for axis, index in enumerate(step[:rank])])
         pl.when(last)(lambda: copy(buffer, in_hbm(bases), semaphore))
 
-    padded = Operand.whole(enclosing.operand.name, enclosing.operand.replace(shape=enclosing.padded), pl.ANY)
+    padded = enclosing.operand.replace(shape=enclosing.padded).in_hbm()
     scratch = (
         pltpu.VMEM(enclosing.shape, padded.dtype),
         pltpu.SMEM((len(enclosing.shape),), jnp.int32),
         pltpu.SemaphoreType.DMA(()),
     )
     changes = {ref: Change(padded, relayout=enclosing.relayout)}
-    for source, result in call.aliases:
-        if result == output:
-            changes[source] = Change(
-                padded.replace(name=call.operands[source].name), relayout=enclosing.relayout
-            )
+    if (source := call.donors.get(ref)) is not None:
+        changes[source] = Change(padded.replace(name=call.operands[source].name), relayout=enclosing.relayout)
     staged = change_operands(call, changes).replace(body=body, scratch=(*call.scratch, *scratch))
     return in_order(staged, range(rank)), enclosing

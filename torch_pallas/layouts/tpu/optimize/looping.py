@@ -19,7 +19,6 @@ from torch_pallas._private import refs, windows
 from torch_pallas._private.types import Array, Ref
 from torch_pallas.ir.analysis import Placement, analyse
 from torch_pallas.ir.interpret import evaluate
-from torch_pallas.ir.operands import without_input_fusion
 from torch_pallas.ir.record import Call, Operand, space_of
 from torch_pallas.layouts.tpu.accesses.sites import survey
 from torch_pallas.layouts.tpu.blocks import reshaping
@@ -183,7 +182,6 @@ def _looped(call: Call, factors: Factors, grown: Mapping[int, _Grown], unroll: i
         outputs=tuple(map(placed, range(first, len(call.operands)))),
         scratch=tuple(scratch),
         body=body,
-        compiler_params=without_input_fusion(call.compiler_params) if extra else call.compiler_params,
     )
     return merged.around(before=lambda *args: [*args, *(args[ref] for ref, _ in extra)]) if extra else merged
 
@@ -221,7 +219,7 @@ def is_scattered(call: Call, ref: int, factors: Factors) -> bool:
         or placement.all_axes & set(factors) != {last}
     ):
         return False
-    if any(source == ref for source, _ in call.aliases) or space_of(call.operands[ref]) != "vmem":
+    if call.is_aliased(ref) or space_of(call.operands[ref]) != "vmem":
         return False
     if not growth.can_grow(call, ref) or not placement.known:
         return True

@@ -43,7 +43,7 @@ def repair_aliases(call: Call) -> Call:
 
 
 def _source(call: Call, output: int) -> int:
-    return next(source for source, result in call.aliases if result == output)
+    return call.donors[call.first_output + output]
 
 
 def _fills_itself(call: Call, output: int) -> bool:

@@ -41,8 +41,7 @@ def _with_tables(call: Call, tables: Sequence[Operand], values: Sequence[Any]) -
     count = len(values)
     if not count or any(size is None or size < 1 for size in values):
         return call.replace(prefetch=tuple(tables), original=call.original)
-    dynamic = [axis for axis, size in enumerate(call.grid) if size is None]
-    sizes = dict(zip(dynamic, map(int, values)))
+    sizes = dict(zip(call.dynamic_axes, map(int, values)))
     rules = {"num_programs": lambda eqn: np.int32(sizes[eqn.params["axis"]])}
     static = Remap.resized(call, sizes).apply(
         body=lambda *refs: evaluate(call.jaxpr, refs, rules), prefetch=tuple(tables)

@@ -13,7 +13,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.pallas import tpu as pltpu
 
 from torch_pallas._private import jaxprs, refs
 from torch_pallas._private.types import Array, Equation, Shaped
@@ -25,13 +24,14 @@ from torch_pallas.executor.run import RULES
 from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.effects import uses_of
 from torch_pallas.ir.interpret import evaluate
-from torch_pallas.ir.operands import Change, Relayout, change_operands, round_up, without_input_fusion
+from torch_pallas.ir.operands import Change, Relayout, change_operands, round_up
 from torch_pallas.ir.record import Call, Operand, describe, space_of
 from torch_pallas.ir.window import is_plain
 from torch_pallas.layouts.tidying import without_pipelines
 from torch_pallas.layouts.tpu import tiling
 from torch_pallas.layouts.tpu.pipeline import paging
 from torch_pallas.layouts.tpu.vmem import size_text
+from torch_pallas.schedule.remap import Remap
 from torch_pallas.targets import TpuTarget
 
 
@@ -124,9 +124,10 @@ def _without(call: Call, table: int, target: TpuTarget, why: str) -> Call:
         if axes
     ]
     if readers and 4 * sum(entries) <= min(target.smem_bytes, _sizes(call)[table]) // 2:
-        call = _looked_up(call, readers).noting(
-            "worked out the index maps that read a table before the call", why, argument=name, cost="a gather"
-        )
+        call, count = _looked_up(call, readers), len(call.prefetch)
+        table += len(call.prefetch) - count
+        what = "worked out the index maps that read a table before the call"
+        call = call.noting(what, why, argument=name, cost="a gather")
     if _readers(call, table) or not analyse(call).is_unused(table):
         return paging.paged(call, table, list(_readers(call, table)), target, why)
     return paging.left_in_hbm(call, table)
@@ -134,7 +135,7 @@ def _without(call: Call, table: int, target: TpuTarget, why: str) -> Call:
 
 def _looked_up(call: Call, readers: Sequence[int]) -> Call:
     """Give each index of the readers' blocks a table of its own, over the axes that it depends on."""
-    count, rank, jaxpr, sizes = len(call.prefetch), len(call.grid), call.jaxpr, call.dynamic_sizes
+    count, rank, sizes = len(call.prefetch), len(call.grid), call.dynamic_sizes
     indices = [(ref, dim) for ref in readers for dim in range(len(call.operands[ref].shape))]
     axes = {(ref, dim): sorted(analyse(call).placements[ref].axes[dim]) for ref, dim in indices}
     extents = {index: [call.grid[axis] or 1 for axis in axes[index]] for index in indices}
@@ -150,37 +151,18 @@ def _looked_up(call: Call, readers: Sequence[int]) -> Call:
     def before(*args: Array) -> list[Array]:
         given, scalars = iter(args), args[sizes : sizes + count]
         grid = [next(given) if size is None else size for size in call.grid]
-        return [
-            *args[: sizes + count],
-            *(table_of(*index, scalars, grid) for index in indices),
-            *args[sizes + count :],
-        ]
+        return [*args[:sizes], *(table_of(*index, scalars, grid) for index in indices), *args[sizes:]]
 
     def placed(ref: int) -> Operand:
         def index_map(*step: Any) -> tuple[Any, ...]:
-            if ref not in readers:
-                return call.operands[ref].index_map(*step[: rank + count])
-            own = [(index, table) for index, table in zip(indices, step[rank + count :]) if index[0] == ref]
+            own = [(index, table) for index, table in zip(indices, step[rank:]) if index[0] == ref]
             return tuple(table[paging.flat_index([step[a] for a in axes[i]], extents[i])] for i, table in own)
 
         return call.operands[ref].replace(index_map=index_map)
 
-    tables = [
-        Operand.whole(
-            f"index {dim} of {call.operands[ref].name}",
-            jax.ShapeDtypeStruct((math.prod(extents[ref, dim]),), np.int32),
-            pltpu.SMEM,
-        )
-        for ref, dim in indices
-    ]
-    return call.replace(
-        prefetch=(*call.prefetch, *tables),
-        inputs=tuple(map(placed, range(count, call.first_output))),
-        outputs=tuple(map(placed, range(call.first_output, len(call.operands)))),
-        aliases=tuple((source + len(tables) * (source >= count), output) for source, output in call.aliases),
-        body=lambda *body_refs: evaluate(jaxpr, [*body_refs[:count], *body_refs[count + len(tables) :]]),
-        compiler_params=without_input_fusion(call.compiler_params),
-    ).around(before=before)
+    names = {(ref, dim): f"index {dim} of {call.operands[ref].name}" for ref, dim in indices}
+    tables = tuple(Operand.table(name, math.prod(extents[index])) for index, name in names.items())
+    return Remap.resized(call, {}, tables=tables).apply({ref: placed(ref) for ref in readers}).around(before)
 
 
 def _refusal(call: Call, target: TpuTarget) -> UnsupportedError:

@@ -24,11 +24,11 @@ from torch_pallas.ir.analysis import analyse
 from torch_pallas.ir.interpret import INLINE, Rules, evaluate
 from torch_pallas.ir.operands import (
     Change,
+    Refs,
     Relayout,
     change_operands,
     padding,
     round_up,
-    without_input_fusion,
 )
 from torch_pallas.ir.record import Call, Operand, space_of
 from torch_pallas.ir.window import Window
@@ -71,39 +71,21 @@ def reading(ref: object, table: Shaped, load: Callable[[Index], Array]) -> Rules
 
 def left_in_hbm(call: Call, table: int) -> Call:
     """Make the table an input in HBM. It becomes the first of them, if it was prefetched."""
-    in_hbm, count, rank = (
-        Operand.whole(call.operands[table].name, call.operands[table], pl.ANY),
-        len(call.prefetch),
-        len(call.grid),
-    )
-    if table >= count:
+    in_hbm = call.operands[table].in_hbm()
+    if table >= len(call.prefetch):
         return change_operands(call, {table: Change(in_hbm)})
-    inner, sizes = call.body, call.dynamic_sizes
-    order = [*(n for n in range(count) if n != table), table]
-
-    def placed(operand: Operand) -> Operand:
-        unused = lambda: np.zeros((), np.int32)  # no index map reads the table any more
-        return operand.replace(
-            index_map=lambda *step: operand.index_map(*step[: rank + table], unused(), *step[rank + table :])
-        )
-
-    return call.replace(
-        prefetch=tuple(call.prefetch[n] for n in order[:-1]),
-        inputs=(in_hbm, *map(placed, call.inputs)),
-        outputs=tuple(map(placed, call.outputs)),
-        aliases=tuple(
-            (order.index(source) if source < count else source, out) for source, out in call.aliases
-        ),
-        body=lambda *body_refs: inner(*(body_refs[order.index(n)] for n in range(count)), *body_refs[count:]),
-        compiler_params=without_input_fusion(call.compiler_params),
-    ).around(before=lambda *args: [*args[:sizes], *(args[sizes + n] for n in order), *args[sizes + count :]])
+    refs = Refs(call)
+    del refs.prefetch[table]
+    refs.inputs = {table: in_hbm, **refs.inputs}
+    return refs.apply(body=lambda old, _: call.body(*old))
 
 
 def paged(call: Call, table: int, readers: Sequence[int], target: TpuTarget, why: str) -> Call:
     """`readers` are the refs whose index maps read the table."""
     old, jaxpr, lines, rank = call.operands[table], call.jaxpr, _lines(target), len(call.grid)
-    shared = {ref for source, output in call.aliases for ref in (source, call.first_output + output)}
-    is_input = lambda ref: ref < call.first_output and ref not in shared and not analyse(call).is_written(ref)
+    is_input = lambda ref: (
+        ref < call.first_output and not call.is_aliased(ref) and not analyse(call).is_written(ref)
+    )
     fetched = [ref for ref in readers if is_input(ref) and space_of(call.operands[ref]) == "vmem"]
     size, dtype = round_up(math.prod(old.shape), PAGE), wide_type(old.dtype)
     as_pages = lambda x: jnp.pad(x.astype(dtype).reshape(-1), (0, size - x.size))
@@ -111,9 +93,7 @@ def paged(call: Call, table: int, readers: Sequence[int], target: TpuTarget, why
     changes = {table: Change(flat, relayout=Relayout("pages", as_pages, lambda x: x))}
     for ref, operand in ((ref, call.operands[ref]) for ref in readers):
         whole = operand.replace(shape=reshaping.reach_of(operand))
-        changes[ref] = Change(
-            Operand.whole(operand.name, whole, pl.ANY), relayout=padding(operand.shape, whole.shape)
-        )
+        changes[ref] = Change(whole.in_hbm(), relayout=padding(operand.shape, whole.shape))
     scratch = [
         pltpu.SMEM((lines * PAGE,), dtype),
         pltpu.SMEM((lines,), np.int32),

@@ -1,10 +1,7 @@
 """Keep what a kernel writes to a block that it leaves and comes back to."""
 
-from typing import Any
-
 from torch_pallas.ir.analysis import analyse
-from torch_pallas.ir.interpret import evaluate
-from torch_pallas.ir.operands import change_operands, with_donor
+from torch_pallas.ir.operands import Refs, change_operands, with_donor
 from torch_pallas.ir.record import Call, space_of
 from torch_pallas.layouts.tpu.accesses.sites import survey
 from torch_pallas.layouts.tpu.blocks import reshaping
@@ -62,16 +59,9 @@ def repair_written_inputs(call: Call, tiling: Tiling) -> Call:
 
 
 def _as_output(call: Call, ref: int) -> Call:
-    jaxpr, new = call.jaxpr, len(call.operands)
-
-    def body(*refs: Any) -> None:
-        evaluate(jaxpr, [*refs[:ref], refs[new], *refs[ref + 1 : new], *refs[new + 1 :]])
-
-    return call.replace(
-        outputs=(*call.outputs, call.operands[ref]),
-        aliases=(*call.aliases, (ref, len(call.outputs))),
-        body=body,
-    ).around(after=lambda *results: results[:-1])
+    refs = Refs(call)
+    refs.outputs["copy"], refs.donors["copy"], refs.moved[ref] = call.operands[ref], ref, "copy"
+    return refs.apply()
 
 
 def repair_revisits(call: Call, tiling: Tiling) -> Call:

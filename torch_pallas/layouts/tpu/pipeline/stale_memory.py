@@ -23,12 +23,11 @@ def clear_stale_memory(call: Call, unused: Collection[int], cores: int) -> Call:
     if call.is_derived:  # these write all that is read later
         return call
     analysis, first = analyse(call), call.first_output
-    aliased = {first + result for _, result in call.aliases}
-    outputs = [first + n for n in unfilled_outputs(call) if n not in unused]
+    outputs = [ref for ref in unfilled_outputs(call) if ref - first not in unused]
     outputs += [
         ref
         for ref in range(first, len(call.operands))
-        if ref not in (*outputs, *aliased) and analysis.usages[ref].reads_old.values.flat[0]
+        if ref not in (*outputs, *call.donors) and analysis.usages[ref].reads_old.values.flat[0]
         if space_of(call.operands[ref]) != "hbm"
     ]
     in_body = [ref for ref in outputs if _visits_each_block_once(call, ref)]
@@ -42,9 +41,7 @@ def clear_stale_memory(call: Call, unused: Collection[int], cores: int) -> Call:
     conditions = {ref: functools.partial(_is_new_block, call, ref) for ref in in_body} | dict.fromkeys(
         scratch, at_start
     )
-    cleared = with_zeroed_outputs(
-        clearing(call, conditions), [ref - first for ref in outputs if ref not in in_body]
-    )
+    cleared = with_zeroed_outputs(clearing(call, conditions), [ref for ref in outputs if ref not in in_body])
     for ref in outputs:
         cost = None if ref in in_body else "one pass over the array"
         cleared = cleared.guarding(

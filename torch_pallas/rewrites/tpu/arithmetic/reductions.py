@@ -6,11 +6,12 @@ from typing import Any
 import jax.numpy as jnp
 
 from torch_pallas._private.types import Array
+from torch_pallas.ir.interpret import lifted
 from torch_pallas.ir.traits import COMBINES, REDUCTIONS
 from torch_pallas.rewrites.rules import NO_RULE, Table
 from torch_pallas.rewrites.tpu.arithmetic.dtypes import SIGN
 from torch_pallas.rewrites.tpu.chip import is_float, is_packed, is_unsigned, lacks_rule
-from torch_pallas.rewrites.tpu.moves import iota, lifted, narrow, part, powers_below, rotate, settle, widen
+from torch_pallas.rewrites.tpu.moves import iota, narrow, part, powers_below, rotate, settle, widen
 from torch_pallas.rewrites.tpu.vector_layout import Form, layout, source
 from torch_pallas.rewrites.values import Site
 

@@ -10,6 +10,7 @@ from jax import lax
 
 from torch_pallas._private.types import Array
 from torch_pallas.ir.traits import RESHAPES
+from torch_pallas.rewrites.portable.shapes import permuted_reshape
 from torch_pallas.rewrites.rules import Table
 from torch_pallas.rewrites.tpu.chip import LANES, SUBLANES, Chip
 from torch_pallas.rewrites.tpu.movement import interleaving
@@ -137,9 +138,9 @@ def _reshape(value: Tracked, shape: Shape, chip: Chip) -> Any:
     return narrow(x.reshape(shape), value.dtype)
 
 
-@RULES.rule("reshape", "as a transpose and a reshape", "Mosaic lacks it", lambda s: s.params["dimensions"])
-def _permuted_reshape(site: Site, x: Array) -> Any:
-    return x.transpose(site.params["dimensions"]).reshape(site.out.shape)
+RULES.rule("reshape", "as a transpose and a reshape", "Mosaic lacks it", lambda s: s.params["dimensions"])(
+    permuted_reshape
+)
 
 
 @RULES.rule("reshape", "left out", "Mosaic lacks it", lambda s: not s.first.shape and not s.out.shape)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from torch_pallas._private.types import Array
+from torch_pallas.ir.interpret import lifted
 from torch_pallas.rewrites.rules import NO_RULE, Table
 from torch_pallas.rewrites.tpu.arithmetic.dots import FULL
 from torch_pallas.rewrites.tpu.chip import is_float
@@ -20,7 +21,7 @@ from torch_pallas.rewrites.tpu.movement.gather_indices import (
     is_separable,
     read_indexing,
 )
-from torch_pallas.rewrites.tpu.moves import iota, lifted, narrow, widen
+from torch_pallas.rewrites.tpu.moves import iota, narrow, widen
 from torch_pallas.rewrites.values import Site
 
 RULES = Table()

@@ -10,6 +10,7 @@ from jax import lax
 from torch_pallas._private.types import Array, Aval
 from torch_pallas.rewrites.constants import constant
 from torch_pallas.rewrites.engine import refuse
+from torch_pallas.rewrites.portable import shapes
 from torch_pallas.rewrites.rules import NO_RULE, Table
 from torch_pallas.rewrites.tpu.chip import LANES, SUBLANES, is_word
 from torch_pallas.rewrites.tpu.moves import (
@@ -198,10 +199,7 @@ def _stack(site: Site, *parts: Any) -> Any:
     return lax.concatenate([jnp.reshape(x, resized(site.out.shape, axis, 1)) for x in parts], axis)
 
 
-@RULES.rule("unstack", "as slices", "its reshapes may need rewriting", _stack_fails)
-def _unstack(site: Site, x: Array) -> list[Any]:
-    axis = site.params["axis"]
-    return [lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis])]
+RULES.rule("unstack", "as slices", "its reshapes may need rewriting", _stack_fails)(shapes.unstack)
 
 
 @RULES.rule(
