@@ -59,7 +59,6 @@ def loss_and_gradients(model, inputs):
     return torch.cat([x.flatten() for x in (loss, *torch.autograd.grad(loss, list(model.parameters())))])
 
 
-@slow
 @pytest.mark.parametrize("padding", [None, "left", "right", "packed"])
 def test_llama_has_the_stock_loss_and_gradients(pair, padding, device):
     (stock, ours), inputs = pair(), batch(padding)
@@ -67,7 +66,14 @@ def test_llama_has_the_stock_loss_and_gradients(pair, padding, device):
     assert_close(found, loss_and_gradients(stock, inputs), atol=1e-5, rtol=1e-4)
 
 
-@slow
+def test_hundreds_of_packed_sequences_do_not_see_each_other(pair, device):
+    stock, ours = pair(num_hidden_layers=1)
+    inputs = {"input_ids": torch.randint(3, 64, (1, 514)), "position_ids": torch.arange(514)[None] % 2}
+    with torch.no_grad():
+        found = ours.to(device)(**on(device, inputs), use_cache=False).logits.cpu()
+        assert_close(found, stock(**inputs, use_cache=False).logits, atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("kind", "padding", "options"),
     [
@@ -95,7 +101,6 @@ def test_generation_gives_the_stock_tokens_and_scores(pair, kind, padding, optio
     assert_close(found.logits, expected.logits, atol=1e-4, rtol=1e-4)
 
 
-@slow
 @pytest.mark.parametrize("padding", [None, "right"])
 def test_an_encoder_sees_both_ways(pair, padding):
     inputs = batch(padding)
@@ -103,7 +108,6 @@ def test_an_encoder_sees_both_ways(pair, padding):
     assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
-@slow
 def test_an_additive_mask_of_the_callers(pair):
     inputs = batch() | {"attention_mask": torch.randn(2, 1, 20, 20)}
     expected, found = (model(**inputs).logits for model in pair())
@@ -119,7 +123,6 @@ def test_llama_compiles_as_one_graph(pair, padding, compiled):
     )
 
 
-@slow
 def test_autocast(pair):
     inputs, models = batch("left"), pair(initializer_range=0.05)
     with torch.autocast("cpu", torch.bfloat16):
@@ -152,7 +155,6 @@ def test_the_example_trains_generates_lowers_and_compiles(xla):
     assert "the same tokens" in printed and "2 kernels for v5e" in printed and "compiled by Triton" in printed
 
 
-@slow
 def test_prompts_of_nearby_lengths_share_a_program(pair, monkeypatch):
     model, built = pair("mistral", sliding_window=6)[1], []
     original = pl.pallas_call
@@ -207,8 +209,7 @@ def test_sinks_in_a_window(place):
     )
 
 
-@slow
-@pytest.mark.parametrize("place", ["cpu", "v5e"])
+@pytest.mark.parametrize("place", ["cpu", pytest.param("v5e", marks=slow)])
 @pytest.mark.parametrize("padding", ["left", "packed"])
 def test_long_inputs_skip_only_the_tiles_that_are_hidden(pair, padding, place):
     length = 600 if place == "cpu" else 2100

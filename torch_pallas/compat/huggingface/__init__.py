@@ -41,6 +41,9 @@ def register_with_transformers(
     AttentionMaskInterface.register(
         name, functools.partial(attention.mask, masking_utils.eager_mask, masking_utils.causal_mask_function)
     )
+    find = masking_utils.find_packed_sequence_indices
+    if not isinstance(find, functools.partial):
+        vars(masking_utils)[find.__name__] = functools.partial(attention.packed_sequences, find)
     moe.ExpertsInterface.register(name, functools.partial(experts.experts, sharding))
     linear_attention.register(name, sharding)
     return name

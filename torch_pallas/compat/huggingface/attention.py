@@ -87,6 +87,18 @@ def mask(eager: Callable[..., Any], causal: Callable[..., Any], **request: Any) 
     return made
 
 
+def packed_sequences(stock: Callable[..., Any], position_ids: torch.Tensor) -> torch.Tensor | None:
+    """Number the sequences that are packed in each row, or return None if every row holds one.
+
+    transformers takes a `cumsum` of bools, which torch_xla counts in 8 bits and labels as bools. No kernel can be
+    called on that tensor, and sequences that are 256 apart would see each other.
+    """
+    if position_ids.device.type != "xla":
+        return stock(position_ids)
+    starts = F.pad((position_ids.diff() != 1).int(), (1, 0))
+    return starts.cumsum(-1) if torch.compiler.is_compiling() or starts.bool().any() else None
+
+
 def _traced(
     function: Callable[..., Any],
     kv_len: int,
