@@ -36,7 +36,8 @@ def test_special_function_against_float64(name):
 
 def test_the_gamma_functions_at_their_poles():
     poles = np.float32([0, -0.0, -1, -2, -100])
-    assert np.isposinf(special.lgamma(poles)).all() and np.isnan(special.digamma(poles)).all()
+    assert np.isposinf(special.lgamma(poles)).all()
+    np.testing.assert_array_equal(special.digamma(poles), jax.lax.digamma(poles))
 
 
 def test_atan2_in_every_quadrant():

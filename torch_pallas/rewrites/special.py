@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -147,7 +148,7 @@ def lgamma(x: Array) -> Any:
 def _shifted(x: Array, term: Callable[[Any], Any]) -> tuple[Any, Any]:
     """Reflect `x` into the positive numbers and add 6. Also return the sum of `term` over the six steps."""
     z = jnp.where(x < 0, 1 - x, x)
-    return z + 6, sum(term(z + k) for k in range(6))
+    return z + 6, sum((term(z + k) for k in range(1, 6)), term(z))
 
 
 def digamma(x: Array) -> Any:
@@ -156,7 +157,15 @@ def digamma(x: Array) -> Any:
     positive = jnp.log(z) - 0.5 / z - s * (1 / 12 - s * (1 / 120 - s / 252)) - steps
     angle = math.pi * (x - jnp.round(x))
     reflected = positive - math.pi * jnp.cos(angle) / jnp.sin(angle)
-    return jnp.where((x <= 0) & (x == jnp.floor(x)), jnp.nan, jnp.where(x < 0, reflected, positive))
+    is_pole = (x < 0 if _has_signed_pole() else x <= 0) & (x == jnp.floor(x))
+    return jnp.where(is_pole, jnp.nan, jnp.where(x < 0, reflected, positive))
+
+
+@functools.cache
+def _has_signed_pole() -> bool:
+    """Newer JAX gives an infinity at each zero, and older JAX gives NaN."""
+    with jax.ensure_compile_time_eval():
+        return bool(np.isinf(lax.digamma(np.float32(0))))
 
 
 def round_to(x: Any, exponent_bits: int, mantissa_bits: int, *, subnormals: bool) -> Any:
