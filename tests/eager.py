@@ -108,15 +108,18 @@ def _index(index, size):
 class Eager:
     """With `in_doubles`, every float32 is a float64. `frozen` gives the results of `stop_gradient`, in order."""
 
-    def __init__(self, in_doubles=False, frozen=None):
+    def __init__(self, in_doubles=False, frozen=None, wraps=False):
         self.in_doubles, self.frozen, self.stopped = in_doubles, frozen and iter(frozen), []
         self.ids = self.grid = ()
+        self.wraps = wraps  # whether a negative block index counts from the end, and is no fault
 
     def __call__(self, program, *args):
         with np.errstate(all="ignore"):
             return self.run(program.jaxpr, [self.typed(x, aval) for x, aval in zip(args, program.in_avals)])
 
     def typed(self, x, aval):
+        if jaxprs.is_key(aval.dtype):
+            return x
         dtype = np.float64 if self.in_doubles and aval.dtype == np.float32 else aval.dtype
         return np.asarray(x).astype(dtype, copy=False)
 
@@ -138,6 +141,10 @@ class Eager:
             return self.run(regions.callee(eqn), args)
         if name in ("get", "swap", "addupdate"):
             return self.access(eqn, refs.decode_access(eqn, args))
+        if name in ("masked_load", "masked_swap"):
+            return self.masked(eqn, refs.decode_access(eqn, args))
+        if name == "broadcast_to":
+            return [np.broadcast_to(args[0], eqn.outvars[0].aval.shape)]
         if rule := getattr(self, f"on_{name}", None):
             return rule(eqn, *args)
         if name in UFUNCS:
@@ -161,6 +168,23 @@ class Eager:
         elif eqn.primitive.name == "addupdate":
             np.add.at(ref, index, access.value)
         return [old] * len(eqn.outvars)
+
+    def masked(self, eqn, access):
+        """Only the elements that the mask leaves may be looked at, and they must be inside the ref."""
+        (indexer,), shape = access.transforms, eqn.outvars[0].aval.shape
+        arrays = len(indexer.int_indexer_shape)
+        assert not arrays or not any(isinstance(index, pl.Slice) for index in indexer.indices)
+        along, mask = iter(np.indices(shape)), np.broadcast_to(access.mask, shape)
+        places = [i.start + i.stride * next(along) if isinstance(i, pl.Slice) else i for i in indexer.indices]
+        places = tuple(np.broadcast_to(at, shape)[mask] for at in places)
+        other = access.other if access.value is None else access.value
+        old = (
+            self.blank(shape, eqn.outvars[0].aval) if other is None else np.broadcast_to(other, shape).copy()
+        )
+        stored, old[mask] = old[mask], access.ref[places]
+        if access.value is not None:
+            access.ref[places] = stored
+        return [old]
 
     def on_stop_gradient(self, eqn, x):
         self.stopped.append(next(self.frozen) if self.frozen else x)
@@ -214,26 +238,30 @@ class Eager:
             donors[n].copy() if n in donors else self.blank(o.shape, o) for n, o in enumerate(call.outputs)
         ]
         scratch = [self.blank(var.aval.shape, var.aval) for var in call.jaxpr.invars[len(arrays) :]]
+        inside = {}
         for ref in call.blocked:
             operand = call.operands[ref]
-            whole = self.blank(
-                [pl.cdiv(n, b) * b for n, b in zip(operand.shape, operand.block_shape)], operand
-            )
-            whole[(*map(slice, operand.shape), ...)] = arrays[ref]
+            lows = [getattr(dim, "padding", [0])[0] for dim in operand.block]
+            inside[ref] = (*(slice(low, low + n) for low, n in zip(lows, operand.shape)), ...)
+            whole = self.blank(list(map(sum, zip(lows, operand.shape, operand.block_shape))), operand)
+            whole[inside[ref]] = arrays[ref]
             arrays[ref] = whole
         tables = arrays[: len(call.prefetch)]
         for self.ids in itertools.product(*map(range, self.grid)):  # noqa: B020
             blocks = map(functools.partial(self.block, call, tables, arrays), call.blocked)
             self.run(call.jaxpr, [*tables, *blocks, *scratch])
-        return [x[tuple(map(slice, o.shape))] for x, o in zip(arrays[call.first_output :], call.outputs)]
+        return [arrays[ref][inside[ref]] for ref in range(call.first_output, len(arrays))]
 
     def block(self, call, tables, arrays, ref):
         operand, index = call.operands[ref], []
         numbers = self.run(call.index_map_jaxpr(ref), [*self.ids, *tables])
         for dim, (number, size) in enumerate(zip(map(int, numbers), operand.block_shape)):
+            number += operand.index_limit(dim) * (self.wraps and number < 0)
             assert 0 <= number < operand.index_limit(dim), f"{operand.name} has no block {number}"
-            is_squeezed = isinstance(operand.block[dim], pl.Squeezed)
-            index.append(number if is_squeezed else slice(number * size, (number + 1) * size))
+            start = number if isinstance(operand.block[dim], pl.Element) else number * size
+            index.append(
+                number if isinstance(operand.block[dim], pl.Squeezed) else slice(start, start + size)
+            )
         return arrays[ref][(*index, ...)]
 
 

@@ -1,14 +1,11 @@
 """Derived kernels against finite differences of the forward, in float64 with NumPy. Nothing here is compiled."""
 
 # ruff: noqa: E501 (the bodies of kernels)
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from eager import Eager, drawn, floats, spec
-from jax import lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import tpu as pltpu
+from eager import Eager, drawn, floats
+from written import program
 
 from torch_pallas import autograd
 from torch_pallas._private import kernels
@@ -18,34 +15,7 @@ from torch_pallas.autograd.derived.from_call import read_kernel
 from torch_pallas.autograd.derived.maxima import cancelling
 from torch_pallas.autograd.derived.primal import Primal
 from torch_pallas.autograd.derived.settling import settled
-from torch_pallas.ir.program import Program
 from torch_pallas.targets import TARGETS
-
-SCOPE = {"jax": jax, "jnp": jnp, "lax": lax, "pl": pl, "pltpu": pltpu, "exp": jnp.exp, "where": jnp.where}
-SCOPE |= {"sin": jnp.sin, "stop": lax.stop_gradient, "loop": lax.fori_loop}
-
-
-def program(text, grid=(), scratch=None, aliases=None, **operands):
-    """The body is `text`, with the grid's indices i, j and k. Each operand is a shape, a block and an index map."""
-    scratch = scratch or {}
-    inputs, outputs = (
-        [o for name, o in operands.items() if name.startswith("out") == kind] for kind in (0, 1)
-    )
-
-    def body(*refs):
-        ids = {name: pl.program_id(axis) for axis, name in enumerate("ijk"[: len(grid)])}
-        exec(text, SCOPE | dict(zip([*operands, *scratch], refs)) | ids)
-
-    call = pl.pallas_call(
-        body,
-        [floats(*shape) for shape, *_ in outputs],
-        grid=grid,
-        in_specs=[spec(*rest) for _, *rest in inputs],
-        out_specs=[spec(*rest) for _, *rest in outputs],
-        scratch_shapes=[pltpu.VMEM(shape, np.float32) for shape in scratch.values()],
-        input_output_aliases=aliases or {},
-    )
-    return Program.trace(call, [floats(*shape) for shape, *_ in inputs])
 
 
 def inner(left, right):

@@ -3,8 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
+
 from torch_pallas.autograd.body.nodes import WRITES, Block, Op, SsaValue, walk
 from torch_pallas.autograd.common import is_inexact, pick
+from torch_pallas.ir.analyses.ramps import Ramp, axes_told_by, ramp_of
 
 Edges = Iterable[tuple[SsaValue, SsaValue]]
 
@@ -53,10 +56,24 @@ def varied(ops: Sequence[Op], sources: Iterable[SsaValue]) -> set[SsaValue]:
     return _reach(_smooth(ops), sources)
 
 
-def from_tables(ops: Sequence[Op]) -> set[SsaValue]:
-    """Return the values that are computed from a loaded array. Used as indices, they may repeat."""
-    loaded = (op.outs[0] for op in walk(ops) if op.kind == "load" and op.outs[0].shape)
-    return _reach(_edges(ops), loaded)
+def repeating(ops: Sequence[Op]) -> set[Op]:
+    """Return the stores at arrays of indices that are not proved to name each element at most once."""
+    ramps: dict[SsaValue, Ramp | None] = {}
+    for op in (op for op in walk(ops) if op.kind == "pure" and op.outs and op.outs[0].shape):
+        if all(value.dtype in (np.int32, np.int64) for value in (*op.ins, *op.outs)):
+            # NaN stands for a start that is not known.
+            flat = lambda x, op=op: Ramp(
+                np.nan if x.literal is None else int(x.literal), (0,) * len(op.outs[0].shape)
+            )
+            given = [ramp for value in op.ins if (ramp := ramps.get(value) if value.shape else flat(value))]
+            ramps[op.outs[0]] = ramp_of(op.eqn, given) if len(given) == len(op.ins) else None
+
+    def repeats(store: Op) -> bool:
+        shape = np.broadcast_shapes(*(index.shape for index in store.indices))
+        told = (axes_told_by(ramp, shape) for index in store.indices if (ramp := ramps.get(index)))
+        return not set[int]().union(*told) >= {axis for axis, size in enumerate(shape) if size > 1}
+
+    return {op for op in walk(ops) if op.kind == "store" and repeats(op)}
 
 
 def active(

@@ -78,9 +78,7 @@ def backward_of(
     replay = Replay(b, {}, set(), False, tape_of(kept), changing(step.ops), primal.limits)
     replay.run(step)
     places = {**state, **{cot_ref.primal: cot_ref.ref for cot_ref in cot_refs}}
-    Sweep(b, active, places, primal.lasting, dependence.from_tables(step.ops), primal.padded).run(
-        step, replay
-    )
+    Sweep(b, active, places, primal.lasting, dependence.repeating(step.ops), primal.padded).run(step, replay)
     only_read = {ref: operand for ref, operand in forward.outputs.items() if ref not in primal.written}
     kernel = forward.replace(
         name=f"{forward.name}_backward",

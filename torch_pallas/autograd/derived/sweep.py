@@ -27,7 +27,7 @@ class Sweep:
     active: Collection[SsaValue]
     cot_refs: dict[Ref, Ref]
     lasting: Collection[Ref]  # no store to these overwrites an earlier one
-    from_tables: Collection[SsaValue]  # as indices, these may repeat
+    repeating: Collection[Op]  # the stores whose indices may repeat
     guard: bool  # whether values may hold padding
 
     def run(self, block: Block, replay: Replay, results: Sequence[SsaValue | None] = ()) -> Names:
@@ -98,7 +98,7 @@ class Sweep:
         passed = self._undo_add(op, replay, given)
         if passed and op.ref not in self.lasting:
             access, cot_ref = op.renamed(replay.names), self.cot_refs[op.ref]
-            if any(index.shape and index in self.from_tables for index in op.indices):
+            if op in self.repeating:
                 passed = [
                     (value, self._of_last_stores(access, cotangent))
                     for value, cotangent in passed

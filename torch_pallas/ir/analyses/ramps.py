@@ -136,6 +136,17 @@ def ramp_of(eqn: Equation, ramps: Sequence[Ramp]) -> Ramp | None:
     return ramp and Ramp(ramp.start, tuple(step * (size > 1) for step, size in zip(ramp.steps, shape)))
 
 
+def axes_told_by(ramp: Ramp, shape: Sequence[int]) -> set[int]:
+    """The axes along which the ramp rises, if each of its values gives away the position along all of them."""
+    steps, reach = enumerate(ramp.steps, len(shape) - len(ramp.steps)), 0
+    rising = sorted((abs(step), axis) for axis, step in steps if step)
+    for step, axis in rising:
+        if step <= reach:
+            return set()
+        reach += step * (shape[axis] - 1)
+    return {axis for _, axis in rising}
+
+
 def _result(eqn: Equation, ramps: Sequence[Ramp]) -> Ramp | None:
     name, shape = eqn.primitive.name, eqn.outvars[0].aval.shape
     if name == "iota":
