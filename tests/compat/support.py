@@ -1,10 +1,16 @@
 """Hold one of torch_xla's names against plain torch, on a device or on a simulated chip."""
 
+import jax
+import numpy as np
 import pytest
 import torch
+from eager import Eager
 from judges import judged
 
 import torch_pallas as tp
+from torch_pallas.backends.place import family_of
+from torch_pallas.ir.program import Program
+from torch_pallas.targets import TARGETS
 
 CHIPS = ("v5e", "sm90")
 
@@ -53,3 +59,24 @@ def attention(q, k, v, visible=None, bias=0, scale=1.0, soft_cap=None):
     scores = scores if soft_cap is None else soft_cap * torch.tanh(scores / soft_cap)
     scores = scores if visible is None else scores.masked_fill(~visible, -torch.inf)
     return (scores.softmax(-1) @ v).to(q.dtype)
+
+
+def traced_for(target, function, *args, **kwargs):
+    """Return the program that `target` gets, and so with its blocks and branches, and the tensors as arrays."""
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    arrays = {n: x.detach().numpy() for n, x in enumerate(leaves) if isinstance(x, torch.Tensor)}
+    arrays = {n: x.astype(jax.dtypes.canonicalize_dtype(x.dtype)) for n, x in arrays.items()}
+
+    def flat(*given):
+        args, kwargs = tree.unflatten((dict(enumerate(leaves)) | dict(zip(arrays, given))).values())
+        return jax.tree.leaves(function(*args, **kwargs))
+
+    with family_of(TARGETS[target]).tracing(TARGETS[target]):
+        return Program.trace(flat, list(arrays.values())), list(arrays.values())
+
+
+def with_numpy(kernel, target, *args, **kwargs):
+    """Run a kernel, or a function of arrays, as it is traced for `target`. Several results come as a list."""
+    program, arrays = traced_for(target, getattr(kernel, "__wrapped__", kernel), *args, **kwargs)
+    first, *others = results = [torch.tensor(np.array(x)) for x in Eager()(program, *arrays)]
+    return results if others else first

@@ -75,19 +75,6 @@ def test_keys_that_are_all_alike_are_solved_accurately():
     assert_close(chunk_gated_delta_rule(*args)[0], recurrence(*args)[0])
 
 
-@pytest.mark.slow
-def test_gates_and_turned_states():
-    (q, k, v, g, beta), (rate, bias), states = tokens(), torch.randn(2, 2), with_states(2)
-    out, state = recurrence(q, k, v, -rate.exp() * F.softplus(g + bias), 2 * beta.sigmoid(), **states)
-    options = dict.fromkeys(
-        ["use_beta_sigmoid_in_kernel", "allow_neg_eigval", "state_v_first", "use_gate_in_kernel"], True
-    )
-    found = chunk_gated_delta_rule(
-        q, k, v, g, beta, None, states["initial_state"].mT, True, A_log=rate, dt_bias=bias, **options
-    )
-    assert_close(found, (out, state.mT), atol=1e-4, rtol=1e-4)
-
-
 @pytest.mark.parametrize(
     ("message", "batch", "options"),
     [

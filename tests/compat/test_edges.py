@@ -2,34 +2,14 @@
 
 import itertools
 
-import jax
-import numpy as np
 import pytest
 import torch
 from compat import test_flash, test_grouped, test_paged, test_splash
-from compat.support import ints
-from eager import Eager
+from compat.support import ints, with_numpy
 from torch.testing import assert_close
 
 import torch_pallas as tp
 from torch_pallas import compat
-from torch_pallas.backends.place import family_of
-from torch_pallas.ir.program import Program
-from torch_pallas.targets import TARGETS
-
-
-def with_numpy(kernel, target, *args, **kwargs):
-    """Run the kernel as it is traced for `target`, and so with that target's blocks and branches."""
-    leaves, tree = jax.tree.flatten((args, kwargs))
-    arrays = {n: x.numpy() for n, x in enumerate(leaves) if isinstance(x, torch.Tensor)}
-
-    def function(*given):
-        args, kwargs = tree.unflatten((dict(enumerate(leaves)) | dict(zip(arrays, given))).values())
-        return [kernel.__wrapped__(*args, **kwargs)]
-
-    with family_of(TARGETS[target]).tracing(TARGETS[target]):
-        program = Program.trace(function, list(arrays.values()))
-    return torch.tensor(np.array(Eager()(program, *arrays.values())[0]))
 
 
 def assert_nans_reach_only_those_who_see(kernel, plain, target, args, options, key):

@@ -69,8 +69,7 @@ def test_it_compiles(device):
     check_compiled(*CASES["transposed"](), device)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_autograd_function_and_its_backward(device, is_compiled, compiled):
     lhs, rhs, sizes = call((20, 16), (3, 16, 8), ints(3, 0, 17))[2]
     grad, out = torch.randn(20, 8), plain_gmm(lhs.requires_grad_(), rhs.requires_grad_(), sizes)

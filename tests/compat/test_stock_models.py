@@ -62,7 +62,7 @@ def loss_and_gradients(model, device="cpu"):
 
 
 @pytest.mark.parametrize(
-    "kind", [pytest.param(kind, marks=() if kind == "gpt_oss" else slow) for kind in MODELS]
+    "kind", [pytest.param(kind, marks=() if kind in ("gpt_oss", "qwen3_next") else slow) for kind in MODELS]
 )
 def test_the_loss_and_gradients_on_the_cpu(kind):
     stock, ours = pair(kind)
@@ -105,7 +105,6 @@ def test_generation(kind, device):
     assert_close([x.cpu() for x in found.logits], list(expected.logits), atol=1e-4, rtol=1e-4)
 
 
-@slow
 def test_only_our_setting_gives_linear_attention_the_kernel():
     for model, is_ours in zip(pair("qwen3_next"), (False, True)):
         with torch.profiler.profile() as profile, torch.no_grad():

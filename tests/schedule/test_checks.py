@@ -8,6 +8,7 @@ from eager import Eager, drawn, floats, spec
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
+from written import SCOPE
 
 from torch_pallas import schedule
 from torch_pallas.ir.emit import emit
@@ -28,7 +29,6 @@ from torch_pallas.schedule.edges import edges_of
 from torch_pallas.schedule.groups import scratch_copies
 from torch_pallas.schedule.remap import Remap
 
-SCOPE = {"jax": jax, "jnp": jnp, "lax": lax, "pl": pl, "pltpu": pltpu, "exp": jnp.exp, "where": jnp.where}
 START = "pl.when(k == 0)(lambda: [ref.set(jnp.full_like(ref, 1)) for ref in (out, peak, mass)] and None)\n"
 
 
@@ -77,6 +77,7 @@ def softmax(
     return f"old = peak[...]\ntop = {top}\n{update}\n{last}" + FINISH.replace("* 2", "+ peak[...]")
 
 
+SAFE = "where(top == -jnp.inf, 0, top)"
 REDUCTIONS = [
     f"out[...] = {S} + out[...] - {M}",
     f"out[...] *= 1 + {S} / 8",
@@ -98,6 +99,13 @@ REDUCTIONS = [
     softmax("-exp(x[...] - top) * x[...] / 2 + exp(-top)"),
     softmax("exp(x[...] - top) @ jnp.ones((3, 2))"),
     softmax("exp(x[...]) / exp(top)"),
+    softmax(f"exp(x[...] - {SAFE})", f"exp(old - {SAFE})"),
+    softmax("exp(x[...] - where(jnp.isfinite(top), top, 0))"),
+    softmax("exp(x[...] - where(top > -jnp.inf, top, 0))"),
+    softmax().replace(
+        "mass[...] = mass[...] * exp(old - top) +", "mass[...] *= exp(old - top)\nmass[...] +="
+    ),
+    f"add_to(out, ..., {S})",
 ]
 SERIAL = [
     f"out[...] = {S}\nmass[...] += out[...] * mass[...]",
@@ -122,6 +130,27 @@ SERIAL = [
     "out[...] = lax.fori_loop(0, 3, lambda n, c: (c[1] + 1, c[0]), (out[...], x[:, :1]))[0]",
     "out[...] += 1\npl.debug_print('a step')",
     softmax("exp(x[...] - old)"),
+    softmax("exp(x[...] - where(top == 1, 0, top))"),
+    softmax("exp(x[...] - where(top == x[:, :1], 0, top))"),
+    softmax("exp(x[...] - where(top == -jnp.inf, 1, top))"),
+    softmax("exp(x[...] - where(top == -jnp.inf, x[:, :1], top))"),
+    softmax("exp(x[...] - where(top == -jnp.inf, top, 0))"),
+    softmax("exp(x[...] - where(old == -jnp.inf, 0, top))"),
+    softmax("exp(x[...] - where(-top == -jnp.inf, 0, top))"),
+    softmax("exp(x[...] + where(top == -jnp.inf, 0, -top))"),
+    softmax("exp(x[...] - where(top == -jnp.inf, 0, x[:, :1]))"),
+    softmax("exp((x[...] - top) * jnp.inf)"),
+    softmax(fade="(exp(old - top).T @ exp(top - top.T))[:, :1]"),
+    softmax(fade="exp(old - top) * exp(old)"),
+    softmax(fade="exp(old - top) * 2"),
+    softmax().replace("mass[...] * exp(old - top)", f"(mass[...] + {S}) * exp(old - top)"),
+    softmax()
+    .replace("mass[...] = mass[...] *", "mass[:2] = (mass[...] *")
+    .replace("keepdims=True)\npeak", "keepdims=True))[:2]\npeak"),
+    softmax(last="peak[...] = where(x[0, 0] > 0, top, old)"),
+    f"add_to(out, ..., out[...] * {S})",
+    "out[...] += jnp.sort(jnp.concatenate([out[...], x[...]], 1), 1)[:, :1]",
+    "out[...] += jnp.split(out[...], 2)[0].sum()",
     softmax("exp(x[...] + top)", "exp(top - old)"),
     softmax("exp(x[...] - top) + 1"),
     softmax("exp(x[...] - top) + exp(2 * (x[...] - top))"),
