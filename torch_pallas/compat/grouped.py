@@ -1,7 +1,7 @@
 """`gmm` and `tgmm`: JAX's Megablox kernels for any number of rows, and ours on a GPU. Each is the other's backward."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -170,8 +170,10 @@ def _tiling(check: Check, tiling: Sequence[int] | None) -> Tiling | None:
     return tm, tk, tn
 
 
-def _blocks(tiling: Tiling, m: int, k: int, n: int, groups: int) -> Tiling:
-    tm, tk, tn = tiling
+def _blocks(
+    options: _Options, choose: Callable[..., Tiling], sides: Tiling, groups: int, size: int
+) -> Tiling:
+    (m, k, n), (tm, tk, tn) = sides, options.tiling or choose(*sides, groups, size)
     if blocks.is_cpu():  # a block that two groups share is multiplied twice, and the cores share the columns
         tm, tn = min(tm, round_up(max(m // groups // 3, 1), ROWS), 256), min(tn, 256)
     return min(tm, round_up(m, ROWS)), min(tk, k), min(tn, n)
@@ -216,13 +218,7 @@ def _gmm(
         return grouped_gpu.gmm(lhs, rhs, sizes, first, dtype, transposed)
     sizes, first = _in_range(sizes, first, m, len(rhs))
     lhs, rhs = _accepted(lhs), _accepted(rhs)
-    tiles = _blocks(
-        options.tiling or _gmm_tiling(m, k, n, len(sizes), max(lhs.itemsize, rhs.itemsize)),
-        m,
-        k,
-        n,
-        len(sizes),
-    )
+    tiles = _blocks(options, _gmm_tiling, (m, k, n), len(sizes), max(lhs.itemsize, rhs.itemsize))
     rows = padded(lhs, {0: round_up(m, tiles[0])})
     out = shipped_gmm(rows, rhs, sizes, dtype, tiles, first, transpose_rhs=transposed)[:m]
     if len(rhs) < len(sizes):
@@ -248,13 +244,7 @@ def _tgmm(
         return grouped_gpu.tgmm(lhs.T, rhs, sizes, first, dtype, count)
     sizes, first = _in_range(sizes, first, m, count)
     lhs, rhs = _accepted(lhs), _accepted(rhs)
-    tiles = _blocks(
-        options.tiling or _tgmm_tiling(m, k, n, len(sizes), max(lhs.itemsize, rhs.itemsize)),
-        m,
-        k,
-        n,
-        len(sizes),
-    )
+    tiles = _blocks(options, _tgmm_tiling, (m, k, n), len(sizes), max(lhs.itemsize, rhs.itemsize))
     rows = round_up(m, tiles[0])
     lhs, rhs = padded(lhs, {1: rows}), padded(rhs, {0: rows})
     return shipped_tgmm(lhs, rhs, sizes, dtype, tiles, first, count)

@@ -1,11 +1,13 @@
 """Classes of primitives, such as element-wise operations and reductions, for every pass to share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+
+from torch_pallas._private.types import Equation
 
 
 def names(text: str) -> frozenset[str]:
@@ -99,3 +101,16 @@ def for_sums(dtype: np.dtype) -> np.dtype:
 def overflows_early(dtype: np.dtype) -> bool:
     """Whether a sum of this type can overflow where a float32 one would not."""
     return for_sums(dtype) != dtype and dtype != jnp.bfloat16
+
+
+def gather_axes(eqn: Equation, shape: Sequence[int]) -> tuple[dict[int, int], list[int], dict[int, int]]:
+    """Relate a gather's result or a scatter's updates, of `shape`, to the operand.
+
+    Return the axis of `shape` that each axis of the operand moves with, the axes of `shape` that choose a row of the
+    indices, and for each entry of such a row the axis that it starts, with the last start that stays inside.
+    """
+    within, dropped, placed, batched, batches = eqn.params["dimension_numbers"]
+    whole, rows = eqn.invars[0].aval.shape, [axis for axis in range(len(shape)) if axis not in within]
+    spanned = dict(zip((axis for axis in range(len(whole)) if axis not in (*dropped, *batched)), within))
+    lasts = {axis: whole[axis] - (shape[spanned[axis]] if axis in spanned else 1) for axis in placed}
+    return spanned | {axis: rows[n] for axis, n in zip(batched, batches)}, rows, lasts

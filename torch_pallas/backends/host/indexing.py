@@ -7,6 +7,7 @@ import torch
 from jax import lax
 
 from torch_pallas._private.types import Equation
+from torch_pallas.ir.traits import gather_axes
 
 
 def _positions(shape: Sequence[int], device: torch.device) -> list[torch.Tensor]:
@@ -36,19 +37,12 @@ def _places(
     eqn: Equation, x: torch.Tensor, indices: torch.Tensor, shape: Sequence[int]
 ) -> tuple[list[torch.Tensor], torch.Tensor]:
     """Where each element of a gather's result or a scatter's updates lies in `x`, and whether it had to move."""
-    offset_axes, collapsed, index_map, batched, index_batched = eqn.params["dimension_numbers"]
-    positions = _positions(shape, x.device)
-    batch = [at for axis, at in enumerate(positions) if axis not in offset_axes]
-    kept = [axis for axis in range(x.ndim) if axis not in (*collapsed, *batched)]
+    (follows, rows, lasts), positions = gather_axes(eqn, shape), _positions(shape, x.device)
     zero = torch.zeros([1] * max(len(shape), 1), dtype=torch.int64, device=x.device)
-    places, lengths, moved = [zero] * x.ndim, [1] * x.ndim, zero.bool()
-    for axis, source in zip(kept, offset_axes):
-        places[axis], lengths[axis] = positions[source], shape[source]
-    for axis, source in zip(batched, index_batched):
-        places[axis] = batch[source]
-    for axis, starts in zip(index_map, indices.long().unbind(-1)):
-        starts = starts.reshape([1 if a in offset_axes else size for a, size in enumerate(shape)])
-        clamped = starts.clamp(0, x.shape[axis] - lengths[axis])
+    places, moved = [positions[follows[a]] if a in follows else zero for a in range(x.ndim)], zero.bool()
+    for (axis, last), starts in zip(lasts.items(), indices.long().unbind(-1)):
+        starts = starts.reshape([size if a in rows else 1 for a, size in enumerate(shape)])
+        clamped = starts.clamp(0, last)
         places[axis], moved = places[axis] + clamped, moved | (clamped != starts)
     return places, moved
 

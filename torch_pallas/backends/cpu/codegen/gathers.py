@@ -13,25 +13,19 @@ from torch_pallas.backends.cpu.codegen import instructions as ir
 from torch_pallas.backends.cpu.codegen.arrays import Array, Computed, Located, Picked, Stored
 from torch_pallas.backends.cpu.codegen.indices import Index, Point, points
 from torch_pallas.backends.cpu.codegen.instructions import NotNative, Reg
+from torch_pallas.ir.traits import gather_axes
 
 
 def _locator(
-    whole: Sequence[int], indices: Array, shape: Sequence[int], dimension_numbers: Any, clips: bool
+    eqn: Equation, indices: Array, shape: Sequence[int], clips: bool
 ) -> Callable[[Point], tuple[Point, Reg | None]]:
     """For each point of a gather's result or a scatter's updates, of `shape`, find the point in the operand."""
-    # A gather's and a scatter's dimension numbers have their fields in the same order.
-    within, dropped, placed, batched, batches = dimension_numbers
-    spanned = dict(zip((dim for dim in range(len(whole)) if dim not in (*dropped, *batched)), within))
+    (follows, rows, lasts), rank = gather_axes(eqn, shape), eqn.invars[0].aval.ndim
 
     def locate(point: Point) -> tuple[Point, Reg | None]:
-        which = [index for dim, index in enumerate(point) if dim not in within]
-        there = [point[spanned[dim]] if dim in spanned else Index() for dim in range(len(whole))]
-        exists = None
-        for dim, source in zip(batched, batches):
-            there[dim] += which[source]
-        for n, dim in enumerate(placed):
-            start = indices.index_at((*which, Index(n)))
-            last = whole[dim] - (shape[spanned[dim]] if dim in spanned else 1)
+        there, exists = [point[follows[dim]] if dim in follows else Index() for dim in range(rank)], None
+        for n, (dim, last) in enumerate(lasts.items()):
+            start = indices.index_at((*(point[row] for row in rows), Index(n)))
             there[dim] += start.clamped(last)
             exists = None if clips else arrays.both(exists, start.is_below(last + 1))
         return tuple(there), exists
@@ -42,7 +36,7 @@ def _locator(
 def _gather(eqn: Equation, x: Array, indices: Array) -> Array:
     aval, fills = eqn.outvars[0].aval, eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
     base, indices = arrays.stored(x), arrays.cheap(indices)
-    locate = _locator(x.shape, indices, aval.shape, eqn.params["dimension_numbers"], not fills)
+    locate = _locator(eqn, indices, aval.shape, not fills)
 
     def element(point: Point) -> Reg:
         there, exists = locate(point)
@@ -79,11 +73,8 @@ def _scatter(combine: str | None, eqn: Equation, x: Array, indices: Array, updat
         raise NotNative("it applies a function at some indices of a value")
     indices = arrays.copied(indices)
     updates = arrays.copied(updates)
-    dimension_numbers = eqn.params["dimension_numbers"]
-    locate = _locator(
-        x.shape, indices, updates.shape, dimension_numbers, eqn.params["mode"] == lax.GatherScatterMode.CLIP
-    )
-    dim = updates.inner if updates.inner in dimension_numbers.update_window_dims else None
+    locate = _locator(eqn, indices, updates.shape, eqn.params["mode"] == lax.GatherScatterMode.CLIP)
+    dim = updates.inner if updates.inner in eqn.params["dimension_numbers"].update_window_dims else None
     return moves.updated(
         x, lambda whole: update(Picked(whole, updates.shape, locate), combine, updates, None, dim)
     )

@@ -1,7 +1,6 @@
 """Gathers from values and scatters into them."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,28 +14,17 @@ from torch_pallas.backends.gpu.codegen.tiles import Window
 from torch_pallas.backends.gpu.codegen.unit import Emitter, unit
 from torch_pallas.backends.gpu.ttir import arith, casts, tensors
 from torch_pallas.backends.gpu.ttir.ops import I32, Shape, Value
+from torch_pallas.ir.traits import gather_axes
 
 
-def _place(
-    numbers: Sequence[Sequence[int]], shape: Shape, indices: Array, window: Window, sides: Shape
-) -> tuple[Window, Value]:
-    """Where a window of a gather's result, or of a scatter's updates, lies in the operand of `shape`.
-
-    `numbers` are the dimension numbers of either, and `sides` is the shape that `window` looks at. Also
-    return whether the slice lay inside the operand before it was clamped.
-    """
-    offset_axes, collapsed, index_map, batched, index_batched = numbers
-    batch = [index for axis, index in enumerate(window) if axis not in offset_axes]
-    kept = [axis for axis in range(len(shape)) if axis not in (*collapsed, *batched)]
-    place, lengths, valid = [tensors.constant(0, I32)] * len(shape), [1] * len(shape), []
-    for axis, source in zip(kept, offset_axes):
-        place[axis], lengths[axis] = window[source], sides[source]
-    for axis, source in zip(batched, index_batched):
-        place[axis] = batch[source]
-    for position, axis in enumerate(index_map):
-        start = arrays.as_index(indices.at([*batch, tensors.constant(position, I32)]))
-        valid.append(arith.within(start, shape[axis] - lengths[axis] + 1))
-        place[axis] = arith.add(place[axis], arith.clamp(start, 0, shape[axis] - lengths[axis]))
+def _place(eqn: Equation, indices: Array, window: Window, sides: Shape) -> tuple[Window, Value]:
+    """Where a window of a gather's result or a scatter's updates lies in the operand, and whether it was inside."""
+    (follows, rows, lasts), zero, valid = gather_axes(eqn, sides), tensors.constant(0, I32), []
+    place = [window[follows[axis]] if axis in follows else zero for axis in range(eqn.invars[0].aval.ndim)]
+    for n, (axis, last) in enumerate(lasts.items()):
+        start = arrays.as_index(indices.at([*(window[row] for row in rows), tensors.constant(n, I32)]))
+        valid.append(arith.within(start, last + 1))
+        place[axis] = arith.add(place[axis], arith.clamp(start, 0, last))
     return place, arith.all_of(*valid)
 
 
@@ -44,7 +32,7 @@ def _gather(eqn: Equation, x: Array, indices: Array) -> Array:
     aval, params = eqn.outvars[0].aval, eqn.params
 
     def formula(window: Window) -> Value:
-        place, valid = _place(params["dimension_numbers"], x.shape, indices, window, aval.shape)
+        place, valid = _place(eqn, indices, window, aval.shape)
         if params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
             return x.at(place)
         return arith.select(valid, x.at(place), tensors.constant(params["fill_value"], x.dtype))
@@ -61,7 +49,7 @@ def _scatter(kind: str | None, eqn: Equation, x: Array, indices: Array, updates:
     clips = eqn.params["mode"] == lax.GatherScatterMode.CLIP
 
     def scatter(window: Window) -> None:
-        place, valid = _place(eqn.params["dimension_numbers"], x.shape, indices, window, updates.shape)
+        place, valid = _place(eqn, indices, window, updates.shape)
         mask = arith.all_of(tiles.inside(window, updates.shape), *([] if clips else [valid]))
         value = tensors.aligned(casts.convert(updates.at(window), dtype), *window)[0]
         if kind is not None:
