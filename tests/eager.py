@@ -62,7 +62,7 @@ def _updated(x, update, *starts, **_):
 def _padded(x, fill, *, padding_config):
     for axis, (low, high, gap) in enumerate(padding_config):
         places = low + np.arange(x.shape[axis]) * (gap + 1)
-        size = places[-1] + 1 + high
+        size = low + max(x.shape[axis] * (gap + 1) - gap, 0) + high
         grown, kept = np.full((size, *np.delete(x.shape, axis)), fill), (places >= 0) & (places < size)
         grown[places[kept]] = np.moveaxis(x, axis, 0)[kept]
         x = np.moveaxis(grown, 0, axis)
@@ -171,7 +171,9 @@ class Eager:
 
     def masked(self, eqn, access):
         """Only the elements that the mask leaves may be looked at, and they must be inside the ref."""
-        (indexer,), shape = access.transforms, eqn.outvars[0].aval.shape
+        (*views, indexer), ref, shape = access.transforms, access.ref, eqn.outvars[0].aval.shape
+        for view in views:
+            ref = ref[(*map(_index, view.indices, ref.shape), ...)]
         arrays = len(indexer.int_indexer_shape)
         assert not arrays or not any(isinstance(index, pl.Slice) for index in indexer.indices)
         along, mask = iter(np.indices(shape)), np.broadcast_to(access.mask, shape)
@@ -181,9 +183,9 @@ class Eager:
         old = (
             self.blank(shape, eqn.outvars[0].aval) if other is None else np.broadcast_to(other, shape).copy()
         )
-        stored, old[mask] = old[mask], access.ref[places]
+        stored, old[mask] = old[mask], ref[places]
         if access.value is not None:
-            access.ref[places] = stored
+            ref[places] = stored
         return [old]
 
     def on_stop_gradient(self, eqn, x):

@@ -17,6 +17,9 @@ SCOPE["take"] = lambda ref, at, mask: refs.masked_load(ref, at, mask, 0.0)
 SCOPE["put"] = lambda ref, at, mask: refs.masked_store(
     ref, at, jnp.ones(ref.at[at].shape), jnp.broadcast_to(mask, ref.at[at].shape)
 )
+SCOPE["store"] = lambda ref, at, value, mask: refs.masked_store(
+    ref, at, value, jnp.broadcast_to(mask, value.shape)
+)
 SCOPE["add_to"] = refs.add_at
 SCOPE["swap"] = lambda ref, value: ref.swap(value)
 SCOPE["when"] = lambda condition, *actions: pl.when(condition)(lambda: [act() for act in actions] and None)

@@ -173,6 +173,10 @@ GRIDS = {
     "an input behind a branch on a sum": ("out[...] = x[...]\nwhen((jnp.arange(3) * j).sum() > 2, lambda: out.set(sin(y[...])))", (3, 4), TWO | {"out": ((6, 12), (2, 3), "ij")}),
     "an input behind a switch": ("lax.switch(j, [lambda: out.set(x[...]), lambda: out.set(sin(y[...])), lambda: out.set(y[...] ** 2)])", (3, 4), TWO | {"out": ((6, 12), (2, 3), "ij")}),
     "an input that is written": ("x[...] = sin(x[...])\nout[...] = x[...] * y[...]", (3, 4), TWO | {"out": ((6, 12), (2, 3), "ij")}),
+    "a padded input that is written": ("x[...] += y[...]\nout[...] = jnp.nan_to_num(x[...])", (3, 4), TWO | {"x": element(5, lambda i, j: (2 * i, 0), (1, 0))}),
+    "a later block that is read unwritten, in vain": ("when(i + j == 0, lambda: out.set(x[...]))\nout[...] *= x[...]\nout[1 - jnp.arange(2)] = sin(y[...])", (3, 4), TWO),
+    "a scratch that is never written, and read in vain": ("out[...] = sin(x[...])\nwhen(j == 0, lambda: out.set(x[...] * s[...]))", (3, 4), TWO | {"scratch": {"s": (2, 3)}}),
+    "repeated rows in a loop over what it writes": ("out[...] = x[...]\neach(0, 2, lambda n: out.at[jnp.arange(2) // 2].set(sin(out[...])))", (3,), {"x": rows(6), "out": rows(6)}),
     "a grid whose size is data": (ACROSS + " * pl.num_programs(1)", (3, Data(3)), TWO),
 }  # fmt: skip
 

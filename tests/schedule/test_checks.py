@@ -8,9 +8,10 @@ from eager import Eager, drawn, floats, spec
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from written import SCOPE
+from written import SCOPE, program
 
 from torch_pallas import schedule
+from torch_pallas._private import jaxprs
 from torch_pallas.ir.emit import emit
 from torch_pallas.ir.program import Program
 from torch_pallas.schedule import (
@@ -177,6 +178,31 @@ SERIAL = [
     softmax(last="peak[...] = top.astype(jnp.bfloat16).astype(jnp.float32)"),
     softmax(last="peak[...] = top\nmass[...] += 1"),
     softmax(last="pl.when(k % 2 == 0)(lambda: peak.set(top))"),
+    softmax(last="peak[...] = top\nmass[...] = where(x[0, 0] > 0, mass[...], mass[...] * exp(top - old))"),
+    softmax("exp(x[...] - top) * exp(-old)"),
+    softmax("exp(x[...] - top) * mass[...]"),
+    softmax("exp(x[...] - top) * (top == -jnp.inf)"),
+    softmax("exp(x[...] - top).astype(int).astype(float)"),
+    softmax("exp(x[...] - top) + exp(x[...])"),
+    softmax("where(x[...] > 0, exp(x[...] - top), x[...])"),
+    softmax("where(x[...] > 0, where(x[...] > 1, exp(x[...] - top), 0), exp(x[...] - old))"),
+    softmax(fade="exp(old - top) * x[:, :1]"),
+    softmax(fade="exp(old - top + x[:, :1])"),
+    softmax(fade="(exp(old - top) @ jnp.ones((1, 1)))"),
+    "old, was = peak[...], mass[...]\npeak[...] = top = jnp.maximum(old, x[:, :1])\n"
+    "mass[...] = where(x[0, 0] > 0, was * exp(old - top), was)" + FINISH,
+    "old = peak[...]\npeak[...] = top = jnp.maximum(old, x[:, :1])\nmass[...] += exp(x[:, 1:2] + top)"
+    + FINISH,
+    "old = peak[...]\nmass[...] += exp(x[:, 1:2] + old)\npeak[...] = jnp.maximum(old, x[:, :1])" + FINISH,
+    f"out[...] = (out[...] + {S}).astype(int).astype(float)",
+    "mass[0] += 1\nout[0] = where(x[0, 0] > 0, out[0] + 1, mass[0] + 1)",
+    "out[0] = where(x[0, 0] > 0, out[0] + 1, out[1] + 1)\nout[1] += 1",
+    "out[...] = take(out, ..., x[:, :1] > 0) + 1",
+    "out[...] += 1\nput(out, ..., x[:, :1] > 0)",
+    "out[mass[0, 0].astype(int) % 4] += 1\nmass[...] += 1",
+    "x[0, 0] = 1.0\nold = out[x[0, 0].astype(int)]\nx[0, 0] = 2.0\nout[x[0, 0].astype(int)] = old + 1",
+    f"mass[...] += {S}\npl.when(k == 4)(lambda: out.set(mass[...]))",
+    f"mass[...] += {S}\nout[k % 4] = mass[0]",
 ]
 
 
@@ -237,6 +263,8 @@ def test_the_kind_of_a_loop(text, kind):
         ("pl.when(k < 2)(lambda: x.set(x[...] * 2))\npl.when(k >= 4)(lambda: out.set(x[:, :1]))", 1, 0),
         ("pl.when(k == 5)(lambda: out.set(mass[...]))\nmass[...] += 1", 1, 0),
         ("v = mass[...]\npl.when(k == 5)(lambda: out.set(v))", 1, 0),
+        ("v = lax.cond(k == 5, lambda: (out.set(x[:, :1]), 1.0)[1], lambda: 0.0)", 1, 0),
+        ("v = pltpu.prng_random_bits((4, 1))\npl.when(k == 5)(lambda: out.set(v * 1.0))", 1, 0),
         ("v = x[:, :1]\npl.when((k == 5) & (i == 0))(lambda: out.set(v))", 1, 1),
         ("pl.debug_print('a')\npl.when(k == 0)(lambda: pl.debug_print('b') or None)", 1, 0),
     ],
@@ -282,6 +310,18 @@ def test_a_maximum_that_no_run_has_raised_stays_at_its_start():
     start = "pl.when(k == 0)(lambda: (peak.set(jnp.full((4, 1), -3e38)), mass.set(jnp.zeros((4, 1))))[0])\n"
     x = np.where(np.arange(8)[:, None] % 2, -np.inf, drawn([floats(8, 18)])[0]).astype(np.float32)
     assert_keeps_results(kernel(softmax(), start=start), PartialSums(1, 2, 2), args=[x])
+
+
+def test_a_maximum_at_the_least_number_is_kept_where_any_column_has_a_term():
+    least = np.finfo(np.float32).min
+    text = """when(j == 0, lambda: out.set(jnp.full((4, 1), -jnp.inf)), lambda: out2.set(jnp.zeros((4, 2))))
+old = out[...]
+out[...] = top = jnp.maximum(old, x[:, :1])
+out2[...] = out2[...] * exp(old - top) + exp(x[:, :1] - top) * jnp.arange(2)"""
+    (call,) = program(text, (1, 4), x=[(4, 4), (4, 1), "ij"], out=[(4, 1)], out2=[(4, 2)]).calls
+    x = np.full((4, 4), least)
+    peak, _ = results_of(schedule.apply(call, PartialSums(1, 2, 1)), [x])
+    assert (peak == least).all()
 
 
 ROUNDED = f"out[...] = (out[...] + {S}).astype(jnp.bfloat16).astype(jnp.float32)"
@@ -333,6 +373,24 @@ def test_an_illegal_schedule_is_refused(text, options, op, why):
         op.check(kernel(text, **options))
 
 
+@pytest.mark.parametrize(
+    "index",
+    [
+        "x[...][jnp.arange(4) // 2, :, :]",
+        "x[...][1 - jnp.arange(2), :2]",
+        "lax.gather(x[...], jnp.arange(2)[None], lax.GatherDimensionNumbers((1, 2), (0,), (0, 1)), (1, 4, 4))",
+    ],
+)
+def test_which_dimensions_pass_whole_through_a_gather(index):
+    written = f"t = {index}\nout[0] = t.sum(0)[:2].sum()"
+    body = program(written, x=[(2, 4, 4)], out=[(1,)]).calls[0].jaxpr
+    (gather,) = (eqn for eqn in body.eqns if eqn.primitive.name == "gather")
+    part = jaxprs.part(gather.invars, [gather], gather.outvars)
+    table, rows = gather.invars[0], gather.outvars[0]
+    kept = {own[table] for own in pointwise_dimensions(part, True) if table in own and rows in own}
+    assert kept == ({1, 2} if index.endswith(":]") else {2})
+
+
 def test_merged_steps_need_scratch_of_their_own_where_an_inner_axis_hands_it_on():
     call = kernel(f"mass[...] += {S}" + FINISH)
     assert scratch_copies(call, {0: 2}) == {3: [0]}
@@ -378,6 +436,7 @@ def test_a_new_grid_keeps_each_axis_with_its_semantics_and_its_size():
         (lambda x: x.reshape(4, 2, 4), {2: 2}),
         (lambda x: lax.reshape(x, (2, 4, 4), (0, 2, 1)), {}),
         (lambda x: jnp.stack([x, x], 1), {0: 0, 1: 2, 2: 3}),
+        (lambda x: x[:, :, 3 - jnp.arange(4)], {}),
         (lambda x: jnp.unstack(x, axis=1)[0], {0: 0, 2: 1}),
         (lambda x: lax.pad(x, 0.0, [(0, 0, 0), (1, -1, 0), (0, 0, 0)]), {0: 0, 2: 2}),
         (lambda x: lax.top_k(x, 4)[0], {0: 0, 1: 1}),

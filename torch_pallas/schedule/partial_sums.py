@@ -22,6 +22,7 @@ from jax.experimental.pallas import tpu as pltpu
 from torch_pallas._private import jaxprs, refs
 from torch_pallas._private.types import Array, Ref
 from torch_pallas.ir.analysis import analyse
+from torch_pallas.ir.effects import written_by
 from torch_pallas.ir.emit import emit
 from torch_pallas.ir.grid.per_step import ALWAYS, grid_indices
 from torch_pallas.ir.interpret import evaluate
@@ -141,6 +142,9 @@ def _steps_kept(call: Call, axis: int) -> int:
         return int(order.has_finish)
     edges = edges_of(body, call.grid, axis)
     early = jaxprs.part(body.invars, [eqn for eqn in body.eqns if eqn not in edges.last], ())
+    own = written_by(early.eqns).intersection(body.invars[len(call.operands) :]).difference(order.totals)
+    if not own.isdisjoint(jaxprs.used_by(edges.last)):
+        return 1  # the epilogue takes a scratch that the rest of its step has filled
     try:
         return int(totals_of(Question(early, list(order.totals), ids, index > 0)).of != order.totals)
     except NoTotal:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from torch_pallas.autograd.body import dependence
 from torch_pallas.autograd.body.from_jaxpr import builder
-from torch_pallas.autograd.body.nodes import Block, Ref
+from torch_pallas.autograd.body.nodes import Block, Ref, refs_in
 from torch_pallas.autograd.body.normalize import sunk
 from torch_pallas.autograd.common import is_inexact, wide
 from torch_pallas.autograd.derived.block_places import nbytes
@@ -86,7 +86,7 @@ def backward_of(
         ops=b.ops,
         inputs={**forward.inputs, **only_read, **ports_of(kept)},
         outputs={},
-        scratch=list(state.values()),
+        scratch=[*state.values(), *(r for r in refs_in(b.ops, "load") if r in forward.scratch)],
         aliases={},
         names={
             cot_ref: f"grad_{forward.names[ref]}" for ref, cot_ref in places.items() if ref in forward.names

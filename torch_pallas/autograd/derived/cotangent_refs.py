@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 
 from torch_pallas.autograd.body.builder import Builder
 from torch_pallas.autograd.body.from_jaxpr import builder
-from torch_pallas.autograd.body.nodes import Op, Ref, SsaValue, walk
+from torch_pallas.autograd.body.nodes import Op, Ref, SsaValue, refs_in, walk
 from torch_pallas.autograd.common import wide
 from torch_pallas.autograd.derived.block_places import Tiling, nbytes, start_of
 from torch_pallas.autograd.derived.kernel import Kernel
@@ -152,7 +152,7 @@ def attach(kernel: Kernel, cot_ref: CotangentRef, read_only: bool) -> Kernel:
             inputs[cot_ref.start] = outputs[ref].replace(name=f"initial_{cot_ref.operand.name}")
             aliases[ref] = cot_ref.start
     if axes is None:
-        if cot_ref.given is not None and cot_ref.tiling.is_ragged:
+        if cot_ref.tiling.is_ragged and (cot_ref.given is not None or ref in refs_in(kernel.ops, "load")):
             before.store(ref, _without_padding(before, kernel, cot_ref, before.load(ref)))
     else:
         if cot_ref.given is not None:

@@ -99,17 +99,13 @@ class Sweep:
         if passed and op.ref not in self.lasting:
             access, cot_ref = op.renamed(replay.names), self.cot_refs[op.ref]
             if op in self.repeating:
-                passed = [
-                    (value, self._of_last_stores(access, cotangent))
-                    for value, cotangent in passed
-                    if cotangent
-                ]
+                passed = [(value, self._of_last_stores(access, cot_ref, x)) for value, x in passed if x]
             self.b.store(cot_ref, self.b.zeros(op.ins[0].shape, cot_ref.dtype), access.window, access.mask)
         return passed
 
-    def _of_last_stores(self, store: Op, cotangent: SsaValue) -> SsaValue:
+    def _of_last_stores(self, store: Op, cot_ref: Ref, cotangent: SsaValue) -> SsaValue:
         """Where a scatter's indices repeat, only one store wins. Scatter the elements' numbers to find which."""
-        b, cot_ref, shape = self.b, self.cot_refs[store.ref], cotangent.shape
+        b, shape = self.b, cotangent.shape
         numbers = b.value(lambda: _numbered(shape).astype(cot_ref.dtype))
         b.store(cot_ref, numbers, store.window, store.mask)
         kept = b.load(cot_ref, store.window, store.mask, shape)

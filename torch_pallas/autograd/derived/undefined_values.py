@@ -35,9 +35,12 @@ def discards_undefined(kernel: Kernel, tilings: Iterable[Tiling], lasting: Colle
 
 def _may_read_unwritten(call: Call) -> bool:
     """Whether a load may see an uninitialised part of an output, of scratch or of a `run_scoped` ref."""
-    usages, ids = analyse(call).usages, grid_indices(call.grid)
-    for usage in (usages[n] for n in range(call.first_output, len(usages)) if n not in call.donors):
-        if usage.reads_old.values.flat[0] or usage.reads_old.any() and not usage.overwrites.values.flat[0]:
+    analysis, ids = analyse(call), grid_indices(call.grid)
+    for ref, usage in list(enumerate(analysis.usages))[call.first_output :]:
+        # Where data places the blocks, the first step stands for the first visit to each.
+        starts_well = usage.overwrites.values.flat[0] and not usage.reads_old.values.flat[0]
+        is_filled = analysis.blocks_filled(ref) is not None if analysis.visits(ref) else starts_well
+        if usage.reads_old.any() and not is_filled and ref not in call.donors:
             return True
     for scope in (eqn for eqn in jaxprs.equations(call.jaxpr) if eqn.primitive.name == "run_scoped"):
         body = jaxprs.opened(scope.params["jaxpr"])
