@@ -1,5 +1,6 @@
 """Each compat kernel serves all sizes from one graph."""
 
+import jax
 import pytest
 import torch
 from corpus.processes import run_python
@@ -48,15 +49,32 @@ CALLS = {
 }
 
 
+def delta(n, batch):
+    return *[half(batch, n, 1, 16)] * 2, half(batch, n, 2, 32), half(batch, n, 2), half(batch, n, 2)
+
+
+CALLS |= {
+    "gmm transposed": lambda n: (half(n, 32), half(3, 16, 32), whole(3), None, None, True),
+    "tgmm of some groups": lambda n: (half(32, n), half(n, 16), whole(3), None, 1, 2),
+    "chunk_gated_delta_rule with a state": lambda n: (*delta(n, 3), None, None, True),
+}
+
+
 @pytest.mark.parametrize("name", CALLS)
 def test_one_graph_serves_every_size(name, compiled):
-    graphs, kernel = [], getattr(compat, name)
+    graphs, kernel = [], getattr(compat, name.split()[0])
     function = compiled(
         lambda *args: kernel(*args), backend=lambda graph, _: graphs.append(graph) or graph, dynamic=True
     )
     for size in (20, 131):
-        assert function(*CALLS[name](size)).shape == kernel(*CALLS[name](size)).shape
-    assert len(graphs) == 1
+        found, expected = (
+            jax.tree.map(torch.Tensor.size, run(*CALLS[name](size))) for run in (function, kernel)
+        )
+        assert found == expected
+    (graph,) = graphs
+    stated = [node.meta["example_value"].shape for node in graph.graph.output_node().args[0]]
+    hints = [tuple(n if isinstance(n, int) else n.node.hint for n in shape) for shape in stated]
+    assert hints == [x.shape for x in jax.tree.leaves(kernel(*CALLS[name](20)))]
 
 
 class Attend(torch.nn.Module):

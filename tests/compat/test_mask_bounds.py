@@ -19,6 +19,16 @@ MASKS = [
     (lambda q, kv: (IDS[q] == IDS[kv]) | (kv < 8), (None, None), 24),
     (lambda q, kv: ~((q + IDS[0] - kv).abs() > 8) & (q + kv >= 30), (None, None), 44),
     (lambda q, kv: (q * kv % 3 == 0) & (q // 16 == kv // 16), (None, None), 48),
+    (lambda q, kv: (kv <= q + 20) & (kv <= q + 3) & (q - kv < 30) & (q - kv <= 11), (11, 3), 0),
+    (lambda q, kv: q + kv >= 0, (None, None), 0),
+    (lambda q, kv: q + kv <= 70, (None, None), 15),
+    (lambda q, kv: 2 * kv <= q + 5, (None, None), 36),
+    (lambda q, kv: q - 2 * kv + 9 >= 0, (None, None), 30),
+    (lambda q, kv: q + kv - 1 >= 0, (None, None), 0),
+    (lambda q, kv: abs(q - kv - 9) <= 4, (None, None), 40),
+    (lambda q, kv: kv <= q + 62, (None, 62), 0),
+    (lambda q, kv: kv >= q - 62, (62, None), 0),
+    (lambda q, kv: kv <= q + 63, (None, None), 0),
 ]
 
 

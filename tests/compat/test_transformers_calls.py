@@ -60,6 +60,11 @@ def test_offsets_and_padding(q_offset, kv_offset):
     assert_close(found, plain(made == 0))
 
 
+def test_padding_that_is_shorter_than_a_cache_hides_the_rest():
+    made = mask(q_offset=6, kv_offset=2, attention_mask=torch.ones(2, 8, dtype=torch.bool))
+    assert_close(attend(made), plain(made == 0))
+
+
 def test_a_mask_that_was_changed_is_read_as_an_array():
     made = mask()
     made[..., 1] = -torch.inf
