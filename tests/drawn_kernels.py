@@ -1,6 +1,5 @@
 """Small kernels from a seed: loads and stores under guards and in loops, on blocks that are placed in many ways."""
 
-import itertools
 import random
 
 import numpy as np
@@ -84,10 +83,12 @@ def _value(rng, rows, padded, depth=2):
     return ("jnp.nan_to_num({}[{}])" if ref in padded else "{}[{}]").format(ref, rng.choice(WINDOWS[rows]))
 
 
-def _statement(rng, padded):
+def _statement(rng, padded, only_stores):
     rows, ref = rng.choice([4, 4, 4, 4, 2, 1]), rng.choice(["out"] * 8 + ["s"] * 5 + ["x"])
+    rows, ref = (rng.choice([4, 2, 2, 2, 1, 1]), "out") if only_stores else (rows, ref)
     window, value = rng.choice(WINDOWS[rows]), _value(rng, rows, padded)
     lines = [rng.choice(UPDATES).format(f"{ref}[{window}]", value)]
+    lines = [f"out[{window}] = y[{window}]"] if only_stores else lines
     if rng.random() < 0.12:
         masked = f"store({ref}, ..., {_value(rng, 4, padded)}, jnp.arange(4)[:, None] != n)"
         lines = [rng.choice([f"add_to({ref}, jnp.s_[{window},], {value})", masked])]
@@ -99,19 +100,21 @@ def _statement(rng, padded):
     return lines
 
 
-def _draw(rng):
+def draw(rng, only_stores=False):
+    """The body and the layout of a kernel. Its results may be undefined."""
     grid = rng.choice([1, 2, 2, 3]), rng.choice([2, 3, 4, 4])
     usual = {"x": ["ij"], "y": ["ij", "i0", "j0", "0j"], "out": ["ij", "i0", "i0"]}
     made = {name: _operand(rng, grid, places) for name, places in usual.items()}
     layout, padded = {name: own for name, (own, _) in made.items()}, {name for name in made if made[name][1]}
     lines = [f"n, last = j, {grid[1] - 1}"]
-    for ref in ("s", "out"):
+    for ref in () if only_stores else ("s", "out"):
         fill = rng.choice(
             ["jnp.zeros((4, 2))", "jnp.zeros((4, 2))", "jnp.ones((4, 2))", "jnp.nan_to_num(y[...])"]
         )
         guard = rng.choice(["j == 0", "j == 0", "j == 0", "i + j == 0", "True", "False"])
         lines += [f"when({guard}, lambda: {ref}.set({fill}))"]
-    lines += itertools.chain(*(_statement(rng, padded) for _ in range(rng.choice([1, 1, 2, 2, 3]))))
+    for _ in range(rng.choice([1, 1, 2, 2, 3]) + 2 * only_stores):
+        lines += _statement(rng, padded, only_stores)
     if any(line.lstrip().startswith("s[") for line in lines):
         finish = rng.choice(["s[...]", "sin(s[...])", "out[...] + s[...]"])
         lines += [f"when({rng.choice(['j == last', 'j == last', 'True'])}, lambda: out.set({finish}))"]
@@ -124,7 +127,7 @@ def drawn_kernel(seed):
     """The first kernel of the seed whose results are all defined, and of a modest size. It prints its body."""
     rng = random.Random(seed)
     while True:
-        text, layout = _draw(rng)
+        text, layout = draw(rng)
         made = program(text, **layout)
         (result,) = Eager()(made, *drawn(made.in_avals))
         if (abs(result) < 1e3).all():

@@ -10,7 +10,7 @@ import pytest
 from eager import Eager, drawn
 from jax import lax
 from jax.experimental import pallas as pl
-from written import program
+from written import SCOPE, program
 
 from torch_pallas._private import jaxprs, refs
 from torch_pallas.ir.analyses.aliases import interact, keeps_pace
@@ -139,6 +139,47 @@ def test_a_range_holds_every_value(function):
         assert low <= values.min() and values.max() <= high, spans
         if function in EXACT or (function is lax.div and spans[1][0] * spans[1][1] > 0):
             assert (low, high) == (values.min(), values.max()), spans
+
+
+class Checked(Eager):
+    """Fails where an integer lies outside the range that was proved for it."""
+
+    def __init__(self, ranges):
+        super().__init__()
+        self.ranges = ranges
+
+    def apply(self, eqn, args):
+        results = super().apply(eqn, args)
+        for var, result in zip(eqn.outvars, results):
+            if var.aval.dtype == np.int32 and eqn.primitive.name != "swap":  # whose result may be unwritten
+                low, high, _ = self.ranges[var]
+                assert low <= np.min(result) and np.max(result) <= high, eqn
+        return results
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "out[...] = jnp.full(2, i * 3 - pl.num_programs(0) + table[i])",
+        "s[...] = jnp.full(2, 5 - i)\nout[...] = s[...] * 2",
+        "when(i == 0, lambda: s.set(jnp.ones(2, int)))\ns[...] *= -3\nout[...] = s[...] + 1",
+        "s[...] = jnp.ones(2, int)\nadd_to(s, ..., jnp.full(2, 40 * i))\nout[...] = s[...] + 1",
+        "s[...] = jnp.ones(2, int)\nout[...] = refs.masked_load(s, ..., jnp.arange(2) < i, -70) + 1",
+        "out[...] = jnp.full(2, loop(2, 6, lambda n, t: jnp.maximum(t, n * 2), 0) + 1)",
+        "out[...] = jnp.full(2, loop(i - 1, 2 * i, lambda n, t: jnp.minimum(t, -n), 0) + 1)",
+        "out[...] = jnp.full(2, lax.while_loop(lambda n: n < 2 * i, lambda n: n + 1, 1) + 1)",
+        "out[...] = jnp.full(2, lax.while_loop(lambda n: n * n < 200, lambda n: 2 * n + i, 1) + 1)",
+        "out[...] = jnp.full(2, lax.select_n(i, 3, -8, 20) + lax.switch(i, [lambda: 1, lambda: 9, lambda: -4]))",
+        "out[...] = jnp.full(2, (i - 1).astype(bool).astype(int) + lax.rem(i + 4, 1 - i))",
+        "out[...] = (jnp.arange(2) + 5 << 30 - i) + lax.shift_right_logical(i - 1, 16 * i)",
+    ],
+)
+def test_the_ranges_in_a_kernel_hold_every_value(text, monkeypatch):
+    monkeypatch.setitem(SCOPE, "refs", refs)
+    ints = lambda size: jax.ShapeDtypeStruct((size,), np.int32)
+    layout = {"scratch": {"s": ints(2)}, "table": [-7, 11, 2], "out": [ints(6), (2,), "i"]}
+    kernel = program(text, (3,), **layout)
+    Checked(Ranges(kernel.jaxpr))(kernel)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Rewrites on the values at the ends of each type, and on operands that come straight from refs. Nothing is compiled."""
 
 # ruff: noqa: E501 (the bodies of kernels)
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from torch_pallas.ir.interpret import evaluate
 from torch_pallas.ir.program import Program
 from torch_pallas.rewrites.engine import apply_rules
 from torch_pallas.rewrites.registry import decomposition_for
+from torch_pallas.rewrites.tpu.arithmetic.float16 import without_float16
 from torch_pallas.targets import TARGETS
 
 
@@ -67,6 +69,12 @@ def decomposed(plain):
         *(f"{dtype}[2,5] i32[2,5] | lax.sort((a, b))" for dtype in ("f32", "bf16", "i8", "u32", "bool")),
         *(f"{dtype}[2,5] | lax.top_k(a, {k})" for dtype in ("f32", "i32", "i8") for k in (2, 5)),
         "f32[6,3] | lax.sort(a, 0)",
+        "f32[6,1] | lax.sort(a, 1)",
+        "bool[9,2] | (a.all(1), a.any(1), a.min(1), a[:2].all(), a.T.all(0))",
+        "bool[3,2,2] | (a.all((1, 2)), a.any((0, 2)), a.all(0))",
+        *(f"{dtype}[4,3] | (a.max(1), a.min(0), a.sum(1, a.dtype))" for dtype in ("u32", "u8", "i16")),
+        "f32[6,3] | (a[jnp.arange(3).at[jnp.arange(2) * 3].set(5)], a[jnp.arange(3).at[jnp.arange(2) * 0].set(4)])",
+        "f32[6,3] | a[jnp.arange(4).reshape(2, 2).at[jnp.arange(1)].set(5)]",
         "f32[4,9] | (a.argmax(1), a.argmin(0))",
         "i32[4,9] | (a.argmax(1), a.argmin(0))",
         "f32[4,9] | jnp.take_along_axis(a, jnp.arange(4)[:, None], 1)",
@@ -118,3 +126,16 @@ def test_rows_are_loaded_again_only_from_a_ref_that_still_holds_them(use, load, 
     args, (*_, (_, faster)) = drawn(kernel.in_avals), chips(True)
     rewritten = kernel.repair_calls(lambda call: apply_rules(call, RULES, faster))
     np.testing.assert_allclose(Eager()(rewritten, *args), Eager()(kernel, *args), 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16, np.int8, np.float32])
+@pytest.mark.parametrize(
+    "text", ["add_to(out, ..., x[...] * 3)", "add_to(out, 1, x[2])", "out[...] -= x[...] * 3"]
+)
+def test_an_addition_to_a_ref(text, dtype):
+    array = [jax.ShapeDtypeStruct((4, 8), dtype)]
+    kernel = program("out[...] = x[...] * x[...]\n" + text, x=array, out=array)
+    x = np.arange(-16, 16).reshape(4, 8).astype(dtype) // 2
+    for _, chip in chips(True):
+        rewrite = lambda call, chip=chip: apply_rules(without_float16(call, chip.choices), RULES, chip)
+        np.testing.assert_array_equal(Eager()(kernel.repair_calls(rewrite), x), Eager()(kernel, x))
