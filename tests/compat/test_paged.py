@@ -78,10 +78,18 @@ def paged(lengths, q_lens=None, heads=(4, 2), head_dim=128, page_size=16, dtype=
 
 
 def ragged(
-    lengths, q_lens, heads=(4, 2), head_dim=128, dtype=torch.float32, pages_dtype=None, spare=3, **options
+    lengths,
+    q_lens,
+    heads=(4, 2),
+    head_dim=128,
+    dtype=torch.float32,
+    pages_dtype=None,
+    spare=3,
+    page_size=16,
+    **options,
 ):
-    table = page_table([*lengths, 0], 16)
-    kv = torch.randn(table.numel(), 16, 2 * heads[1], head_dim) * (1 if pages_dtype is None else 20)
+    table = page_table([*lengths, 0], page_size)
+    kv = torch.randn(table.numel(), page_size, 2 * heads[1], head_dim) * (1 if pages_dtype is None else 20)
     q = torch.randn(sum(q_lens) + spare, heads[0], head_dim, dtype=dtype)
     starts = ints(0, *ints(*q_lens).cumsum(0), 0)
     args = q, kv.to(pages_dtype or dtype), ints(*lengths, 0), table, starts, ints(len(lengths))

@@ -238,6 +238,14 @@ def test_whether_a_block_leaves_its_array(shift, leaves):
     assert analyse(call).leaves_array(0) == leaves
 
 
+def test_an_index_into_a_constant_table_counts_from_the_end_and_stays_inside():
+    placed = [(8,), (2,), lambda i, table: (table[3 * i - 4],)]
+    (call,) = program("out[...] = jnp.ones(2)", (4,), table=[3, 0, 1], out=placed).calls
+    call = call.replace(prefetch=(call.prefetch[0].replace(values=np.int32([3, 0, 1])),))
+    (index,) = analyse(call).placements[1].indices
+    assert index.listed([4]).tolist() == [3, 1, 1, 1]
+
+
 def test_which_results_are_updates_of_an_input():
     def function(x, y):
         updated = lax.dynamic_update_slice(x, y[:1], (0,))

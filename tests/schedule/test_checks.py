@@ -187,6 +187,7 @@ SERIAL = [
     softmax("where(x[...] > 0, exp(x[...] - top), x[...])"),
     softmax("where(x[...] > 0, where(x[...] > 1, exp(x[...] - top), 0), exp(x[...] - old))"),
     softmax(fade="exp(old - top) * x[:, :1]"),
+    softmax(last="peak[...] = top\nmass[0] = mass[0]"),
     softmax(fade="exp(old - top + x[:, :1])"),
     softmax(fade="(exp(old - top) @ jnp.ones((1, 1)))"),
     "old, was = peak[...], mass[...]\npeak[...] = top = jnp.maximum(old, x[:, :1])\n"
