@@ -34,6 +34,7 @@ def drawn_pages(rng, kind):
         options = {"sliding_window": rng.choice([None, *range(1, 12)]), "soft_cap": rng.choice([None, 3.0])}
         options |= {"num_kv_pages_per_block": rng.randint(1, 3), "num_queries_per_block": rng.randint(2, 7)}
         kernel, plain, (q, *args), options = ragged(lengths, q_lens, page_size=4, **sizes, **options)
+        args[1][-1], args[3][-1] = 3, len(q)  # a sequence past `num_seqs`
     else:
         kernel, plain, (q, *args), options = paged(
             lengths, q_lens if kind == "several" else None, page_size=4, **sizes
