@@ -1,6 +1,8 @@
 """Kernels on either side of each condition under which a derived backward takes a short cut, or gives up."""
 
 # ruff: noqa: E501 (the bodies of kernels)
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +18,7 @@ from torch_pallas.autograd.body.nodes import walk
 from torch_pallas.autograd.derived import Form, Underivable, derivation, derive
 from torch_pallas.autograd.derived.from_call import read_kernel
 from torch_pallas.autograd.derived.settling import settled
+from torch_pallas.targets import TARGETS
 
 IN_HBM = pl.BlockSpec(memory_space=pl.ANY)
 SAFE = "where(top == -jnp.inf, 0, top)"
@@ -28,6 +31,8 @@ SAFE = "where(top == -jnp.inf, 0, top)"
         ({"weights": "exp(x[...] - where(jnp.isfinite(top), top, 0))"}, True),
         ({"weights": "exp(x[...] - jnp.concatenate([top] * 3, 1))"}, True),
         ({"weights": "exp(x[...].T - top.T).T"}, True),
+        ({"top": "jnp.maximum(old[:, 0], x[...].max(1))[:, None]"}, True),
+        ({"top": "jnp.maximum(old.T, x[...].T.max(0, keepdims=True)).T"}, True),
         ({"weights": "exp(x[...] - top * jnp.log(jnp.float32(2.0)) / jnp.log(jnp.float32(2.0)))"}, True),
         ({"weights": "exp(x[...] - where(top == 1, 0, top))"}, False),
         ({"weights": "exp(x[...] - where(top == -jnp.inf, 1, top))"}, False),
@@ -344,3 +349,31 @@ def test_a_batch(text, grid, axes, size):
     members = ([x if axis is None else x[n] for x, axis in zip(args, axes)] for n in range(size))
     expected = np.reshape([Eager()(forward, *each) for each in members], (size, 2, 3))
     np.testing.assert_allclose(Eager()(autograd.batched(forward, axes, size), *args)[0], expected)
+
+
+@pytest.mark.parametrize("target", ["cpu", "v5e", "sm90"])
+@pytest.mark.parametrize(
+    "text, changed",
+    [
+        (ACROSS, {}),
+        (ACROSS, {"x": rows(5), "out": rows(5)}),
+        (ACROSS, {"y": element(5, lambda i, j: (j, 0))}),
+        (ACROSS, {"table": [1, 0, 1, 3], "x": [(6, 3), (2, 3), lambda i, j, t: (i, 0)], "y": rows(8, lambda i, j, t: (t[j], 0)), "out": [(6, 3), (2, 3), lambda i, j, t: (i, 0)]}),
+        (STATE, {"scratch": {"s": (2, 3)}}),
+        ("out[...] = loop(0, 2, lambda n, c: sin(c * y[n]), x[...] * y[...])", {"out": ((6, 12), (2, 3), "ij")}),
+    ],
+    ids=range(6),
+)  # fmt: skip
+def test_bfloat16_inputs_get_the_float32_gradients_rounded(text, changed, target):
+    def gradients(typed, text):
+        layout = TWO | changed
+        layout |= {name: [typed(*layout[name][0]), *layout[name][1:]] for name in "xy"}
+        forward = program(text, (3, 4), **layout)
+        args = [x.astype(jnp.bfloat16) for x in drawn(forward.in_avals)]
+        backward = autograd.pullback(forward, (True, True), (True,), TARGETS[target])
+        return Eager()(backward, *args, *drawn(forward.out_avals, 1))
+
+    widened = re.sub(r"\b([xy]\[(\.\.\.|n)\])", r"\1.astype(jnp.float32)", text)
+    for found, expected in zip(gradients(halves, widened), gradients(floats, text), strict=True):
+        assert found.dtype == jnp.bfloat16
+        np.testing.assert_allclose(found.astype(np.float32), expected, 1e-2, 1e-2 * abs(expected).max())

@@ -1,6 +1,7 @@
 """Hold one of torch_xla's names against plain torch, on a device or on a simulated chip."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
@@ -61,10 +62,18 @@ def attention(q, k, v, visible=None, bias=0, scale=1.0, soft_cap=None):
     return (scores.softmax(-1) @ v).to(q.dtype)
 
 
+def _as_array(x):
+    return x.float().numpy().astype(jnp.bfloat16) if x.dtype == torch.bfloat16 else x.numpy()
+
+
+def _as_tensor(x):
+    return torch.tensor(x.astype(np.float32)).bfloat16() if x.dtype == jnp.bfloat16 else torch.tensor(x)
+
+
 def traced_for(target, function, *args, **kwargs):
     """Return the program that `target` gets, and so with its blocks and branches, and the tensors as arrays."""
     leaves, tree = jax.tree.flatten((args, kwargs))
-    arrays = {n: x.detach().numpy() for n, x in enumerate(leaves) if isinstance(x, torch.Tensor)}
+    arrays = {n: _as_array(x.detach()) for n, x in enumerate(leaves) if isinstance(x, torch.Tensor)}
     arrays = {n: x.astype(jax.dtypes.canonicalize_dtype(x.dtype)) for n, x in arrays.items()}
 
     def flat(*given):
@@ -78,5 +87,5 @@ def traced_for(target, function, *args, **kwargs):
 def with_numpy(kernel, target, *args, **kwargs):
     """Run a kernel, or a function of arrays, as it is traced for `target`. Several results come as a list."""
     program, arrays = traced_for(target, getattr(kernel, "__wrapped__", kernel), *args, **kwargs)
-    first, *others = results = [torch.tensor(np.array(x)) for x in Eager()(program, *arrays)]
+    first, *others = results = [_as_tensor(np.array(x)) for x in Eager()(program, *arrays)]
     return results if others else first

@@ -1,7 +1,11 @@
 """compat's kernels on drawn sizes, as each target gets them, run with NumPy against plain torch."""
 
+# ruff: noqa: E501 (a table of calls)
 import random
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 import torch
 from compat import test_flash, test_quantized, test_splash
@@ -15,6 +19,7 @@ from torch.testing import assert_close
 
 from torch_pallas import compat
 from torch_pallas.compat import page_kernel_gpu
+from torch_pallas.compat.rows import moved_rows
 
 TARGETS = "cpu", "sm90", "v5e"
 
@@ -162,3 +167,41 @@ def test_tokens_outside_every_sequence_reach_no_result():
         x[:, :2] = x[:, 18:] = torch.nan
     found = with_numpy(compat.chunk_gated_delta_rule, "cpu", *args, **options)
     assert_close(found, list(recurrence(*args, **options)), atol=1e-4, rtol=1e-4)
+
+
+HALF = torch.bfloat16
+IN_BFLOAT16 = {
+    "flash": lambda: (compat.flash_attention, test_flash.plain, *test_flash.call(70, dtype=HALF, bias=(1, 1, 70, 70), sm_scale=0.25)),
+    "splash": lambda: (compat.splash_attention, test_splash.plain, *test_splash.call(70, head_dim=16, dtype=HALF, attn_logits_soft_cap=2.0)),
+    "decode": lambda: paged([9, 70], head_dim=16, dtype=HALF),
+    "several": lambda: paged([9, 70], [3, 5], head_dim=16, dtype=HALF),
+    "ragged": lambda: ragged([9, 70], [3, 5], head_dim=16, dtype=HALF),
+    "int8 pages": lambda: ragged([9, 70], [3, 5], head_dim=16, dtype=HALF, pages_dtype=torch.int8, k_scale=0.03125, v_scale=0.0625),
+    "delta rule": lambda: (compat.chunk_gated_delta_rule, lambda *args: recurrence(*args)[0], tokens(1, 20, dtype=HALF), {}),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm90", "v3"])
+@pytest.mark.parametrize("name", IN_BFLOAT16)
+def test_bfloat16_gives_bfloat16(name, target):
+    kernel, plain, args, options = IN_BFLOAT16[name]()
+    assert_close(with_numpy(kernel, target, *args, **options), plain(*args, **options), atol=2e-2, rtol=2e-2)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_bfloat16_activations_are_rounded_by_a_float32_scale(target):
+    args, options = test_quantized.call(9, 8, 64, HALF, quantize_activation=True)
+    found, expected = (
+        with_numpy(compat.quantized_matmul_int8, target, *args, **options),
+        test_quantized.plain(*args, **options),
+    )
+    assert (found != expected).float().mean() < 0.05
+
+
+@pytest.mark.parametrize("copies", [1, 300])
+def test_the_gradient_of_moved_rows_is_summed_in_float32(copies):
+    uses = np.arange(2 * copies).reshape(2, copies)
+    x, sources = jnp.ones((2, 1), jnp.bfloat16), np.arange(2).repeat(copies)
+    moved, pullback = jax.vjp(lambda x: moved_rows(x, sources, uses), x)
+    (grad,) = pullback(moved)
+    assert grad.dtype == x.dtype and (grad == copies).all()

@@ -69,6 +69,15 @@ def test_an_output_is_proved_to_be_filled_only_if_it_is(text, layout, is_filled)
         assert np.isnan(Eager()(kernel)[0]).any() != is_filled
 
 
+@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize("index", ["n + i", "2 * n + 1", "(n[None] * 3 - n[None] + i)[0]", "5 + n - 2 * i"])
+def test_a_short_ramp_takes_the_same_elements_as_a_slice(index, size):
+    text = f"n = jnp.arange({size})\nout[...] = take(x, {index}, n >= 0)"
+    kernel = program(text, (2,), x=[(8,)], out=[(2 * size,), (size,), "i"])
+    sliced, args = kernel.repair_calls(with_masked_ramps_as_slices), drawn(kernel.in_avals)
+    np.testing.assert_array_equal(Eager()(sliced, *args), Eager()(kernel, *args))
+
+
 @pytest.mark.parametrize(
     "index, is_sliced",
     [
@@ -119,6 +128,15 @@ BOUNDED += [
     lambda x, y: x.at[y * 50].get(mode="fill", fill_value=9),
     lambda x, y: lax.select(x < y, x, y * 2),
     lambda x, y: jnp.argmax(x),
+    lambda x, y: (x * 0.5 < y * 0.5).astype(np.int32),
+    lambda x, y: (x * 1.5).astype(np.int32),
+    lambda x, y: (x != y).astype(np.int32) - x.astype(bool),
+    lambda x, y: lax.clz(x) - lax.population_count(y),
+    lambda x, y: lax.shift_right_arithmetic(x.astype(np.uint32), y.astype(np.uint32) & 3),
+    lambda x, y: lax.broadcasted_iota(np.int32, (2, 3), 1) * x[0],
+    lambda x, y: jnp.sort(jnp.concatenate([x, y])),
+    lambda x, y: lax.dynamic_update_slice(x, y[:2], (1,)),
+    lambda x, y: lax.pad(x, y[0], [(1, 0, 0)]),
     lambda x, y: lax.top_k(x, len(x))[1],
     lambda x, y: (x * 60).astype(np.int8),
     lambda x, y: x.astype(np.uint32) >> 1,
