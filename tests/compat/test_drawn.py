@@ -160,6 +160,14 @@ def test_grouped_products(seed, rng):
     assert_close(with_numpy(compat.tgmm, "sm90", *args), plain_tgmm(*args), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("groups", [3, 17])
+@pytest.mark.parametrize("offset", [-5, 99])
+def test_an_offset_out_of_range_is_clamped(offset, groups):
+    sizes, lhs, rhs = ints(*[2] * groups), torch.randn(2 * groups, 4), torch.randn(2, 4, 4)
+    expected = plain_gmm(lhs, rhs, sizes, None, min(max(offset, 0), groups - 2))
+    assert_close(with_numpy(compat.gmm, "sm90", lhs, rhs, sizes, None, torch.tensor(offset)), expected)
+
+
 def test_tokens_outside_every_sequence_reach_no_result():
     options = with_states(2) | {"cu_seqlens": ints(2, 9, 18), "chunk_size": 16}
     args = tokens(1, 20)

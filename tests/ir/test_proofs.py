@@ -52,6 +52,7 @@ window = lambda size, index, padding=(0, 0): [(size,), (pl.Element(4, padding),)
         ("put(out, ds(i, 4, 2), i + 2 * n < 7)", {"grid": (1,), "out": [(7,)]}, False),
         ("out[ds(i, 3, 2)] = jnp.ones(3)", {"grid": (2,), "out": [(6,)]}, True),
         ("out[ds(2 * i, 2, 2)] = jnp.ones(2)", {"grid": (2,), "out": [(5,)]}, False),
+        ("out[0, i] = 1.0", {"grid": (2,), "out": [(1, 3)]}, False),
         ("out[i - 2] = 1.0", {"grid": (2,), "out": [(2,)]}, True),
         ("each(i, 2, lambda t: out.at[t].set(1.0))", {"grid": (1,), "out": [(3,)]}, False),
         ("each(0, i, lambda t: out.at[t].set(1.0))", {"grid": (3,), "out": [(2,)]}, True),

@@ -70,6 +70,7 @@ def decomposed(plain):
         *(f"{dtype}[2,5] | lax.top_k(a, {k})" for dtype in ("f32", "i32", "i8") for k in (2, 5)),
         "f32[6,3] | lax.sort(a, 0)",
         "f32[6,1] | lax.sort(a, 1)",
+        "i8[1,2,5] i8[3,2,2] | lax.conv(a, b, (1,), 'VALID', preferred_element_type=i32)",
         "bool[9,2] | (a.all(1), a.any(1), a.min(1), a[:2].all(), a.T.all(0))",
         "bool[3,2,2] | (a.all((1, 2)), a.any((0, 2)), a.all(0))",
         *(f"{dtype}[4,3] | (a.max(1), a.min(0), a.sum(1, a.dtype))" for dtype in ("u32", "u8", "i16")),
