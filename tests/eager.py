@@ -171,7 +171,8 @@ class Eager:
 
     def masked(self, eqn, access):
         """Only the elements that the mask leaves may be looked at, and they must be inside the ref."""
-        (*views, indexer), ref, shape = access.transforms, access.ref, eqn.outvars[0].aval.shape
+        ref, shape = access.ref, eqn.outvars[0].aval.shape
+        *views, indexer = access.transforms or [refs.Indexer.from_indices_shape(..., ref.shape)]
         for view in views:
             ref = ref[(*map(_index, view.indices, ref.shape), ...)]
         arrays = len(indexer.int_indexer_shape)
