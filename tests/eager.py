@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 
-from torch_pallas._private import jaxprs, refs
+from torch_pallas._private import jaxprs, kernels, refs
 from torch_pallas.ir import regions
 from torch_pallas.ir.interpret import environment
 from torch_pallas.ir.read import read
@@ -251,6 +251,8 @@ class Eager:
             arrays[ref] = whole
         tables = arrays[: len(call.prefetch)]
         for self.ids in itertools.product(*map(range, self.grid)):  # noqa: B020
+            for result, source in call.donors.items() if kernels.ALIASES_SEE_WRITES else ():
+                arrays[source][inside[source]] = arrays[result][inside[result]]
             blocks = map(functools.partial(self.block, call, tables, arrays), call.blocked)
             self.run(call.jaxpr, [*tables, *blocks, *scratch])
         return [arrays[ref][inside[ref]] for ref in range(call.first_output, len(arrays))]

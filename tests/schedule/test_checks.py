@@ -264,7 +264,7 @@ def test_the_kind_of_a_loop(text, kind):
         ("pl.when(k < 2)(lambda: x.set(x[...] * 2))\npl.when(k >= 4)(lambda: out.set(x[:, :1]))", 1, 0),
         ("pl.when(k == 5)(lambda: out.set(mass[...]))\nmass[...] += 1", 1, 0),
         ("v = mass[...]\npl.when(k == 5)(lambda: out.set(v))", 1, 0),
-        ("v = lax.cond(k == 5, lambda: (out.set(x[:, :1]), 1.0)[1], lambda: 0.0)", 1, 0),
+        ("pl.debug_print('{}', lax.cond(k == 5, lambda: (out.set(x[:, :1]), 1.0)[1], lambda: 0.0))", 1, 0),
         ("v = pltpu.prng_random_bits((4, 1))\npl.when(k == 5)(lambda: out.set(v * 1.0))", 1, 0),
         ("v = x[:, :1]\npl.when((k == 5) & (i == 0))(lambda: out.set(v))", 1, 1),
         ("pl.debug_print('a')\npl.when(k == 0)(lambda: pl.debug_print('b') or None)", 1, 0),

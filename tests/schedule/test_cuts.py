@@ -152,7 +152,7 @@ out[...] = out[...] * exp(old - top) + exp({}).sum(1, keepdims=True)"""
     (TileFolds(0, 1, 2), f"out[...] = (x[...] - {M}).sum(1, keepdims=True)", COLUMN, "only all the pieces"),
     (TileFolds(0, 1, 2), "out[...] = jnp.ones((4, 1))\nout[...] = (x[...] * out[...]).sum(1, keepdims=True)", COLUMN, "only all the pieces"),
     (TileFolds(0, 1, 2), f"when(True & (y[0] < 9), lambda: out.set({S}))", {"x": [(4, 4)], "y": [(1,)], "out": [(4, 1)]}, "inside a branch"),
-    (TileFolds(0, 1, 2), "out[...] = lax.cond(y[0] > 0, lambda: (x[...] * 2, y[0]), lambda: (x[...], -y[0]))[0].sum(1, keepdims=True)", {"x": [(4, 4)], "y": [(1,)], "out": [(4, 1)]}, "inside a branch"),
+    (TileFolds(0, 1, 2), "t, by = lax.cond(y[0] > 0, lambda: (x[...] * 2, y[0]), lambda: (x[...], -y[0]))\nout[...] = t.sum(1, keepdims=True) * by", {"x": [(4, 4)], "y": [(1,)], "out": [(4, 1)]}, "inside a branch"),
     (TileFolds(0, 1, 2), "t = x[...].astype(jnp.bfloat16)\nout[...] = (t @ t.T)[:, :1].astype(out.dtype)", COLUMN, "narrow float"),
     (PartialSums(1, 2, 2), IN_SCRATCH, KEPT),
     (PartialSums(1, 2, 1), IN_SCRATCH, KEPT),

@@ -8,6 +8,7 @@ from jax.experimental import pallas as pl
 from schedule.support import assert_verdict, cases
 from written import Data, halves, program
 
+from torch_pallas._private.mosaic_rules import is_early_stack
 from torch_pallas.ir.operands import inlined_body
 from torch_pallas.schedule import (
     AsColumns,
@@ -143,7 +144,7 @@ ZERO = "out[...] = x[...] * 0\n"
         ("out[...] = loop(0, 1, lambda n, t: t + 1, x[...])", WHOLE, "one turn"),
         ("out[...] = lax.scan(lambda t, row: (t + row, None), x[...], x[...])[0]", WHOLE, "rows"),
         ("out[...] = lax.scan(lambda t, _: (t + 1, t), x[0], length=4)[1]", WHOLE, "rows"),
-        ("loop(0, 3, lambda n, key: jax.random.fold_in(key, n), jax.random.key(0))", WHOLE, "random key"),
+        ("out[...] = jax.random.uniform(loop(0, 3, lambda n, key: jax.random.fold_in(key, n), jax.random.key(0)), (4, 4))", WHOLE, "random key"),
         (ZERO + "t = out[...]\neach(0, 4, lambda n: out.set(out[...] + t + 1))", WHOLE, "computed again"),
         (ZERO + "t = out[...]\neach(0, 4, lambda n: out.set(out[...] + 1))\nout[...] += t", WHOLE, "computed again"),
         ("each(0, 4, lambda n: out.at[n].set(x[3 - n]))", PACED, "earlier turn"),
@@ -158,6 +159,7 @@ def guarded(inside):
 
 
 ROW = "lambda n: out.at[n].set(x[n] + n)"
+KEEPS_DEAD_CODE = pytest.mark.skipif(not is_early_stack(), reason="newer JAX drops results that nothing uses")
 COUNTING = "lax.while_loop(lambda n: n < {1}, lambda n: (out.at[n].set(x[n] + n), n + 1)[1], {0})"
 
 
@@ -170,17 +172,17 @@ COUNTING = "lax.while_loop(lambda n: n < {1}, lambda n: (out.at[n].set(x[n] + n)
         (guarded("each(0, 3, lambda n: out.at[n].set(out[n] + x[n + 1] * x[0] + n))"), STEPS, None),
         (guarded("lax.fori_loop(1, 4, lambda n, t: (out.at[n].set(t + n), t)[1], x[0])"), STEPS, None),
         (guarded("t = out[0] * 2; each(0, 4, lambda n: out.at[n].set(t + 1))"), STEPS, "does more"),
-        (guarded("t = swap(out, x[...]); each(0, 4, lambda n: None)"), STEPS, "does more"),
-        (f"t = lax.cond(i == 0, lambda: (each(0, 4, {ROW}), x[0, 0])[1], lambda: 1.0)", STEPS, "no `pl.when`"),
+        (guarded("t = swap(out, x[...]); each(0, 4, lambda n: out.at[n].set(x[0]))"), STEPS, "does more"),
+        (f"out[0] = x[0] * lax.cond(i == 0, lambda: (each(0, 4, {ROW}), x[0, 0])[1], lambda: 1.0)", STEPS, "no `pl.when`"),
         (guarded(f"each(0, i, {ROW})"), STEPS, "no constant"),
         (guarded(f"each(i, 4, {ROW})"), STEPS, "no constant"),
-        (guarded("lax.while_loop(lambda n: n * n < 9, lambda n: n + 1, 0)"), STEPS, "no constant"),
+        (guarded("lax.while_loop(lambda n: n * n < 9, lambda n: (out.at[n].set(x[0]), n + 1)[1], 0)"), STEPS, "no constant"),
         (guarded(f"out[0] = x[0]; each(1, 4, {ROW})"), STEPS, "does more"),
         (guarded("t = out[0]; each(0, 4, lambda n: out.at[n].set(t + 1))"), STEPS, "does more"),
         (guarded(f"each(0, 4, {ROW}); out[0] = x[1]"), STEPS, "end in a loop"),
         (guarded("loop(0, 4, lambda n, t: (out.at[n].set(t), t * 2)[1], x[0])"), STEPS, "carries"),
         (guarded("lax.scan(lambda _, row: (out.at[0].set(row), None), None, x[...])"), STEPS, "carries"),
-        (guarded("lax.scan(lambda *_: (None, x[0]), None, length=2)"), STEPS, "carries"),
+        pytest.param(guarded("lax.scan(lambda *_: (None, x[0]), None, length=2)"), STEPS, "carries", marks=KEEPS_DEAD_CODE),
         (f"lax.cond(i == 0, lambda: each(0, 4, {ROW}), lambda: out.set(x[...]))", STEPS, "no `pl.when`"),
         (f"lax.switch(i, [lambda: None, lambda: each(0, 4, {ROW}), lambda: out.set(x[...])])", STEPS, "no `pl.when`"),
         (guarded(f"each(0, 4, {ROW})"), PACED, "earlier turn"),
