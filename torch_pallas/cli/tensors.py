@@ -1,5 +1,6 @@
 """Tensors as people type them, such as `bf16[8, 128]` or `i32[4]=0..9`, and their values."""
 
+import csv
 import json
 import math
 import os
@@ -21,7 +22,9 @@ _PREFIXES = {"f": "float", "fp": "float", "bf": "bfloat", "i": "int", "s": "int"
 _DTYPES = {theirs.name.replace("_", ""): ours for theirs, ours in TO_TORCH.items()}
 _DTYPES["float8e4m3"] = torch.float8_e4m3fn
 _FILLS = "Give a range such as =0..9, values such as =1,5,9, one value for all, =arange or =randperm."
-_LISTS = "Write them as [3, 0, 5] or 3,0,5, with no heading. Save any other tensor with torch.save."
+_LISTS = "Write them as [3, 0, 5] or 3,0,5. Save any other tensor with torch.save."
+_NAME = re.compile(r"(?!(nan|inf|true|false)\b)[^\W\d]", re.IGNORECASE)
+_MARKED = re.compile(r"(?<![^-])[1-9]\d{0,2}([,'\u2019\u00a0\u202f]\d{3})+$")
 
 
 def dtype_called(text: str) -> torch.dtype | None:
@@ -112,11 +115,9 @@ def _integers_in(path: str) -> torch.Tensor:
         if text.lstrip().startswith("[") or path.lower().endswith(".json"):
             values = np.array(json.loads(text))
         else:
-            rows = [re.findall(r"[^\s,;\"]+", line) for line in text.splitlines()]
-            values = np.array([[float(word) for word in row] for row in rows if row])
+            values = np.array(_rows_of(text, path))
             values = values.ravel() if 1 in values.shape else values
-            refuse_thousands(" | ".join(text.splitlines()), path)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, csv.Error) as error:
         why = "its rows differ in length" if "inhomogeneous" in str(error) else error
         raise WrongCall(f"Cannot read integers from {path}: {why}.", remedy=_LISTS) from None
     if (
@@ -126,6 +127,29 @@ def _integers_in(path: str) -> torch.Tensor:
     ):
         raise WrongCall(f"{path} does not hold just whole numbers that fit in 32 bits.", remedy=_LISTS)
     return torch.from_numpy(values.astype(bool if values.dtype == bool else np.int32))
+
+
+def _rows_of(text: str, path: str) -> list[list[float]]:
+    """The numbers of a table, less its comments and a heading. Only inside one cell can a mark be for thousands."""
+    lines = list(filter(None, (line.partition("#")[0].strip().rstrip(",;") for line in text.splitlines())))
+    between = next((mark for mark in ";\t" if any(mark in line for line in lines)), ",")
+    cells = list(csv.reader(lines, delimiter=between, skipinitialspace=True))
+    heading = cells[0] if cells[1:] and all(map(_NAME.match, cells[0])) else []
+    lines, cells = lines[bool(heading) :], cells[bool(heading) :]
+    plain = [[_MARKED.sub(lambda m: re.sub(r"\D", "", m[0]), cell.strip()) for cell in row] for row in cells]
+    words = [[word.strip(",") for cell in row for word in cell.split()] for row in plain]
+    unsure = [word for row in words for word in row if re.fullmatch(r"-?[1-9]\d{0,2}(\.\d{3})+", word)]
+    if len(lines) > 1 and len(heading) < 2:
+        unsure += lines if all(re.fullmatch(r"-?[1-9]\d{0,2}([, ]\d{3})+", line) for line in lines) else []
+    if unsure:
+        raise WrongCall(
+            f"In {path}, {unsure[0]} is ambiguous: its marks may be for thousands.",
+            remedy="Write whole numbers with no marks, and a matrix with `;` between its columns or as JSON.",
+        )
+    refuse_thousands(" | ".join(map(",".join, words)), path)
+    if heading and len(words[0]) not in (len(heading), len(" ".join(heading).split())):
+        raise ValueError("its heading does not name each column")
+    return [list(map(float, row)) for row in words]
 
 
 def filled(tensor: Described, fill: str, generator: torch.Generator) -> torch.Tensor:
