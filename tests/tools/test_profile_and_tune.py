@@ -149,6 +149,7 @@ def test_profile_reads_integers_from_a_file(tmp_path):
         ("a.txt", b"512\n2.000\n", "2.000 is ambiguous"),
         ("a.csv", b"1,5;2,5\n", "'1,5'"),
         ("a.csv", b"1O\n3\n", "'1O'"),
+        ("a.csv", b"size\n#N/A\n3\n", "'#N/A'"),
         ("a.csv", b"nan\n3\n", "whole numbers"),
         ("a.csv", b",size\n0,3\n1,5\n", "'size'"),
         ("a.csv", b"size\n0,3\n1,5\n", "does not name each column"),

@@ -24,6 +24,8 @@ _DTYPES["float8e4m3"] = torch.float8_e4m3fn
 _FILLS = "Give a range such as =0..9, values such as =1,5,9, one value for all, =arange or =randperm."
 _LISTS = "Write them as [3, 0, 5] or 3,0,5. Save any other tensor with torch.save."
 _NAME = re.compile(r"(?!(nan|inf|true|false)\b)[^\W\d]", re.IGNORECASE)
+# With no space after it, `#` starts a spreadsheet's error, such as #N/A, which stands for a number that is missing.
+_COMMENT = re.compile(r"(?<!\S)#(#*\s.*)?$")
 _MARKED = re.compile(r"(?<![^-])[1-9]\d{0,2}([,'\u2019\u00a0\u202f]\d{3})+$")
 
 
@@ -131,7 +133,7 @@ def _integers_in(path: str) -> torch.Tensor:
 
 def _rows_of(text: str, path: str) -> list[list[float]]:
     """The numbers of a table, less its comments and a heading. Only inside one cell can a mark be for thousands."""
-    lines = list(filter(None, (line.partition("#")[0].strip().rstrip(",;") for line in text.splitlines())))
+    lines = list(filter(None, (_COMMENT.sub("", line).strip().rstrip(",;") for line in text.splitlines())))
     between = next((mark for mark in ";\t" if any(mark in line for line in lines)), ",")
     cells = list(csv.reader(lines, delimiter=between, skipinitialspace=True))
     heading = cells[0] if cells[1:] and all(map(_NAME.match, cells[0])) else []
