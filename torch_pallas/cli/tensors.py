@@ -26,7 +26,6 @@ _LISTS = "Write them as [3, 0, 5] or 3,0,5. Save any other tensor with torch.sav
 _NAME = re.compile(r"(?!(nan|inf|true|false)\b)[^\W\d]", re.IGNORECASE)
 # With no space after it, `#` starts a spreadsheet's error, such as #N/A, which stands for a number that is missing.
 _COMMENT = re.compile(r"(?<!\S)#(#*\s.*)?$")
-_MARKED = re.compile(r"(?<![^-])[1-9]\d{0,2}([,'\u2019\u00a0\u202f]\d{3})+$")
 
 
 def dtype_called(text: str) -> torch.dtype | None:
@@ -131,18 +130,30 @@ def _integers_in(path: str) -> torch.Tensor:
     return torch.from_numpy(values.astype(bool if values.dtype == bool else np.int32))
 
 
+def _in_thousands(text: str, marks: str) -> bool:
+    """Whether `text` reads as one number whose thousands are set apart by these marks."""
+    return bool(re.fullmatch(rf"-?[1-9]\d{{0,2}}([{marks}]\d{{3}})+", text))
+
+
+def _words_of(cell: str) -> list[str]:
+    """Only inside one cell is a mark surely for thousands."""
+    last = cell.rpartition("-")[2]
+    if _in_thousands(last, ",'\u2019\u00a0\u202f"):
+        cell = cell.removesuffix(last) + re.sub(r"\D", "", last)
+    return [word.strip(",") for word in cell.split()]
+
+
 def _rows_of(text: str, path: str) -> list[list[float]]:
-    """The numbers of a table, less its comments and a heading. Only inside one cell can a mark be for thousands."""
+    """The numbers of a table, less its comments and a heading."""
     lines = list(filter(None, (_COMMENT.sub("", line).strip().rstrip(",;") for line in text.splitlines())))
     between = next((mark for mark in ";\t" if any(mark in line for line in lines)), ",")
     cells = list(csv.reader(lines, delimiter=between, skipinitialspace=True))
     heading = cells[0] if cells[1:] and all(map(_NAME.match, cells[0])) else []
     lines, cells = lines[bool(heading) :], cells[bool(heading) :]
-    plain = [[_MARKED.sub(lambda m: re.sub(r"\D", "", m[0]), cell.strip()) for cell in row] for row in cells]
-    words = [[word.strip(",") for cell in row for word in cell.split()] for row in plain]
-    unsure = [word for row in words for word in row if re.fullmatch(r"-?[1-9]\d{0,2}(\.\d{3})+", word)]
-    if len(lines) > 1 and len(heading) < 2:
-        unsure += lines if all(re.fullmatch(r"-?[1-9]\d{0,2}([, ]\d{3})+", line) for line in lines) else []
+    words = [[word for cell in row for word in _words_of(cell.strip())] for row in cells]
+    unsure = [word for row in words for word in row if _in_thousands(word, ".")]
+    if len(lines) > 1 and len(heading) < 2 and all(_in_thousands(line, ", ") for line in lines):
+        unsure += lines
     if unsure:
         raise WrongCall(
             f"In {path}, {unsure[0]} is ambiguous: its marks may be for thousands.",
